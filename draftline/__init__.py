@@ -1,0 +1,1 @@
+"""Multimodal speculative decoding on Triton Inference Server."""

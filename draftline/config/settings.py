@@ -1,0 +1,50 @@
+"""The top of the settings file."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt, ValidationInfo, ValidatorFunctionWrapHandler, field_validator
+
+from draftline.config.decoding import EmbeddingSettings, EngineSettings, SpeculationSettings
+from draftline.config.limits import Limits
+from draftline.config.section import Location, Section
+from draftline.config.server import ServerSettings
+from draftline.config.vision import VisionSettings
+
+DRAFT_KEYWORDS = ("auto", "mtp", "ngram", "none")
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+
+
+class Settings(Section):
+    model: Location = "HuggingFaceTB/SmolVLM-500M-Instruct"
+    """The target: a hub id or a folder."""
+    draft: Location = "auto"
+    """`mtp`, `ngram`, `none`, or a draft model or head. `auto` is `mtp` if there is a head, else `ngram`."""
+    colocate: bool = False
+    """Run the target and the drafter in the orchestrator's process."""
+    target_device: Device = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    draft_device: Device = "auto"
+    """`auto` is the target's device."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is bfloat16 on a GPU and float32 on a CPU."""
+    image_size: PositiveInt | None = None
+    """Longest edge that images are resized to before tiling. Unset keeps the model's own."""
+
+    speculation: SpeculationSettings = SpeculationSettings()
+    engine: EngineSettings = EngineSettings()
+    embeddings: EmbeddingSettings = EmbeddingSettings()
+    vision: VisionSettings = VisionSettings()
+    limits: Limits = Limits()
+    server: ServerSettings = ServerSettings()
+
+    @field_validator("draft", mode="wrap")
+    @classmethod
+    def _keywords_are_not_folders(
+        cls, value: str, as_location: ValidatorFunctionWrapHandler, _: ValidationInfo
+    ) -> str:
+        return value if value in DRAFT_KEYWORDS else as_location(value)
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _take_short_names(cls, value: object) -> object:
+        return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(str(value), value)

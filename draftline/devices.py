@@ -1,0 +1,33 @@
+"""Turns the device and dtype settings into torch's."""
+
+import torch
+
+from draftline.config import Settings
+from draftline.errors import SetupError
+
+
+def target_device(settings: Settings) -> torch.device:
+    if settings.target_device == "auto":
+        return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    return _existing(settings.target_device, "target_device")
+
+
+def draft_device(settings: Settings) -> torch.device:
+    if settings.draft_device == "auto":
+        return target_device(settings)
+    return _existing(settings.draft_device, "draft_device")
+
+
+def dtype_on(device: torch.device, settings: Settings) -> torch.dtype:
+    if settings.dtype == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return getattr(torch, settings.dtype)
+
+
+def _existing(name: str, setting: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise SetupError(f"{setting} is {name}, but torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", device.index or 0)

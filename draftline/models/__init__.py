@@ -1,0 +1,1 @@
+"""Weights, and the networks that run them."""

@@ -1,0 +1,92 @@
+"""Finds a checkpoint and reads its tensors one at a time."""
+
+from collections.abc import KeysView
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+
+from draftline.errors import SetupError
+from draftline.textfiles import read_json
+
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_OTHER_FORMATS = ["*/*", "consolidated*"]
+
+
+class Checkpoint:
+    """A folder in transformers' layout: `config.json` beside one or many weight files."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.folder = locate(name)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder / "config.json")
+
+    def keys(self) -> KeysView[str]:
+        return self._files.keys()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._files
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        if key not in self._files:
+            raise SetupError(f"{self.name} has no tensor named {key}")
+        file = self._files[key]
+        return file[key] if isinstance(file, dict) else file.get_tensor(key)
+
+    def under(self, prefix: str) -> dict[str, torch.Tensor]:
+        """The tensors whose names start with `prefix`, with it removed."""
+        return {key.removeprefix(prefix): self[key] for key in self._files if key.startswith(prefix)}
+
+    @cached_property
+    def _files(self) -> dict[str, Any]:
+        files = [_open_weights(path) for path in self._weight_paths()]
+        return {key: file for file in files for key in file.keys()}  # noqa: SIM118 (safe_open is no mapping)
+
+    def _weight_paths(self) -> list[Path]:
+        index = self.folder / "model.safetensors.index.json"
+        if index.exists():
+            return [self.folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        return _weight_files(self.folder)
+
+
+@cache
+def locate(name: str) -> Path:
+    """The folder for a path or a hub id, downloading with a progress bar if it is not cached."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.is_absolute() or name.startswith("."):
+        raise SetupError(f"model folder {name} does not exist; give a folder or a Hugging Face id")
+    try:
+        folder = _download(name, "*.safetensors")
+        return folder if _weight_files(folder) else _download(name, "pytorch_model*.bin")
+    except Exception as error:  # The hub's errors have no common base.
+        reason = (str(error) or type(error).__name__).splitlines()[0]
+        raise SetupError(
+            f"model {name} is neither a folder nor a Hugging Face id that can be downloaded; "
+            f"check the name, the network and HF_TOKEN ({reason})"
+        ) from error
+
+
+def _download(repo_id: str, weights: str) -> Path:
+    patterns = [*_SMALL_FILES, weights]
+    return Path(snapshot_download(repo_id, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
+def _open_weights(path: Path) -> Any:
+    try:
+        if path.suffix == ".bin":
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return safe_open(path, framework="pt")
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise SetupError(f"cannot read weights from {path}; download it again ({error})") from error
