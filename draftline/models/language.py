@@ -1,0 +1,154 @@
+"""Finds the language model inside a checkpoint of any family."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+import xxhash
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from draftline.errors import SetupError
+from draftline.models.checkpoint import Checkpoint
+
+WeightReader = Callable[[str, tuple[int, ...]], torch.Tensor]
+"""Gives the tensor with a name, which must have the shape."""
+
+_TABLE_NAMES = ("embed_tokens.weight", "tok_embeddings.weight")
+_NATIVE_TYPES = {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
+_INTERNLM2_NAMES = {
+    "embed_tokens": "tok_embeddings",
+    "self_attn.o_proj": "attention.wo",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
+
+
+class LanguageCheckpoint:
+    """Presents a language model's tensors under Llama's names, wherever its checkpoint keeps them."""
+
+    def __init__(self, name: str, random_weights: bool = False) -> None:
+        self.checkpoint = Checkpoint(name)
+        self.random_weights = random_weights
+        self.config = _text_config(self.checkpoint)
+        self.hidden_size: int = self.config.hidden_size
+
+    @property
+    def is_native(self) -> bool:
+        """Whether our own decoder runs it."""
+        return self.config.model_type in _NATIVE_TYPES and self.config.hidden_act == "silu"
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """Rows in the table, which fine-tunes often grow without telling the config."""
+        if self.is_native and self._prefix is not None:
+            return len(self._stored("embed_tokens.weight"))
+        return self.config.vocab_size
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two models whose embedding rows mean the same."""
+        sample = self.embedding_table()[:: max(1, self.vocab_size // 64)].to(torch.bfloat16)
+        return xxhash.xxh3_64_hexdigest(sample.float().numpy().tobytes())
+
+    def embedding_table(self) -> torch.Tensor:
+        if self.is_native:
+            return self.reader()("embed_tokens.weight", (self.vocab_size, self.hidden_size))
+        model = self.transformers_model(torch.float32)
+        with torch.no_grad():  # Through the module, since some families scale their rows.
+            return model.get_input_embeddings()(torch.arange(self.vocab_size))
+
+    def output_head(self, device: torch.device) -> torch.Tensor | None:
+        """None if it is tied to the table."""
+        name = self._head_name()
+        if name:
+            return self.checkpoint[name]
+        if self.random_weights and not self.config.tie_word_embeddings:
+            return random_weight("lm_head.weight", (self.vocab_size, self.hidden_size), device)
+        if self.config.tie_word_embeddings or self.checkpoint.config.get("tie_word_embeddings", True):
+            return None
+        raise SetupError(f"{self.checkpoint.name} has no lm_head.weight, and its config does not tie it")
+
+    def reader(self, device: torch.device | None = None) -> WeightReader:
+        """Stored tensors come on the CPU; random ones are drawn on `device`."""
+        if self.random_weights:
+            return lambda name, shape: random_weight(name, shape, device or torch.device("cpu"))
+        return lambda name, shape: checked(self._stored(name), shape, f"{name} in {self.checkpoint.name}")
+
+    def has(self, name: str) -> bool:
+        return f"{self._prefix}{name}" in self.checkpoint
+
+    def transformers_model(self, dtype: torch.dtype, **options: Any) -> Any:
+        try:
+            return AutoModelForCausalLM.from_pretrained(self.checkpoint.folder, dtype=dtype, **options).eval()
+        except (ValueError, OSError) as error:
+            reason = str(error).splitlines()[0]
+            raise SetupError(f"cannot run {self.config.model_type} as a causal model: {reason}") from error
+
+    @cached_property
+    def _prefix(self) -> str | None:
+        names = self.checkpoint.keys()
+        prefixes = [key.removesuffix(table) for key in names for table in _TABLE_NAMES if key.endswith(table)]
+        # Draft modules and vision towers may hold tables of their own, but no final norm beside them.
+        return min((prefix for prefix in prefixes if f"{prefix}norm.weight" in names), key=len, default=None)
+
+    def _head_name(self) -> str | None:
+        if self.random_weights:
+            return None
+        endings = ("lm_head.weight", "language_model.output.weight")
+        names = self.checkpoint.keys()
+        found = [name for name in names if name.endswith(endings) or name == "output.weight"]
+        return min(found, key=len, default=None)
+
+    def _stored(self, name: str) -> torch.Tensor:
+        if self._prefix is None:
+            raise SetupError(f"{self.checkpoint.name} holds no language model weights (no embed_tokens)")
+        if self.has("tok_embeddings.weight"):
+            return self._stored_by_internlm2(name)
+        return self.checkpoint[self._prefix + name]
+
+    def _stored_by_internlm2(self, name: str) -> torch.Tensor:
+        layer, _, projection = name.partition("self_attn.")
+        if projection[:2] in ("q_", "k_", "v_"):
+            # One matrix holds, for each KV head, its query heads, then its key, then its value.
+            fused = self.checkpoint[f"{self._prefix}{layer}attention.wqkv.weight"]
+            heads = fused.view(self.config.num_key_value_heads, -1, self.config.head_dim, self.hidden_size)
+            part = {"q": heads[:, :-2], "k": heads[:, -2], "v": heads[:, -1]}[projection[0]]
+            return part.reshape(-1, self.hidden_size)
+        for ours, theirs in _INTERNLM2_NAMES.items():
+            name = name.replace(ours, theirs)
+        return self.checkpoint[f"{self._prefix}{name}"]
+
+
+def checked(tensor: torch.Tensor, shape: tuple[int, ...], label: str) -> torch.Tensor:
+    if tuple(tensor.shape) != shape:
+        raise SetupError(f"{label} has shape {list(tensor.shape)}, expected {list(shape)}")
+    return tensor
+
+
+def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Seeded by name, so that every process draws the same model."""
+    if len(shape) == 1:
+        return torch.ones(shape, device=device)
+    generator = torch.Generator(device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
+    return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02, generator=generator)
+
+
+def _text_config(checkpoint: Checkpoint) -> Any:
+    values = checkpoint.config.get("llm_config", checkpoint.config)  # InternVL2 nests it under this name.
+    model_type = str(values.get("model_type"))
+    is_original_llava = model_type.startswith("llava") and "text_config" not in values
+    if model_type in ("internlm2", "mimo") or is_original_llava:
+        # These name code that transformers does not ship, but each is one of its decoders.
+        hints = f"{model_type} {values.get('architectures')}".lower()
+        twins = {"qwen": "qwen2", "mimo": "qwen2", "mistral": "mistral"}
+        model_type = next((twin for hint, twin in twins.items() if hint in hints), "llama")
+    try:
+        fields = {name: value for name, value in values.items() if name != "model_type"}
+        return AutoConfig.for_model(model_type, **fields).get_text_config()
+    except ValueError as error:
+        reason = "transformers does not know it" if "Unrecognized" in str(error) else str(error)
+        raise SetupError(f"cannot run {checkpoint.name} of model type {model_type!r}: {reason}") from error
