@@ -1,0 +1,142 @@
+"""What the stages need to know about a family of vision-language models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from PIL import Image
+from torch import nn
+
+from draftline.config import Settings
+from draftline.devices import dtype_on, target_device
+from draftline.errors import InvalidRequest, SetupError
+from draftline.models.checkpoint import Checkpoint
+from draftline.models.vision.weights import Weights, load_module
+
+
+class ImageLayout(NamedTuple):
+    """One row of the `image_layout` tensor."""
+
+    slices: int
+    """How many entries of `pixel_values`, and of `vision_features`, are this image's: its tiles or patches."""
+    rows: int
+    """How many prompt rows it fills."""
+    height: int
+    """With `width`, the grid or size from which the family works out the other two."""
+    width: int
+
+
+Tower = Callable[[torch.Tensor, ImageLayout], torch.Tensor]
+"""One image's [slices, 3, h, w] to [slices, tokens, width]."""
+Projection = Callable[[torch.Tensor], torch.Tensor]
+"""One image's [slices, tokens, width] to what `Family.arrange` takes; for tiles, [slices, rows, H]."""
+
+
+class Family(ABC):
+    """Constructing one reads only the config. Each stage then loads the part that it runs."""
+
+    has_processor = True
+    """Whether transformers has a processor for it, which adds special tokens to a rendered chat."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        self.settings = settings
+        self.checkpoint = checkpoint
+        self.device = target_device(settings)
+        self.dtype = dtype_on(self.device, settings)
+
+    @cached_property
+    def config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+
+    @cached_property
+    def placeholder_id(self) -> int:
+        """The id at the positions that image rows fill."""
+        return self.config.image_token_id
+
+    @property
+    @abstractmethod
+    def slice_shape(self) -> tuple[int, int, int]: ...
+
+    @abstractmethod
+    def layout(self, height: int, width: int) -> ImageLayout:
+        """For tiled families, (0, 0) is an image of a single tile."""
+
+    @abstractmethod
+    def slice_image(self, image: Image.Image) -> tuple[torch.Tensor, ImageLayout]:
+        """Resizes, cuts and normalises an RGB image into float32 [slices, *slice_shape]."""
+
+    @abstractmethod
+    def load_tower(self) -> Tower: ...
+
+    @abstractmethod
+    def load_projection(self) -> Projection: ...
+
+    def slice_normalised(self, pixels: torch.Tensor) -> tuple[torch.Tensor, ImageLayout]:
+        """Takes [3, h, w] that the caller has prepared."""
+        if pixels.shape != self.slice_shape:
+            raise InvalidRequest(
+                f"each image in pixel_values must have shape {list(self.slice_shape)}, got {list(pixels.shape)}"
+            )
+        return pixels[None], self.layout(0, 0)
+
+    def arrange(self, projected: torch.Tensor, layout: ImageLayout) -> torch.Tensor:
+        """[1 + layers, rows, H]: the image's rows in prompt order, then those for each early layer."""
+        return projected.reshape(1, -1, projected.shape[-1])
+
+    def marker(self, placeholder: str) -> str:
+        """What `<image>` stands for in this family's prompts."""
+        return placeholder
+
+    def image_text(self, layout: ImageLayout, placeholder: str) -> str:
+        """What one placeholder expands to."""
+        return placeholder * layout.rows
+
+    def positions(self, ids: torch.Tensor, layouts: Sequence[ImageLayout]) -> torch.Tensor | None:
+        return None
+
+    def load(self, build: Callable[[], nn.Module], part: str, weights: Weights | None = None) -> Any:
+        """Builds a module and fills it from the checkpoint's tensors that have `part` in their names."""
+        return load_module(
+            build, self.checkpoint if weights is None else weights, part, self.device, self.dtype
+        )
+
+    def load_image_processor(self, class_name: str, **overrides: Any) -> Any:
+        """Always a PIL class, so that the pixels do not depend on whether torchvision is installed."""
+        try:
+            return getattr(transformers, class_name).from_pretrained(self.checkpoint.folder, **overrides)
+        except OSError as error:
+            raise SetupError(f"{self.checkpoint.name} has no readable preprocessor_config.json") from error
+
+    def shrink(self, image: Image.Image) -> Image.Image:
+        """Applies `image_size` for families whose processor has no such setting."""
+        scale = (self.settings.image_size or max(image.size)) / max(image.size)
+        if scale >= 1:
+            return image
+        width, height = (max(1, round(edge * scale)) for edge in image.size)
+        return image.resize((width, height), Image.Resampling.BICUBIC)
+
+    def read_layouts(self, image_layout: torch.Tensor, slices: int, name: str) -> list[ImageLayout]:
+        """Checks an `image_layout` tensor against the `slices` entries of the tensor called `name`."""
+        if image_layout.ndim != 2 or image_layout.shape[1] != 4 or image_layout.is_floating_point():
+            raise InvalidRequest(
+                f"image_layout must be integers of shape [images, 4], got {list(image_layout.shape)}"
+            )
+        layouts = [ImageLayout(*row) for row in image_layout.tolist()]
+        for layout in layouts:
+            if min(layout) < 0 or not layout.rows or layout != self.layout(layout.height, layout.width):
+                raise InvalidRequest(
+                    f"image_layout must be as preprocessing gives it, got the row {list(layout)}"
+                )
+        if (total := sum(layout.slices for layout in layouts)) != slices or not layouts:
+            raise InvalidRequest(
+                f"{name} must have the {total} entries that image_layout describes, got {slices}"
+            )
+        return layouts
+
+
+def with_sdpa(config: Any) -> Any:
+    config._attn_implementation = "sdpa"
+    return config

@@ -1,0 +1,133 @@
+"""Runs the stages that a request needs, and no others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from draftline.config import Settings
+from draftline.errors import SetupError
+from draftline.models.language import LanguageCheckpoint
+from draftline.models.vision.encoder import VisionEncoder
+from draftline.models.vision.families import find_family, require_family
+from draftline.models.vision.family import ImageLayout
+from draftline.models.vision.projector import Projected, Projector
+from draftline.prompts.checks import InputChecks
+from draftline.prompts.feature_cache import FeatureCache, image_key
+from draftline.prompts.fuser import Fuser, FuserInput, pass_through
+from draftline.prompts.inputs import PromptInput
+from draftline.prompts.preprocessor import Preprocessed, Preprocessor
+from draftline.prompts.prompt import NO_ID, Prompt
+
+
+@dataclass(frozen=True)
+class Stages:
+    preprocess: Callable[[PromptInput], Preprocessed]
+    encode_images: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    project: Callable[[torch.Tensor, torch.Tensor], Projected]
+    fuse: Callable[[FuserInput], Prompt]
+
+    @classmethod
+    def local(cls, settings: Settings) -> Self:
+        return cls(Preprocessor(settings), VisionEncoder(settings), Projector(settings), Fuser(settings))
+
+
+class PromptEncoder:
+    """Thread-safe, if its stages are."""
+
+    def __init__(self, settings: Settings, stages: Stages | None = None) -> None:
+        self._settings = settings
+        self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
+        self._family = find_family(settings)
+        self._stages = stages or Stages.local(settings)
+        self._cache = FeatureCache(settings.vision.feature_cache_mib * 2**20)
+
+    def encode(self, given: PromptInput) -> Prompt:
+        self._checks.sources(given)
+        fusing = _fuser_input(given)
+        if given.input_embeds is not None:
+            return pass_through(fusing, self._checks)
+        self._check_rows(given)
+        if len(given.pictures):
+            require_family(self._family, self._settings)
+            return self._stages.fuse(self._with_images(given, fusing))
+        if given.input_ids is None:
+            ids = self._stages.preprocess(
+                PromptInput(text=given.text, messages=given.messages)
+            ).input_ids.cpu()
+            # In ids that a caller sends, the image token is a token like any other; in text it is a marker.
+            has_markers = self._family is not None and self._family.placeholder_id in ids
+        else:
+            ids, has_markers = given.input_ids.cpu(), False
+        if has_markers or NO_ID in ids or _has_own_rows(given):
+            return self._stages.fuse(replace(fusing, input_ids=ids))
+        return Prompt(ids.numpy().astype(np.int32))
+
+    def _check_rows(self, given: PromptInput) -> None:
+        """The fuser checks these too, but only after they have been copied and the tower has run."""
+        table = given.prompt_embedding_table
+        if table is not None:
+            self._checks.rows(table, "prompt_embedding_table", "rows")
+        if given.image_features is not None:
+            self._checks.rows(given.image_features, "image_features", "rows")
+        if given.input_ids is not None:
+            self._checks.ids(given.input_ids, table_rows=0 if table is None else len(table))
+
+    def _with_images(self, given: PromptInput, fusing: FuserInput) -> FuserInput:
+        prepared = self._stages.preprocess(given)
+        assert prepared.pixel_values is not None and prepared.image_layout is not None
+        layouts = [ImageLayout(*row) for row in prepared.image_layout.tolist()]
+        slices = prepared.pixel_values.split([layout.slices for layout in layouts])
+        keys = [image_key(picture) for picture in given.pictures]
+        found: dict[bytes, torch.Tensor] = {}
+        for key, pixels, layout in zip(keys, slices, layouts, strict=True):
+            if key not in found:
+                found[key] = self._features(key, pixels, layout)
+        features = torch.cat([found[key] for key in keys], dim=1)
+        return replace(
+            fusing,
+            input_ids=prepared.input_ids,
+            image_features=features[0],
+            layer_features=features[1:] if len(features) > 1 else None,
+            position_ids=prepared.position_ids if given.position_ids is None else given.position_ids,
+        )
+
+    def _features(self, key: bytes, pixels: torch.Tensor, layout: ImageLayout) -> torch.Tensor:
+        """[1 + layers, rows, H] on the CPU: one image's rows, then those for each early layer."""
+        if (cached := self._cache.get(key)) is not None:
+            return cached
+        layout_row = torch.tensor([layout], dtype=torch.int32)
+        projected = self._stages.project(self._stages.encode_images(pixels, layout_row), layout_row)
+        expected = [layout.rows, self._checks.hidden_size]
+        if list(projected.image_features.shape) != expected:
+            raise SetupError(
+                f"the projector must give image_features of shape {expected} for this image, "
+                f"got {list(projected.image_features.shape)}"
+            )
+        layers = [] if projected.layer_features is None else list(projected.layer_features)
+        features = torch.stack(
+            [rows.to("cpu", self._checks.dtype) for rows in (projected.image_features, *layers)]
+        )
+        self._cache.put(key, features)
+        return features
+
+
+def _has_own_rows(given: PromptInput) -> bool:
+    tensors = (given.image_features, given.prompt_embedding_table, given.text_weights, given.feature_weights)
+    return any(tensor is not None for tensor in (*tensors, given.position_ids))
+
+
+def _fuser_input(given: PromptInput) -> FuserInput:
+    return FuserInput(
+        input_ids=given.input_ids,
+        image_features=given.image_features,
+        position_ids=given.position_ids,
+        prompt_embedding_table=given.prompt_embedding_table,
+        text_weights=given.text_weights,
+        feature_weights=given.feature_weights,
+        edits=given.edits,
+        input_embeds=given.input_embeds,
+        layer_embeds=given.layer_embeds,
+    )

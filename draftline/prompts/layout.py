@@ -1,0 +1,106 @@
+"""Turns text, messages or ids into ids with room for each image."""
+
+from collections.abc import Sequence
+
+import torch
+
+from draftline.config import Settings
+from draftline.errors import InvalidRequest, SetupError
+from draftline.models.vision.family import Family, ImageLayout
+from draftline.prompts.chat_template import IMAGE_MARKER, Message
+from draftline.prompts.control_tokens import ControlTokens
+from draftline.prompts.inputs import PromptInput
+from draftline.prompts.messages import parse_messages, user_turn
+from draftline.prompts.prompt import NO_ID
+from draftline.prompts.tokenizer import ChatTokenizer
+
+
+class PromptLayout:
+    """With no images, each marker is left as one placeholder, for features that the caller computed."""
+
+    def __init__(self, settings: Settings, family: Family | None) -> None:
+        self._settings = settings
+        self._family = family
+        self._tokenizer = ChatTokenizer(settings)
+        self._placeholder = IMAGE_MARKER
+        if family and family.placeholder_id != NO_ID:
+            self._placeholder = self._tokenizer.backend.id_to_token(family.placeholder_id)
+            if self._placeholder is None:
+                raise SetupError(
+                    f"the tokenizer of {settings.model} lacks the image token {family.placeholder_id}"
+                )
+        self._controls = ControlTokens(self._tokenizer, {IMAGE_MARKER, self._placeholder} if family else ())
+
+    def render(self, given: PromptInput) -> tuple[list[str], bool]:
+        """The text before, between and after the images, and whether the tokenizer adds its special tokens."""
+        image_count = len(given.pictures)
+        if given.messages is not None:
+            messages = parse_messages(given.messages, image_count, self._settings.limits.max_message_depth)
+            if self._family is None and _has_image_part(messages):
+                raise InvalidRequest(
+                    f"messages has an image part, but {self._settings.model} takes no images"
+                )
+            text, add_special_tokens = self._chat(messages)
+        else:
+            text, add_special_tokens = given.text or "", True
+            if image_count and IMAGE_MARKER not in text and self._placeholder not in text:
+                if self._tokenizer.template:
+                    text, add_special_tokens = self._chat(user_turn(text, image_count))
+                else:
+                    text = f"{IMAGE_MARKER}\n" * image_count + text
+        if self._family is None:
+            return [text], add_special_tokens
+        texts = text.replace(IMAGE_MARKER, self._family.marker(self._placeholder)).split(self._placeholder)
+        if image_count and len(texts) - 1 != image_count:
+            raise InvalidRequest(
+                f"the prompt has {len(texts) - 1} image markers, but {image_count} images came"
+            )
+        return texts, add_special_tokens
+
+    def encode(self, texts: list[str], add_special_tokens: bool, images: Sequence[ImageLayout]) -> list[int]:
+        if self._family and self._family.placeholder_id == NO_ID:
+            # With no token to stand for an image, the texts are encoded apart, as original LLaVA does.
+            ids = self._controls.encode(texts[0], add_special_tokens)
+            for index, text in enumerate(texts[1:]):
+                ids += [NO_ID] * (images[index].rows if images else 1) + self._controls.encode(text, False)
+            return ids
+        # One pass, because the text around an image may merge with the line breaks inside it.
+        fillers = [self._image_text(image) for image in images] or [self._placeholder] * (len(texts) - 1)
+        joined = texts[0] + "".join(filler + text for filler, text in zip(fillers, texts[1:], strict=True))
+        return self._controls.encode(joined, add_special_tokens)
+
+    def expand(self, ids: torch.Tensor, images: Sequence[ImageLayout]) -> list[int]:
+        """`ids` has one placeholder for each image, or already one for each of their rows."""
+        if not images or self._family is None:
+            return ids.tolist()
+        slots = ((ids == self._family.placeholder_id) | (ids == NO_ID)).nonzero().flatten().tolist()
+        rows = sum(image.rows for image in images)
+        expanded = ids.tolist()
+        if len(slots) == len(images):
+            for slot, image in zip(reversed(slots), reversed(images), strict=True):
+                expanded[slot : slot + 1] = self.encode(["", ""], False, [image])
+        elif len(slots) != rows:
+            raise InvalidRequest(
+                f"input_ids must have one placeholder (id {self._family.placeholder_id}) for each of the "
+                f"{len(images)} images or for each of their {rows} rows, got {len(slots)}"
+            )
+        return expanded
+
+    def _image_text(self, image: ImageLayout) -> str:
+        assert self._family
+        return self._family.image_text(image, self._placeholder)
+
+    def _chat(self, messages: list[Message]) -> tuple[str, bool]:
+        if self._tokenizer.template is None:
+            raise InvalidRequest(
+                f"messages needs a chat template and {self._settings.model} has none; send text_input"
+            )
+        text = self._tokenizer.template.render(self._controls.escape(messages))
+        first_token = self._tokenizer.special_tokens.get("bos_token")
+        begins_itself = bool(first_token and text.startswith(first_token))
+        return text, bool(self._family and self._family.has_processor and not begins_itself)
+
+
+def _has_image_part(messages: list[Message]) -> bool:
+    contents = (message["content"] for message in messages if isinstance(message["content"], list))
+    return any(part["type"] == "image" for content in contents for part in content)

@@ -1,0 +1,88 @@
+"""The first stage: text and images in, ids and pixels out."""
+
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+
+from draftline.config import Settings
+from draftline.errors import InvalidRequest
+from draftline.models.language import LanguageCheckpoint
+from draftline.models.vision.families import find_family, require_family
+from draftline.models.vision.family import ImageLayout
+from draftline.prompts.checks import InputChecks, check_shape
+from draftline.prompts.images import read_image, squeeze_strip
+from draftline.prompts.inputs import PromptInput
+from draftline.prompts.layout import PromptLayout
+from draftline.prompts.prompt import NO_ID
+
+
+@dataclass(frozen=True, eq=False)
+class Preprocessed:
+    input_ids: torch.Tensor
+    """int32 [L], with one placeholder for each image row."""
+    pixel_values: torch.Tensor | None = None
+    """float32 [slices, 3, h, w]: the tiles or patches of all images, in order."""
+    image_layout: torch.Tensor | None = None
+    """int32 [images, 4]: an `ImageLayout` for each image."""
+    position_ids: torch.Tensor | None = None
+    """int32 [3, L], for families with multimodal RoPE."""
+
+
+class Preprocessor:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
+        self._family = find_family(settings)
+        self._layout = PromptLayout(settings, self._family)
+        if self._family:
+            self._family.slice_image(Image.new("RGB", (64, 48)))  # A bad processor config fails at start.
+
+    def __call__(self, given: PromptInput) -> Preprocessed:
+        self._checks.sources(given)
+        if len(given.pictures):
+            require_family(self._family, self._settings)
+        if given.input_ids is not None:
+            check_shape(given.input_ids, "input_ids", "L")
+            # The fuser, which has the prompt's table, checks the upper end.
+            ids = self._checks.ids(given.input_ids, table_rows=2**31 - self._checks.vocab_size)
+            pixels, layouts = self._slice_images(given)
+            expanded = self._layout.expand(ids, layouts)
+        elif given.input_embeds is not None:
+            return Preprocessed(torch.full((len(given.input_embeds),), NO_ID, dtype=torch.int32))
+        else:
+            texts, add_special_tokens = self._layout.render(given)
+            pixels, layouts = self._slice_images(given)
+            expanded = self._layout.encode(texts, add_special_tokens, layouts)
+        self._checks.length(len(expanded))
+        input_ids = torch.tensor(expanded, dtype=torch.int32)
+        if not (layouts and self._family):
+            return Preprocessed(input_ids)
+        return Preprocessed(
+            input_ids,
+            pixel_values=pixels[0] if len(pixels) == 1 else torch.cat(pixels),
+            image_layout=torch.tensor(layouts, dtype=torch.int32),
+            position_ids=self._family.positions(input_ids, layouts),
+        )
+
+    def _slice_images(self, given: PromptInput) -> tuple[list[torch.Tensor], list[ImageLayout]]:
+        pixels, layouts = [], []
+        for index, picture in enumerate(given.pictures):
+            slices, layout = self._slice(picture, f"image {index + 1}")
+            pixels.append(slices)
+            layouts.append(layout)
+            if (rows := sum(image.rows for image in layouts)) > self._checks.context:
+                raise InvalidRequest(
+                    f"the first {index + 1} images take {rows} tokens, but the context holds {self._checks.context}"
+                )
+        return pixels, layouts
+
+    def _slice(self, picture: bytes | torch.Tensor, name: str) -> tuple[torch.Tensor, ImageLayout]:
+        family = require_family(self._family, self._settings)
+        if not isinstance(picture, torch.Tensor):
+            image = read_image(bytes(picture), name, self._settings.limits)
+        elif picture.dtype == torch.uint8:
+            image = Image.fromarray(picture.cpu().numpy())
+        else:
+            return family.slice_normalised(picture.detach().float())
+        return family.slice_image(squeeze_strip(image))
