@@ -71,19 +71,23 @@ TensorPair accept_greedy(const Tensor& logits, const Tensor& draft_tokens, const
 TensorPair accept_relaxed(const Tensor& slot_ids, const Tensor& top_values, const Tensor& top_ids,
                           const Tensor& draft_tokens, const Tensor& slot_deltas, const Tensor& counts,
                           const Tensor& accepted, int64_t num_drafts, int64_t batch_size, int64_t num_context,
-                          int64_t top_k, double thinking_delta, int64_t begin_thinking, int64_t end_thinking) {
+                          int64_t top_k, double thinking_delta, int64_t begin_thinking,
+                          int64_t end_thinking) {
   const TensorChecker tensors(slot_ids);
   const Batch batch = check_batch(num_drafts, batch_size, num_context);
   const int64_t num_generation = batch.num_generation();
   RelaxedArgs args{batch};
   args.top_k = check_range("relaxedTopK", top_k, 1);
-  args.slot_ids =
-      tensors.check<void>("reqSlotIds", slot_ids, {ScalarType::Int, ScalarType::Long}, {at_least(batch_size)});
+  args.slot_ids = tensors.check<void>("reqSlotIds", slot_ids, {ScalarType::Int, ScalarType::Long},
+                                      {at_least(batch_size)});
   args.slot_ids_are_int64 = slot_ids.scalar_type() == ScalarType::Long;
-  args.top_values = tensors.check<void>("topKValue", top_values, kFloats, {num_generation, batch.width(), top_k});
+  args.top_values =
+      tensors.check<void>("topKValue", top_values, kFloats, {num_generation, batch.width(), top_k});
   args.values_type = float_type(top_values);
-  args.top_ids = tensors.check<int64_t>("topKIndices", top_ids, kInt64, {num_generation, batch.width(), top_k});
-  args.draft_tokens = tensors.check<int32_t>("draftTokens", draft_tokens, kInt32, {num_generation, num_drafts});
+  args.top_ids =
+      tensors.check<int64_t>("topKIndices", top_ids, kInt64, {num_generation, batch.width(), top_k});
+  args.draft_tokens =
+      tensors.check<int32_t>("draftTokens", draft_tokens, kInt32, {num_generation, num_drafts});
   args.slot_deltas = tensors.check<float>("mtpRelaxedDelta", slot_deltas, {ScalarType::Float}, {at_least(0)});
   args.num_slots = slot_deltas.numel();
   args.counts = tensors.check<int32_t>("numAcceptedTokens", counts, kInt32, {batch_size});
@@ -98,9 +102,9 @@ TensorPair accept_relaxed(const Tensor& slot_ids, const Tensor& top_values, cons
 }
 
 WindowArgs check_windows(const TensorChecker& tensors, Batch batch, const Tensor& input_ids,
-                         const Tensor& seq_lens, const Tensor& hidden_addresses, const Tensor& token_addresses,
-                         const Tensor& counts, const char* hidden_name, const Tensor& hidden,
-                         int64_t hidden_size) {
+                         const Tensor& seq_lens, const Tensor& hidden_addresses,
+                         const Tensor& token_addresses, const Tensor& counts, const char* hidden_name,
+                         const Tensor& hidden, int64_t hidden_size) {
   WindowArgs args{batch};
   args.input_ids = tensors.check<int32_t>("inputIds", input_ids, kInt32, {at_least(batch.size)});
   args.num_rows = input_ids.numel();
@@ -121,19 +125,20 @@ TensorPair update_windows(const Tensor& input_ids, const Tensor& seq_lens, const
                           int64_t window_size, int64_t batch_size, int64_t num_context, int64_t hidden_size) {
   const TensorChecker tensors(input_ids);
   const Batch batch = check_batch(window_size, batch_size, num_context);
-  const WindowArgs args = check_windows(tensors, batch, input_ids, seq_lens, hidden_addresses, token_addresses,
-                                        counts, "targetModelHiddenStates", hidden, hidden_size);
+  const WindowArgs args =
+      check_windows(tensors, batch, input_ids, seq_lens, hidden_addresses, token_addresses, counts,
+                    "targetModelHiddenStates", hidden, hidden_size);
 
   const DeviceScope scope(tensors.device());
   if (batch_size > 0 && window_size > 0) launch_update_windows(args, scope.stream());
   return {hidden_addresses, token_addresses};
 }
 
-TensorPair prepare_drafter_inputs(const Tensor& input_ids, const Tensor& seq_lens, const Tensor& hidden_addresses,
-                                  const Tensor& token_addresses, const Tensor& hidden, const Tensor& accepted,
-                                  const Tensor& counts, const Tensor& out_ids, const Tensor& out_hidden,
-                                  int64_t window_size, int64_t batch_size, int64_t num_context,
-                                  int64_t hidden_size) {
+TensorPair prepare_drafter_inputs(const Tensor& input_ids, const Tensor& seq_lens,
+                                  const Tensor& hidden_addresses, const Tensor& token_addresses,
+                                  const Tensor& hidden, const Tensor& accepted, const Tensor& counts,
+                                  const Tensor& out_ids, const Tensor& out_hidden, int64_t window_size,
+                                  int64_t batch_size, int64_t num_context, int64_t hidden_size) {
   const TensorChecker tensors(input_ids);
   const Batch batch = check_batch(window_size, batch_size, num_context);
   DrafterInputArgs args{check_windows(tensors, batch, input_ids, seq_lens, hidden_addresses, token_addresses,
@@ -161,12 +166,13 @@ void extract_tree_tokens(const Tensor& new_tokens, const Tensor& tree_tokens, co
   args.num_sources = step == 0 ? 1 : args.num_columns;
   args.new_tokens =
       tensors.check<int64_t>("newDraftTokens", new_tokens, kInt64, {batch_size, args.num_sources, max_top_k});
-  args.tree_tokens =
-      tensors.check<int64_t>("draftTokensBuffer", tree_tokens, kInt64, {at_least(batch_size), args.num_columns});
+  args.tree_tokens = tensors.check<int64_t>("draftTokensBuffer", tree_tokens, kInt64,
+                                            {at_least(batch_size), args.num_columns});
   args.gather = tensors.check<int32_t>("tokensGatherIdxForDrafterModel", gather, kInt32, {at_least(1)});
   args.num_parents = gather.numel();
   args.top_k = tensors.check<int32_t>("topKList", top_k, kInt32, {args.num_parents});
-  args.first_column = tensors.check<int32_t>("draftTokensIndicesCumsum", cumsum, kInt32, {tree_depth + 1}) + step;
+  args.first_column =
+      tensors.check<int32_t>("draftTokensIndicesCumsum", cumsum, kInt32, {tree_depth + 1}) + step;
 
   const DeviceScope scope(tensors.device());
   if (batch_size > 0) launch_extract_tree_tokens(args, scope.stream());

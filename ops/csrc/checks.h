@@ -90,7 +90,8 @@ class TensorChecker {
 
   // Returns the tensor's data.
   template <typename T>
-  T* check(const char* name, const Tensor& tensor, Dtypes dtypes, Shape shape, bool strided_rows = false) const {
+  T* check(const char* name, const Tensor& tensor, Dtypes dtypes, Shape shape,
+           bool strided_rows = false) const {
     if (!tensor.is_cuda() || tensor.get_device_index() != device_) {
       fail(name, " must be on the same device as the other tensors");
     }

@@ -30,12 +30,9 @@ __device__ T warp_reduce(T value, Combine combine) {
 template <typename Body>
 void with_float_type(FloatType type, Body body) {
   switch (type) {
-    case FloatType::kFloat16:
-      return body(__half{});
-    case FloatType::kBFloat16:
-      return body(__nv_bfloat16{});
-    case FloatType::kFloat32:
-      return body(float{});
+    case FloatType::kFloat16: return body(__half{});
+    case FloatType::kBFloat16: return body(__nv_bfloat16{});
+    case FloatType::kFloat32: return body(float{});
   }
 }
 

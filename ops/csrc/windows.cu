@@ -35,7 +35,8 @@ template <typename Unit>
 __device__ void slide_column(Unit* window, int window_size, const Unit* rows, int64_t count, int64_t stride) {
   for (int i = 0; i < window_size; ++i) {
     const int64_t source = i + count;
-    window[i * stride] = source < window_size ? window[source * stride] : rows[(source - window_size) * stride];
+    window[i * stride] =
+        source < window_size ? window[source * stride] : rows[(source - window_size) * stride];
   }
 }
 

@@ -124,6 +124,7 @@ def test_runs_on_the_current_stream(name):
 
 
 @pytest.mark.parametrize("name", OPS)
+@torch.inference_mode()  # While a graph captured in this mode lives, no capture outside it can begin.
 def test_a_captured_graph_replays_on_new_inputs(name):
     call = getattr(random_calls, name)("cuda")
     arguments = call.op_arguments().values()
