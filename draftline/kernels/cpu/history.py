@@ -1,0 +1,50 @@
+"""Reads and extends the sequences' tokens where they live, so that the host need not see them."""
+
+import torch
+
+from draftline.kernels.records import History, RowIndex, Rows
+
+
+def locate(history: History, lengths: torch.Tensor, batch: torch.Tensor, index: RowIndex, id_shift: int = 0) -> Rows:
+    """Resolves an index against `lengths`. A row's id is the token `id_shift` places after it."""
+    slots = batch[index.sequences]
+    positions = lengths[slots] + index.offsets
+    rope_rows = (lengths[slots] + index.logical_offsets + history.rope_shift[slots]).clamp(min=0)
+    ids = history.tokens[slots, (positions + id_shift).clamp(min=0)]
+    return Rows(slots, positions, rope_rows, torch.where(positions + id_shift >= 0, ids, -1))
+
+
+def commit(
+    history: History,
+    batch: torch.Tensor,
+    accepted: torch.Tensor,
+    counts: torch.Tensor,
+    drafts: int,
+    report: torch.Tensor,
+) -> None:
+    """Appends each sequence's first `counts` accepted tokens and clears its drafts.
+
+    A report row is the count, how many of the `drafts` places held a draft, then the tokens.
+    """
+    width = report.shape[1] - 2
+    for row, (slot, count) in enumerate(zip(batch.tolist(), counts.tolist(), strict=True)):
+        length = history.previous_lengths[slot] = int(history.lengths[slot])
+        report[row, 0] = count
+        if length < 0:
+            continue
+        tail = history.tokens[slot, length : length + width]
+        report[row, 1] = (tail[:drafts] >= 0).sum()
+        tail.fill_(-1)
+        tail[:count] = report[row, 2 : 2 + count] = accepted[row, :count]
+        history.lengths[slot] = length + count
+
+
+def pick_drafts(
+    history: History, batch: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
+) -> torch.Tensor:
+    """Takes each row's best column, whose id `token_ids` gives, as its sequence's draft number `step`."""
+    best = logits.argmax(dim=1).int()
+    ids = best if token_ids is None else token_ids[best]
+    wanted = step < history.draft_limit[batch]
+    history.tokens[batch[wanted], history.lengths[batch[wanted]] + step] = ids[wanted]
+    return ids

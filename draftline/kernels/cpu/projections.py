@@ -1,0 +1,49 @@
+"""Matrix products, with what follows each."""
+
+import torch
+from torch.nn import functional
+
+from draftline.kernels.cpu.rows import enter, norm_pair, rms_norm
+from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Linear, Norm, Stream, cache_cells
+
+
+def linear(rows: torch.Tensor, layer: Linear, out: torch.Tensor | None = None) -> torch.Tensor:
+    product = functional.linear(rows, layer.weight)
+    if out is not None:
+        product = out.copy_(product)
+    return product if layer.bias is None else product.add_(layer.bias)
+
+
+def add_projection(stream: Stream, rows: torch.Tensor, layer: Linear, next_norm: Norm | None) -> Stream:
+    return enter(stream.residual + linear(rows, layer), next_norm, rows.dtype)
+
+
+def project_pair(
+    left: torch.Tensor, right: torch.Tensor, norms: tuple[Norm, Norm] | None, layer: Linear, next_norm: Norm | None
+) -> Stream:
+    """Starts a stream from the projection of `norm_pair`."""
+    return enter(linear(norm_pair(left, right, norms), layer), next_norm, left.dtype)
+
+
+def gated(stream: Stream, layer: Linear) -> torch.Tensor:
+    """SwiGLU. The weight's rows are gate and up in turn."""
+    product = linear(stream.values, layer)
+    return functional.silu(product[:, 0::2].contiguous()) * product[:, 1::2]
+
+
+def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: LayerCache) -> torch.Tensor:
+    """Caches keys and values, and returns queries as [N, heads, head size]."""
+    _, kv_heads, head_size = cache.keys.shape
+    dtype = cache.keys.dtype
+    heads = linear(stream.values, inputs.qkv).view(len(stream.values), -1, head_size)
+    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    turns = layout.rope_table[layout.rows.rope_rows, None].view(torch.complex64)
+
+    def rotate(features: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        pairs = rms_norm(features, norm, torch.float32).view(torch.complex64)
+        return (pairs * turns).view(torch.float32).to(dtype)
+
+    cells = cache_cells(layout.block_table, layout.rows.slots, layout.rows.positions)
+    cache.keys.index_copy_(0, cells, rotate(keys, inputs.key_norm))
+    cache.values.index_copy_(0, cells, values)
+    return rotate(queries, inputs.query_norm)

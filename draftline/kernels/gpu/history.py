@@ -1,0 +1,112 @@
+"""The bookkeeping between passes, each step in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
+from draftline.kernels.records import History, RowIndex, Rows
+
+
+@triton.jit(do_not_specialize=["capacity", "count", "id_shift"], do_not_specialize_on_alignment=["batch"])
+def _locate(
+    tokens, capacity, lengths, rope_shift, batch, sequences, offsets, logical_offsets, count, id_shift,
+    slots, positions, rope_rows, ids, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * 128 + tl.arange(0, 128)
+    live = rows < count
+    wait_for_inputs(OVERLAP)
+    slot = tl.load(batch + tl.load(sequences + rows, live, 0))
+    length = tl.load(lengths + slot)
+    position = length + tl.load(offsets + rows, live, 0)
+    rope_row = length + tl.load(logical_offsets + rows, live, 0) + tl.load(rope_shift + slot)
+    token = tl.load(tokens + slot * capacity + position + id_shift, live & (position + id_shift >= 0), -1)
+    tl.store(slots + rows, slot, live)
+    tl.store(positions + rows, position, live)
+    tl.store(rope_rows + rows, tl.maximum(rope_row, 0), live)
+    tl.store(ids + rows, token, live)
+
+
+def locate(history: History, lengths: torch.Tensor, batch: torch.Tensor, index: RowIndex, id_shift: int = 0) -> Rows:
+    count = len(index.sequences)
+    rows = Rows(*(torch.empty_like(index.sequences) for _ in Rows._fields))
+    _locate[(triton.cdiv(count, 128),)](
+        history.tokens, history.tokens.shape[1], lengths, history.rope_shift, batch, *index, count, id_shift,
+        *rows, **launch_options(batch.device),
+    )  # fmt: skip
+    return rows
+
+
+@triton.jit(
+    do_not_specialize=["capacity", "accepted_width", "drafts"],
+    do_not_specialize_on_alignment=["batch", "accepted", "counts", "report"],
+)
+def _commit(
+    tokens, capacity, lengths, previous_lengths, batch, accepted, accepted_width, counts, drafts, report,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, places = tl.program_id(0), tl.arange(0, BLOCK)
+    wait_for_inputs(OVERLAP)
+    slot, count = tl.load(batch + row), tl.load(counts + row)
+    length = tl.load(lengths + slot)
+    report_row = report + row * (WIDTH + 2)
+    tl.store(previous_lengths + slot, length)
+    tl.store(report_row, count)
+    if length >= 0:
+        tail = tokens + slot * capacity + length + places
+        drafted = tl.sum((tl.load(tail, places < drafts, -1) >= 0).to(tl.int32))
+        new = tl.load(accepted + row * accepted_width + places, places < count, -1)
+        tl.debug_barrier()
+        tl.store(tail, new, places < WIDTH)
+        tl.store(lengths + slot, length + count)
+        tl.store(report_row + 1, drafted)
+        tl.store(report_row + 2 + places, new, places < count)
+
+
+def commit(
+    history: History,
+    batch: torch.Tensor,
+    accepted: torch.Tensor,
+    counts: torch.Tensor,
+    drafts: int,
+    report: torch.Tensor,
+) -> None:
+    width = report.shape[1] - 2
+    _commit[(len(batch),)](
+        history.tokens, history.tokens.shape[1], history.lengths, history.previous_lengths,
+        batch, accepted, accepted.stride(0), counts, drafts, report,
+        width, triton.next_power_of_2(width), num_warps=1, **launch_options(batch.device),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["capacity", "step"], do_not_specialize_on_alignment=["batch"])
+def _pick_drafts(
+    tokens, capacity, lengths, draft_limit, batch, logits, token_ids, step, out,
+    V: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    wait_for_inputs(OVERLAP)
+    slot = tl.load(batch + row)
+    length, limit = tl.load(lengths + slot), tl.load(draft_limit + slot)
+    best_score, best = float("-inf"), 0
+    for start in range(0, V, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        scores = tl.load(logits + row.to(tl.int64) * V + columns, columns < V, float("-inf"))
+        score, column = tl.max(scores, 0, return_indices=True)
+        best = tl.where(score > best_score, start + column, best)
+        best_score = tl.maximum(score, best_score)
+    if token_ids is not None:
+        best = tl.load(token_ids + best)
+    tl.store(out + row, best)
+    tl.store(tokens + slot * capacity + length + step, best, step < limit)
+
+
+def pick_drafts(
+    history: History, batch: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
+) -> torch.Tensor:
+    out, vocab = torch.empty_like(batch), logits.shape[1]
+    _pick_drafts[(len(batch),)](
+        history.tokens, history.tokens.shape[1], history.lengths, history.draft_limit, batch, logits, token_ids, step,
+        out, vocab, min(triton.next_power_of_2(vocab), 16384), num_warps=16, **launch_options(batch.device),
+    )  # fmt: skip
+    return out

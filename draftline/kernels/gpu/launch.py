@@ -1,0 +1,31 @@
+"""Dependent launch: on Hopper and later a kernel starts, and prefetches, while the one before still runs."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+
+@cache
+def launch_options(device: torch.device, overlap: bool = True) -> dict[str, Any]:
+    """With `overlap` false the kernel waits for all before it, whose results anything after may read early."""
+    capable = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+    return {"OVERLAP": capable, "launch_pdl": capable and overlap, "enable_fp_fusion": False}
+
+
+@triton.jit
+def wait_for_inputs(OVERLAP: tl.constexpr):
+    """Before this call a kernel may write nothing, and read only weights and the pass's layout."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers):
+    """Starts moving each pointer's 128-byte line into L2."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1
+    )

@@ -1,0 +1,139 @@
+"""Kernels with one program per row, and so one shape whatever the batch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
+from draftline.kernels.records import Norm, Stream
+
+# Squares are summed in fixed point. This resolves far below any norm's epsilon and holds sums to 5e11.
+SQUARE_UNIT = tl.constexpr(2.0**24)
+FLOAT16_MAX = tl.constexpr(65504.0)
+
+
+@triton.jit
+def fixed_point_squares(values):
+    return (values * values * SQUARE_UNIT + 0.5).to(tl.int64)
+
+
+@triton.jit
+def inverse_rms(squares, eps, WIDTH: tl.constexpr):
+    return tl.rsqrt(squares.to(tl.float32) * (1.0 / (SQUARE_UNIT * WIDTH)) + eps)
+
+
+@triton.jit
+def narrow(values, dtype: tl.constexpr):
+    """Rows that are not yet divided by their root mean square can pass float16's range."""
+    if dtype == tl.float16:
+        values = tl.minimum(tl.maximum(values, -FLOAT16_MAX), FLOAT16_MAX)
+    return values.to(dtype)
+
+
+@triton.jit
+def _lookup(table, ids, out, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    wait_for_inputs(OVERLAP)
+    token = tl.load(ids + row).to(tl.int64)
+    inside = (columns < WIDTH) & (token >= 0) & (token < VOCAB)
+    tl.store(out + row * WIDTH + columns, tl.load(table + token * WIDTH + columns, inside, 0.0), columns < WIDTH)
+
+
+def lookup(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    vocab, width = table.shape
+    out = table.new_empty(len(ids), width)
+    # Every pass starts here, after its layout is written: this barrier lets later kernels read it early.
+    options = launch_options(table.device, overlap=False)
+    _lookup[(len(ids),)](table, ids, out, vocab, width, triton.next_power_of_2(width), **options)
+    return out
+
+
+@triton.jit
+def _store_normed(source, gain, eps, destination, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    values = tl.load(source + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if gain is not None:
+        weights = tl.load(gain + columns, columns < WIDTH, 0.0)
+        values = values * inverse_rms(tl.sum(fixed_point_squares(values)), eps, WIDTH) * weights
+    tl.store(destination + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def _rms_norm(rows, gain, eps, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    wait_for_inputs(OVERLAP)
+    _store_normed(rows + start, gain, eps, out + start, WIDTH, BLOCK)
+
+
+def rms_norm(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> torch.Tensor:
+    if norm is None:
+        return rows.to(dtype)
+    width = rows.shape[-1]
+    out = torch.empty_like(rows, dtype=dtype)
+    block = triton.next_power_of_2(width)
+    _rms_norm[(rows.numel() // width,)](rows, *norm, out, width, block, **launch_options(rows.device))
+    return out
+
+
+@triton.jit
+def _norm_pair(
+    left, left_gain, right, right_gain, eps, out, zeros,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    wait_for_inputs(OVERLAP)
+    if tl.program_id(1) == 0:
+        _store_normed(left + row * WIDTH, left_gain, eps, out + 2 * row * WIDTH, WIDTH, BLOCK)
+        tl.store(zeros + row, 0)
+    else:
+        _store_normed(right + row * WIDTH, right_gain, eps, out + (2 * row + 1) * WIDTH, WIDTH, BLOCK)
+
+
+def norm_pair_with_zeros(
+    left: torch.Tensor, right: torch.Tensor, norms: tuple[Norm, Norm] | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    count, width = left.shape
+    (left_gain, eps), (right_gain, _) = norms or ((None, 0.0), (None, 0.0))
+    out, zeros = left.new_empty(count, 2 * width), left.new_empty(count, dtype=torch.int64)
+    _norm_pair[(count, 2)](
+        left, left_gain, right, right_gain, eps, out, zeros,
+        width, triton.next_power_of_2(width), **launch_options(left.device),
+    )  # fmt: skip
+    return out, zeros
+
+
+def norm_pair(left: torch.Tensor, right: torch.Tensor, norms: tuple[Norm, Norm] | None) -> torch.Tensor:
+    return norm_pair_with_zeros(left, right, norms)[0]
+
+
+@triton.jit
+def _enter(
+    rows, gain, residual, values, squares, zeros, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    cells, inside = row * WIDTH + columns, columns < WIDTH
+    wait_for_inputs(OVERLAP)
+    entering = tl.load(rows + cells, inside, 0.0).to(tl.float32)
+    tl.store(residual + cells, entering, inside)
+    if gain is not None:
+        tl.store(squares + row, tl.sum(fixed_point_squares(entering)))
+        entering *= tl.load(gain + columns, inside, 0.0)
+    tl.store(values + cells, narrow(entering, values.dtype.element_ty), inside)
+    tl.store(zeros + row, 0)
+
+
+def enter(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> Stream:
+    count, width = rows.shape
+    squares = rows.new_empty(count, dtype=torch.int64)
+    stream = empty_stream(count, width, dtype, squares, norm)
+    _enter[(count,)](
+        rows, norm and norm.gain, stream.residual, stream.values, squares, stream.zeros,
+        width, triton.next_power_of_2(width), **launch_options(rows.device),
+    )  # fmt: skip
+    return stream
+
+
+def empty_stream(count: int, width: int, dtype: torch.dtype, squares: torch.Tensor, norm: Norm | None) -> Stream:
+    residual = squares.new_empty((count, width), dtype=torch.float32)
+    values = squares.new_empty((count, width), dtype=dtype)
+    return Stream(residual, values, squares if norm else None, norm.eps if norm else 0.0, torch.empty_like(squares))

@@ -1,0 +1,151 @@
+"""The arguments that both sets of kernels share."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+PAGE = 16
+"""Positions in a block of the KV cache."""
+
+
+def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    """Copies host values to `device` without waiting for the work queued there."""
+    tensor = (values if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values))).to(dtype)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Norm(NamedTuple):
+    gain: torch.Tensor
+    eps: float
+
+
+class Linear(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+
+
+class Stream(NamedTuple):
+    """The residual stream, and what the next projection reads of it.
+
+    On a GPU a norm has no kernel: the projection before it multiplies by the gain and sums the squares,
+    and the one after it divides by their root.
+    """
+
+    residual: torch.Tensor
+    """float32 [N, H]."""
+    values: torch.Tensor
+    """The normed rows; if there are `squares`, still to be divided by their root mean."""
+    squares: torch.Tensor | None = None
+    eps: float = 0.0
+    zeros: torch.Tensor | None = None
+    """Where the next norm's squares will be summed."""
+
+
+class LayerCache(NamedTuple):
+    keys: torch.Tensor
+    """[blocks * PAGE, KV heads, head size]."""
+    values: torch.Tensor
+    scratch: torch.Tensor
+    """float32 room for attention's partial results, shared by all layers."""
+
+
+class AttentionInputs(NamedTuple):
+    """Query and key features are ordered so that RoPE turns neighbours."""
+
+    qkv: Linear
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(eq=False)
+class Runs:
+    """Cuts the rows of a pass into runs that each belong to one sequence."""
+
+    lengths: list[int]
+    device: torch.device
+    _tile_starts: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.longest = max(self.lengths)
+        self.starts: list[int] = np.cumsum([0, *self.lengths]).tolist()
+
+    def tile_starts(self, tile_rows: int) -> torch.Tensor:
+        """First rows of the pieces of at most `tile_rows`, then the row count."""
+        if tile_rows not in self._tile_starts:
+            bounds = zip(self.starts, self.starts[1:], strict=False)
+            starts = [row for start, end in bounds for row in range(start, end, tile_rows)]
+            self._tile_starts[tile_rows] = upload([*starts, self.starts[-1]], self.device)
+        return self._tile_starts[tile_rows]
+
+
+class TreeRows(NamedTuple):
+    """Node n is stored n places after its root, and attends as if it stood at its depth."""
+
+    nodes: torch.Tensor
+    """[N]: 0 for a root or a prompt row. Any other node is a run of its own."""
+    depths: torch.Tensor
+    """[nodes]."""
+    ancestors: torch.Tensor
+    """[nodes, depth + 1]: the path from the root, padded with the node itself."""
+
+
+class Rows(NamedTuple):
+    """int32 [N] each."""
+
+    slots: torch.Tensor
+    positions: torch.Tensor
+    """Where the row is cached. A row at a negative position is padding: it writes and reads nothing."""
+    rope_rows: torch.Tensor
+    ids: torch.Tensor
+
+
+class RowIndex(NamedTuple):
+    """Rows relative to their sequences, so that one index serves every round of a shape. int32 [N] each."""
+
+    sequences: torch.Tensor
+    offsets: torch.Tensor
+    """From the sequence's length to where the row is cached."""
+    logical_offsets: torch.Tensor
+    """The same, to where it stands in the text. They differ for tree nodes alone."""
+
+
+class Layout(NamedTuple):
+    rows: Rows
+    runs: Runs
+    rope_table: torch.Tensor
+    """float32 [positions, head size]: cosine and sine in turn."""
+    block_table: torch.Tensor
+    """[slots, blocks]. Block 0 belongs to nobody."""
+    tree: TreeRows | None = None
+    visible: torch.Tensor | None = None
+    """uint8 [slots, positions]: keys marked 0 are passed over."""
+
+
+class SamplingState(NamedTuple):
+    """One entry per slot."""
+
+    temperature: torch.Tensor
+    top_k: torch.Tensor
+    top_p: torch.Tensor
+    noise_key: torch.Tensor
+
+
+class History(NamedTuple):
+    """Per slot: its tokens, followed by its drafts, followed by -1."""
+
+    tokens: torch.Tensor
+    lengths: torch.Tensor
+    previous_lengths: torch.Tensor
+    """The lengths before the latest commit."""
+    rope_shift: torch.Tensor
+    draft_limit: torch.Tensor
+
+
+def cache_cells(block_table: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Where positions are in the cache. Padding goes to block 0."""
+    inside = positions.clamp(min=0)
+    cells = block_table[slots, inside // PAGE].long() * PAGE + inside % PAGE
+    return cells * (positions >= 0)
