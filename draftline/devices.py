@@ -2,6 +2,7 @@
 
 import torch
 
+import draftline_ops
 from draftline.config import Settings
 from draftline.errors import SetupError
 
@@ -22,6 +23,17 @@ def dtype_on(device: torch.device, settings: Settings) -> torch.dtype:
     if settings.dtype == "auto":
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     return getattr(torch, settings.dtype)
+
+
+def use_device(device: torch.device) -> None:
+    """Makes the calling thread ready to run rounds on `device`."""
+    torch.set_grad_enabled(False)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        try:
+            draftline_ops.load_cuda_library()
+        except draftline_ops.CudaLibraryError as error:
+            raise SetupError(str(error)) from error
 
 
 def _existing(name: str, setting: str) -> torch.device:

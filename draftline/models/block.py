@@ -1,0 +1,88 @@
+"""One decoder layer of the Llama family."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from draftline.kernels import kernels_for
+from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Linear, Norm, Stream
+from draftline.models.language import WeightReader
+from draftline.models.rope import pair_features
+
+
+def head_size_of(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Reads a model's tensors onto its device."""
+
+    read: WeightReader
+    has: Callable[[str], bool]
+    config: Any
+    device: torch.device
+    dtype: torch.dtype
+
+    def matrix(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype).contiguous()
+
+    def vector(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype).float()
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        gain = self.read(f"{name}.weight", (width or self.config.hidden_size,))
+        return Norm(self.vector(gain), self.config.rms_norm_eps)
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        weight = self.matrix(self.read(f"{name}.weight", (outputs, inputs)))
+        has_bias = self.has(f"{name}.bias")
+        return Linear(weight, self.vector(self.read(f"{name}.bias", (outputs,))) if has_bias else None)
+
+
+class Block:
+    """The norm before attention is not here: whatever feeds the layer applies it."""
+
+    def __init__(self, weights: Weights, prefix: str, input_size: int | None = None) -> None:
+        config = weights.config
+        hidden, inner, head_size = config.hidden_size, config.intermediate_size, head_size_of(config)
+        query_size, kv_size = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
+        attention, inputs = f"{prefix}self_attn.", input_size or hidden
+
+        def paired(name: str, outputs: int) -> Linear:
+            weight, bias = weights.linear(attention + name, outputs, inputs)
+            return Linear(pair_features(weight, head_size), None if bias is None else pair_features(bias, head_size))
+
+        def head_norm(name: str) -> Norm | None:
+            if not weights.has(f"{attention}{name}.weight"):
+                return None
+            gain, eps = weights.norm(attention + name, head_size)
+            return Norm(pair_features(gain, head_size), eps)
+
+        qkv = (
+            paired("q_proj", query_size),
+            paired("k_proj", kv_size),
+            weights.linear(f"{attention}v_proj", kv_size, inputs),
+        )
+        gate_and_up = [weights.linear(f"{prefix}mlp.{name}_proj", inner, hidden) for name in ("gate", "up")]
+        self._inputs = AttentionInputs(_merge(qkv, torch.cat), head_norm("q_norm"), head_norm("k_norm"))
+        self._output = weights.linear(f"{attention}o_proj", hidden, query_size)
+        self._mlp_norm = weights.norm(f"{prefix}post_attention_layernorm")
+        self._gate_up = _merge(gate_and_up, lambda parts: torch.stack(parts, dim=1).flatten(0, 1))
+        self._down = weights.linear(f"{prefix}mlp.down_proj", hidden, inner)
+        self._scale = head_size**-0.5
+        self._kernels = kernels_for(weights.device)
+
+    def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
+        kernels = self._kernels
+        queries = kernels.project_qkv(stream, self._inputs, layout, cache)
+        attended = kernels.attend(queries, cache, layout, self._scale)
+        stream = kernels.add_projection(stream, attended, self._output, self._mlp_norm)
+        return kernels.add_projection(stream, kernels.gated(stream, self._gate_up), self._down, next_norm)
+
+
+def _merge(layers: Any, join: Callable[[list[torch.Tensor]], torch.Tensor]) -> Linear:
+    weights, biases = zip(*layers, strict=True)
+    return Linear(join(list(weights)), None if biases[0] is None else join(list(biases)))

@@ -1,0 +1,1 @@
+"""Draft heads: small networks that guess ahead from the target's hidden states."""

@@ -1,0 +1,160 @@
+"""What kind of head a checkpoint holds, and whether it fits a target. Reads no weights."""
+
+import copy
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, PositiveInt, ValidationError
+from transformers import LlamaConfig
+
+from draftline.errors import SetupError
+from draftline.models.checkpoint import Checkpoint
+from draftline.models.language import LanguageCheckpoint
+
+HEAD_FORMAT = "draftline-head"
+HEAD_VERSION = 1
+BUNDLED_HEADS = Path(__file__).parents[2] / "bundled_heads"
+
+HeadFormat = Literal["draftline", "deepseek", "mimo", "qwen", "eagle", "eagle3"]
+# Each MTP format by a tensor that only it has; the group is a module's prefix.
+_MTP_MARKS: dict[HeadFormat, str] = {
+    "deepseek": r"(.*layers\.\d+\.)eh_proj\.weight",
+    "mimo": r"(.*mtp_layers\.\d+\.)input_proj\.weight",
+    "qwen": r"(mtp\.layers\.\d+\.)input_layernorm\.weight",
+}
+
+
+class HeadTarget(BaseModel):
+    name: str
+    fingerprint: str
+    hidden_size: PositiveInt
+    vocab_size: PositiveInt
+    num_hidden_layers: PositiveInt
+
+    @classmethod
+    def of(cls, language: LanguageCheckpoint) -> "HeadTarget":
+        return cls(
+            name=language.checkpoint.name,
+            fingerprint=language.fingerprint,
+            hidden_size=language.hidden_size,
+            vocab_size=language.vocab_size,
+            num_hidden_layers=language.config.num_hidden_layers,
+        )
+
+
+class HeadConfig(BaseModel):
+    """The `config.json` of a head in our own format."""
+
+    format: str = HEAD_FORMAT
+    version: int = HEAD_VERSION
+    target: HeadTarget
+    num_modules: PositiveInt
+    intermediate_size: PositiveInt
+    feature_layers: list[int]
+    """The residual stream entering these layers; the layer count itself means the final hidden state."""
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    checkpoint: Checkpoint
+    format: HeadFormat
+    prefixes: tuple[str, ...]
+    """One per stored module."""
+    config: Any
+    """Of the head's decoder layer."""
+    feature_layers: tuple[int, ...]
+
+
+def find_head(language: LanguageCheckpoint) -> HeadSpec | None:
+    """The head in the target's own checkpoint, else one bundled for it."""
+    if not language.is_native:
+        return None
+    if spec := _mtp_spec(language.checkpoint, language):
+        return spec
+    for config_file in sorted(BUNDLED_HEADS.glob("*/config.json")):
+        checkpoint = Checkpoint(str(config_file.parent))
+        if not _mismatch(_own_config(checkpoint).target, language):
+            return describe_head(checkpoint, language)
+    return None
+
+
+def describe_head(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec | None:
+    """None if the checkpoint is a whole model rather than a head."""
+    if checkpoint.config.get("format") == HEAD_FORMAT:
+        spec: HeadSpec | None = _own_spec(checkpoint, language)
+    elif "fc.weight" in checkpoint:
+        spec = _eagle_spec(checkpoint, language)
+    elif any(name.endswith("layers.0.mlp.down_proj.weight") and "mtp" not in name for name in checkpoint.keys()):  # noqa: SIM118
+        return None
+    else:
+        spec = _mtp_spec(checkpoint, language)
+    if spec and not language.is_native:
+        raise SetupError(f"draft heads need a Llama-family target, not {language.config.model_type!r}")
+    return spec
+
+
+def _own_config(checkpoint: Checkpoint) -> HeadConfig:
+    if (version := checkpoint.config.get("version")) != HEAD_VERSION:
+        raise SetupError(f"head {checkpoint.name} has format version {version}; this Draftline reads {HEAD_VERSION}")
+    try:
+        return HeadConfig.model_validate(checkpoint.config)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(f"head {checkpoint.name}: config.json: {problem['loc']}: {problem['msg']}") from error
+
+
+def _mismatch(trained_for: HeadTarget, language: LanguageCheckpoint) -> str | None:
+    sizes = {
+        "hidden_size": language.hidden_size,
+        "vocab_size": language.vocab_size,
+        "num_hidden_layers": language.config.num_hidden_layers,
+    }
+    for name, size in sizes.items():
+        if getattr(trained_for, name) != size:
+            return f"{name} is {size}, not {getattr(trained_for, name)}"
+    # Random weights only time a shape, so any head of that shape will do.
+    if not language.random_weights and trained_for.fingerprint != language.fingerprint:
+        return "embedding table differs"
+    return None
+
+
+def _own_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec:
+    head = _own_config(checkpoint)
+    if mismatch := _mismatch(head.target, language):
+        raise SetupError(
+            f"head {checkpoint.name} was trained for {head.target.name}, but this target's {mismatch}; "
+            "train one with `draftline train-head`"
+        )
+    config = copy.copy(language.config)
+    config.intermediate_size = head.intermediate_size
+    prefixes = tuple(f"modules.{index}." for index in range(head.num_modules))
+    return HeadSpec(checkpoint, "draftline", prefixes, config, tuple(head.feature_layers))
+
+
+def _mtp_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec | None:
+    for head_format, mark in _MTP_MARKS.items():
+        prefixes = [match[1] for name in checkpoint.keys() if (match := re.fullmatch(mark, name))]  # noqa: SIM118
+        if prefixes:
+            prefixes.sort(key=lambda prefix: int(prefix.split(".")[-2]))
+            final = (language.config.num_hidden_layers,)
+            return HeadSpec(checkpoint, head_format, tuple(prefixes), language.config, final)
+    return None
+
+
+def _eagle_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec:
+    config = LlamaConfig(**{name: value for name, value in checkpoint.config.items() if name != "model_type"})
+    if config.hidden_size != language.hidden_size:
+        raise SetupError(
+            f"head {checkpoint.name} has hidden_size {config.hidden_size}, but the target's is {language.hidden_size}"
+        )
+    prefix = "midlayer." if "midlayer.hidden_norm.weight" in checkpoint else "layers.0."
+    layers = language.config.num_hidden_layers
+    if f"{prefix}hidden_norm.weight" not in checkpoint:
+        return HeadSpec(checkpoint, "eagle", (prefix,), config, (layers,))
+    stated = checkpoint.config.get("eagle_config", checkpoint.config).get("eagle_aux_hidden_state_layer_ids")
+    features = tuple(stated or (2, layers // 2, layers - 3))
+    if not all(0 <= layer < layers for layer in features):
+        raise SetupError(f"head {checkpoint.name} reads layers {list(features)}, but the target has {layers}")
+    return HeadSpec(checkpoint, "eagle3", (prefix,), config, features)

@@ -1,0 +1,28 @@
+"""Picks the decoder for a checkpoint."""
+
+import logging
+
+import torch
+
+from draftline.errors import SetupError
+from draftline.models.decoder import Decoder, LlamaDecoder
+from draftline.models.language import LanguageCheckpoint
+
+
+def load_decoder(language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> Decoder:
+    """Ids from `live_vocab` on are padding."""
+    try:
+        if language.is_native:
+            return LlamaDecoder(language, live_vocab, device, dtype)
+        from draftline.models.transformers_decoder import TransformersDecoder  # Slow to import.
+
+        logging.getLogger(__name__).warning(
+            "%s runs through transformers' forward: slower, without CUDA graphs, and not bit-exact",
+            language.checkpoint.name,
+        )
+        return TransformersDecoder(language, live_vocab, device, dtype)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"the weights of {language.checkpoint.name} do not fit in the free memory of {device}; "
+            "free the GPU, or choose a smaller model or dtype"
+        ) from error

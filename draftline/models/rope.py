@@ -1,0 +1,48 @@
+"""Rotary position embeddings, as a table."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from draftline.errors import SetupError
+
+
+class Rope:
+    def __init__(self, config: Any, head_size: int, positions: int, device: torch.device) -> None:
+        frequencies, scale = rope_frequencies(config, head_size)
+        angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
+        self.table = (torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1) * scale).to(device)
+        self._axes = _axes(config, head_size // 2).repeat_interleave(2).to(device)
+
+    def at(self, positions: torch.Tensor) -> torch.Tensor:
+        """A table row for each (time, height, width) triple of multimodal RoPE."""
+        return self.table.gather(0, positions.long()[:, self._axes])
+
+
+def rope_frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
+    """The angle per position of each feature pair, and the scale of the cosines and sines."""
+    kind = config.rope_parameters.get("rope_type", "default")
+    if kind in ("default", "mrope"):
+        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+        return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+    if kind not in ROPE_INIT_FUNCTIONS:
+        raise SetupError(f"unknown RoPE scaling {kind!r}; known: {', '.join(ROPE_INIT_FUNCTIONS)}")
+    return ROPE_INIT_FUNCTIONS[kind](config)
+
+
+def pair_features(weight: torch.Tensor, head_size: int) -> torch.Tensor:
+    """Reorders each head so that the two features that turn together are neighbours."""
+    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _axes(config: Any, pairs: int) -> torch.Tensor:
+    """Which of the three positions turns each pair."""
+    sections = config.rope_parameters.get("mrope_section")
+    axes = torch.zeros(pairs, dtype=torch.int64)
+    if sections and config.model_type.startswith("qwen3"):
+        for axis in (1, 2):
+            axes[axis : 3 * sections[axis] : 3] = axis
+    elif sections:
+        axes = torch.arange(3).repeat_interleave(torch.tensor(sections))
+    return axes
