@@ -1,0 +1,86 @@
+"""Which drafter the settings ask for. Reads no weights, so the orchestrator can size its board from it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenizers import Tokenizer
+
+from draftline.config import Settings
+from draftline.errors import SetupError
+from draftline.models.heads.spec import HeadSpec, describe_head, find_head
+from draftline.models.language import Checkpoint, LanguageCheckpoint
+from draftline_ops.tree import DraftTree
+
+_MAX_TREE_NODES = 127
+
+
+@dataclass(frozen=True)
+class DrafterChoice:
+    kind: Literal["none", "ngram", "model", "eagle", "vanilla"]
+    head: HeadSpec | None = None
+    model: LanguageCheckpoint | None = None
+    tree: DraftTree | None = None
+    window: int = 0
+    """Vanilla MTP drafts this many tokens in every round."""
+
+
+def choose_drafter(settings: Settings, target: LanguageCheckpoint) -> DrafterChoice:
+    choice = _choose(settings, target)
+    if not settings.speculation.tree:
+        return choice
+    if choice.kind != "eagle":
+        raise SetupError(f"speculation.tree needs a head that reuses one module; the drafter is {choice.kind!r}")
+    try:
+        tree = DraftTree.from_choices(settings.speculation.tree)
+    except ValueError as error:
+        raise SetupError(f"speculation.tree: {error}") from error
+    if tree.size > _MAX_TREE_NODES:
+        raise SetupError(f"speculation.tree has {tree.size} nodes; the limit is {_MAX_TREE_NODES}")
+    return DrafterChoice("eagle", choice.head, tree=tree)
+
+
+def _choose(settings: Settings, target: LanguageCheckpoint) -> DrafterChoice:
+    match settings.draft:
+        case "none":
+            return DrafterChoice("none")
+        case "ngram":
+            return DrafterChoice("ngram")
+        case "auto" | "mtp":
+            head = find_head(target)
+            if head is None and settings.draft == "mtp":
+                raise SetupError(
+                    f"{settings.model} holds no MTP modules and no bundled head fits it; "
+                    "train one with `draftline train-head`, or use --draft ngram"
+                )
+            return _with_head(head, settings) if head else DrafterChoice("ngram")
+    if head := describe_head(Checkpoint(settings.draft), target):
+        return _with_head(head, settings)
+    model = LanguageCheckpoint(settings.draft, settings.engine.random_weights)
+    _require_same_tokens(model.checkpoint, target.checkpoint)
+    return DrafterChoice("model", model=model)
+
+
+def _with_head(head: HeadSpec, settings: Settings) -> DrafterChoice:
+    speculation, modules = settings.speculation, len(head.prefixes)
+    if speculation.mtp_mode == "eagle" or (speculation.mtp_mode == "auto" and modules == 1):
+        return DrafterChoice("eagle", head)
+    if head.format in ("eagle", "eagle3"):
+        raise SetupError(
+            f"speculation.mtp_mode 'vanilla' needs MTP modules, but {head.checkpoint.name} is an EAGLE head"
+        )
+    return DrafterChoice(
+        "vanilla", head, window=speculation.num_draft_tokens or min(modules, speculation.max_draft_tokens)
+    )
+
+
+def _require_same_tokens(draft: Checkpoint, target: Checkpoint) -> None:
+    files = [checkpoint.folder / "tokenizer.json" for checkpoint in (draft, target)]
+    if not all(file.exists() for file in files):
+        return
+    ours, theirs = (Tokenizer.from_file(str(file)).get_vocab(with_added_tokens=False) for file in files)
+    differing = sum(theirs.get(token) != number for token, number in ours.items())
+    if differing > len(ours) // 10:  # Models of one family differ in a few special tokens.
+        raise SetupError(
+            f"draft model {draft.name} has another tokenizer than the target: "
+            f"{differing} of its {len(ours)} tokens have other ids"
+        )

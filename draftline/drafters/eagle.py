@@ -1,0 +1,41 @@
+"""Drafts a chain by running one module again and again (MTP-Eagle, EAGLE, EAGLE-3)."""
+
+import torch
+
+from draftline.drafters.network import NetworkDrafter
+from draftline.models.heads.head import DraftHead
+from draftline.rounds.shape import Shape
+
+
+class EagleDrafter(NetworkDrafter):
+    def __init__(self, head: DraftHead, hook: str | None) -> None:
+        super().__init__(head.table, head.cache_shape(1), head.make_rope, hook)
+        self._head, self._module = head, head.modules[0]
+
+    def _propose(self, shape: Shape) -> None:
+        output = self._catch_up(shape)
+        if shape.proposals and shape.unfinished < shape.batch_size:
+            index = self._board.index(shape)
+            self._draft(shape, output.index_select(0, index.newest_rows(self._board.report, index.starts[1:])))
+
+    def _catch_up(self, shape: Shape) -> torch.Tensor:
+        """Pairs each of the target's rows with the token after it. Rejected rows are overwritten later."""
+        board, inputs, index = self._board, self._inputs, self._board.index(shape)
+        rows = board.locate(index.chain_rows, before_commit=True, id_shift=1)
+        given, given_next = board.given_index[:, : shape.rows] if shape.given else (None, None)
+        layout = inputs.layout(shape, rows, index.runs(index.lengths), given)
+        embedded = inputs.embed(shape, rows, given_next, id_shift=1)
+        hidden = self._head.fuse(board.features[: shape.rows])
+        return self._module.forward(embedded, hidden, layout, self.cache.layers[0])
+
+    def _draft(self, shape: Shape, output: torch.Tensor) -> None:
+        board, inputs, index = self._board, self._inputs, self._board.index(shape)
+        for step in range(shape.proposals or 0):
+            hidden, readout = self._module.finish(output)
+            self._pick(shape, self._head.logits(0, readout), self._head.token_ids, step)
+            if step + 1 != shape.proposals:
+                rows = board.locate(index.drafting_index([step - 1]), id_shift=1)
+                layout = inputs.layout(shape, rows, index.runs([1] * len(hidden)))
+                output = self._module.forward(
+                    inputs.embed(shape, rows, id_shift=1), hidden, layout, self.cache.layers[0]
+                )

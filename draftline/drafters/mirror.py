@@ -1,0 +1,51 @@
+"""Lets a drafter run on another device than the board's."""
+
+import dataclasses
+from contextlib import nullcontext
+
+import torch
+
+from draftline.rounds.board import Board
+from draftline.rounds.shape import Shape
+from draftline.rounds.stages import CacheCost, Drafter
+
+_SMALL = ("slot_fields", "noise_keys", "batch", "report")
+_GIVEN = ("given_rows", "given_positions", "given_layer_rows")
+_EDITS = ("edit_keys", "edit_keep", "edit_rows")
+
+
+class MirroredDrafter:
+    """Copies what the round uses to a board on the drafter's device, and the drafts back."""
+
+    def __init__(self, drafter: Drafter, device: torch.device, dtype: torch.dtype) -> None:
+        self._drafter, self._device, self._dtype = drafter, device, dtype
+        self._on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+    def cache_cost(self) -> CacheCost:
+        return self._drafter.cache_cost()
+
+    def attach(self, board: Board, blocks: int) -> None:
+        spec = dataclasses.replace(board.spec, dtype=str(self._dtype).removeprefix("torch."))
+        self._source = board
+        self._mirror = Board(spec, torch.empty(spec.nbytes, dtype=torch.uint8, device=self._device)).clear()
+        self._drafter.attach(self._mirror, blocks)
+
+    def propose(self, shape: Shape) -> None:
+        source, mirror = self._source, self._mirror
+        self._copy(_SMALL, None)
+        self._copy(("features", "drafter_ids"), shape.rows)
+        if shape.given:
+            self._copy(("given_index",), None)
+            self._copy(_GIVEN, shape.rows + shape.batch_size)
+        if shape.edited:
+            self._copy(_EDITS, None)
+        here, there = source.batch[: shape.batch_size], mirror.batch[: shape.batch_size]
+        mirror.tokens[there] = source.tokens[here].to(self._device)
+        mirror.block_table[there] = source.block_table[here].to(self._device)
+        with self._on_device:
+            self._drafter.propose(shape)
+        source.tokens[here] = mirror.tokens[there].to(source.device)
+
+    def _copy(self, names: tuple[str, ...], rows: int | None) -> None:
+        for name in names:
+            getattr(self._mirror, name)[:rows].copy_(getattr(self._source, name)[:rows])

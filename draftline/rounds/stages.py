@@ -1,0 +1,41 @@
+"""The two interfaces that the loop is written against."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+
+from draftline.rounds.board import Board
+from draftline.rounds.shape import Shape
+
+
+class CacheCost(NamedTuple):
+    device: str
+    block_bytes: int
+    free_bytes: int
+
+    @classmethod
+    def on(cls, device: torch.device, block_bytes: int) -> "CacheCost":
+        if device.type == "cpu":
+            return cls("cpu", block_bytes, 0)
+        torch.cuda.empty_cache()
+        return cls(str(device), block_bytes, torch.cuda.mem_get_info(device)[0])
+
+
+class Stage(Protocol):
+    def cache_cost(self) -> CacheCost: ...
+
+    def attach(self, board: Board, blocks: int) -> None:
+        """Allocates the cache. Target and drafter have the same blocks, and so one block table."""
+
+
+class Target(Stage, Protocol):
+    def forward(self, shape: Shape) -> None:
+        """Reads the round's rows; writes `logits`, and `features` if the round drafts."""
+
+    def keep_paths(self, shape: Shape) -> None:
+        """Moves the cache entries of each tree's accepted path to their places in the text."""
+
+
+class Drafter(Stage, Protocol):
+    def propose(self, shape: Shape) -> None:
+        """Catches up with the tokens just committed; writes `shape.proposals` drafts after each sequence."""
