@@ -1,0 +1,87 @@
+"""Puts a loop together from settings."""
+
+import logging
+from typing import NamedTuple
+
+import torch
+
+from draftline.config import Settings
+from draftline.devices import draft_device, target_device, use_device
+from draftline.drafters.choice import DrafterChoice, choose_drafter
+from draftline.engine.acceptance import Acceptor
+from draftline.engine.blocks import BlockPool
+from draftline.engine.edit_pool import EditPool
+from draftline.engine.intake import Intake
+from draftline.engine.loop import Loop
+from draftline.engine.placement import Placement
+from draftline.engine.relaxed import RelaxedAcceptance
+from draftline.engine.runner import Runner
+from draftline.engine.scheduler import Scheduler
+from draftline.engine.shaping import Shaper
+from draftline.engine.sizing import board_spec, pool_blocks
+from draftline.engine.staging import Stager
+from draftline.engine.windows import Windows
+from draftline.kernels.records import PAGE
+from draftline.models.language import LanguageCheckpoint
+from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.rounds.board import Board
+from draftline.rounds.stages import Drafter, Target
+
+log = logging.getLogger(__name__)
+
+
+class Parts(NamedTuple):
+    loop: Loop
+    intake: Intake
+    board: Board
+    target: Target
+    drafter: Drafter | None
+    choice: DrafterChoice
+    max_context: int
+
+
+def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer) -> Parts:
+    device = target_device(settings)
+    use_device(device)
+    language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
+    choice = choose_drafter(settings, language)
+    spec = board_spec(settings, language, choice)
+    target, drafter = placement.load(language, choice, tokenizer.size)
+    stages = [stage for stage in (target, drafter) if stage]
+    board = placement.make_board(spec, device)
+    blocks = pool_blocks(settings, spec, [stage.cache_cost() for stage in stages])
+    for stage in stages:
+        stage.attach(board, blocks + 1)
+
+    edits, relaxed = EditPool(spec.max_edit_rows), settings.speculation.relaxed
+    acceptor = Acceptor(
+        board,
+        RelaxedAcceptance(board, relaxed) if relaxed else None,
+        Windows(board, choice.window) if choice.window else None,
+    )
+    is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
+    loop = Loop(
+        Scheduler(BlockPool(blocks), edits, spec.max_batch_size, spec.max_batch_tokens, spec.overrun),
+        Shaper(spec, choice, settings.speculation.num_draft_tokens),
+        Runner(board, Stager(board, edits), target, acceptor, drafter, is_one_graph),
+        spec.max_drafts,
+    )
+    max_context = min(spec.max_context, blocks * PAGE - spec.overrun)
+    log.info(
+        "%s on %s in %s; drafter: %s; KV pool: %d tokens",
+        settings.model,
+        device,
+        spec.dtype,
+        choice.kind,
+        blocks * PAGE,
+    )
+    if max_context < spec.max_context:
+        log.warning("the KV pool cuts the context from %d to %d tokens", spec.max_context, max_context)
+    if device.type == "cuda":
+        log.info("compiling kernels and capturing CUDA graphs; the first start takes longest")
+        loop.warm_up(with_drafter=draft_device(settings).type == "cuda")
+        torch.cuda.synchronize(device)
+        log.info("CUDA ops library loaded; %d CUDA graphs captured in this process", len(board.graphs.captured))
+    return Parts(
+        loop, Intake(settings, spec, choice, tokenizer, max_context), board, target, drafter, choice, max_context
+    )

@@ -1,0 +1,123 @@
+"""Beam search, with transformers' scoring and stopping rules.
+
+It stands above the loop: each step asks for the logits after every beam, and the prefix cache makes
+beams share whatever they have in common.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from draftline.engine.processors import BadWords, fixed_bias, penalise
+from draftline.engine.request import Request, Returns
+from draftline.engine.sequence import Sequence
+from draftline.engine.update import FinishReason, Update, Usage
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class _Beam:
+    tokens: tuple[int, ...] = ()
+    score: float = 0.0
+    logits: tuple[torch.Tensor, ...] = ()
+    """Per token, if the request returns scores."""
+    finish_reason: FinishReason | None = None
+
+
+class BeamSearch:
+    def __init__(self, whole: Sequence, start: Callable[[Sequence], None]) -> None:
+        """`whole` stands for the request and is never scheduled; `start` schedules one step of one beam."""
+        self._whole, self._request, self._start = whole, whole.request, start
+        self._running, self._finished = [_Beam()], list[_Beam]()
+        self._arrived: dict[int, torch.Tensor] = {}
+        self._context_logits: np.ndarray | None = None
+
+    def ask(self) -> None:
+        request, whole = self._request, self._whole
+        for place, beam in enumerate(self._running):
+            ids = np.append(request.prompt.ids, np.array(beam.tokens, dtype=np.int32))
+            returns = Returns(context_logits=request.returns.context_logits and not beam.tokens, generation_logits=True)
+            step = Request(dataclasses.replace(request.prompt, ids=ids), edits=request.edits, returns=returns)
+            usage = Usage() if beam.tokens else whole.usage
+            self._start(Sequence(step, 0, partial(self._receive, place), 1, frozenset(), whole.block_keys, usage=usage))
+
+    def _receive(self, place: int, update: Update | Exception) -> None:
+        if isinstance(update, Exception):
+            self._whole.listener(update)
+            return
+        assert update.generation_logits is not None
+        self._arrived[place] = torch.from_numpy(update.generation_logits[0])
+        if update.context_logits is not None:
+            self._context_logits = update.context_logits
+        if len(self._arrived) == len(self._running):
+            self._extend(torch.stack([self._arrived.pop(place) for place in range(len(self._running))]))
+            if self._can_improve():
+                self._whole.usage.rounds += 1
+                self.ask()
+            else:
+                self._report()
+
+    def _extend(self, logits: torch.Tensor) -> None:
+        request, whole, width = self._request, self._whole, self._request.beam_width
+        totals = self._process(logits.log_softmax(dim=1)) + torch.tensor([[beam.score] for beam in self._running])
+        # Enough candidates that `width` of them go on, however many end here.
+        best = totals.flatten().topk(min(max(2, 1 + len(whole.end_ids)) * width, totals.numel()))
+        parents, self._running = self._running, []
+        for rank, (score, cell) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):
+            place, token = divmod(cell, logits.shape[1])
+            parent = parents[place]
+            whole.tokens = list(parent.tokens)
+            reason = whole.append([token])[1]
+            kept_logits = (*parent.logits, logits[place]) if whole.is_scored else ()
+            beam = _Beam(tuple(whole.tokens), score, kept_logits[: len(whole.tokens)], reason)
+            if reason and rank < width:
+                self._finished.append(dataclasses.replace(beam, score=self._by_length(score, len(parent.tokens) + 1)))
+            elif not reason and len(self._running) < width:
+                self._running.append(beam)
+        self._finished = sorted(self._finished, key=lambda beam: -beam.score)[: request.beam_width]
+
+    def _process(self, scores: torch.Tensor) -> torch.Tensor:
+        request, answers = self._request, torch.tensor([beam.tokens for beam in self._running], dtype=torch.int32)
+        text = torch.cat([torch.from_numpy(request.prompt.ids).expand(len(answers), -1), answers], dim=1)
+        if (bias := fixed_bias(request, scores.shape[1], _CPU)) is not None:
+            scores += bias
+        if (penalties := request.penalties).active:
+            strengths = torch.tensor([[penalties.repetition, penalties.presence, penalties.frequency]])
+            scores = penalise(scores, text if penalties.include_prompt else answers, strengths)
+        if words := BadWords.of(request, _CPU):
+            needed = words.beginnings.shape[1]
+            words.ban(scores, torch.nn.functional.pad(text, (needed, 0), value=-1)[:, -needed:])
+        if answers.shape[1] < request.min_tokens:
+            scores[:, list(self._whole.end_ids)] = -torch.inf
+        return scores
+
+    def _by_length(self, score: float, length: int) -> float:
+        return score / length**self._request.length_penalty
+
+    def _can_improve(self) -> bool:
+        if not self._running or len(self._finished) < self._request.beam_width:
+            return bool(self._running)
+        return self._by_length(self._running[0].score, len(self._running[0].tokens)) > self._finished[-1].score
+
+    def _report(self) -> None:
+        returns, usage = self._request.returns, self._whole.usage
+        usage.last_token_ns = time.monotonic_ns()
+        for index, beam in enumerate(self._finished[: self._request.num_sequences]):
+            update = Update(index, list(beam.tokens), usage, beam.finish_reason, context_logits=self._context_logits)
+            log_probs = [row.log_softmax(dim=0) for row in beam.logits]
+            if returns.log_probs:
+                update.log_probs = [float(row[token]) for row, token in zip(log_probs, beam.tokens, strict=True)]
+            if returns.top_log_probs:
+                tops = (row.topk(returns.top_log_probs) for row in log_probs)
+                update.top_log_probs = [
+                    dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)) for top in tops
+                ]
+            if returns.generation_logits and beam.logits:
+                update.generation_logits = torch.stack(beam.logits).numpy()
+            self._whole.listener(update)

@@ -1,0 +1,60 @@
+"""Who holds which block of the KV cache, and which free blocks are still worth finding."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """Hands out blocks 1 to `size`. Block 0 takes the writes of padding rows."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._blank = list(range(size, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        """Published blocks that nobody holds, the longest unused first."""
+        self._holders: dict[int, int] = {}
+        self._by_key: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    def reserve(self, count: int, keys: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
+        """Returns `count` blocks and how many of the first already hold `keys`, or None if too few are free."""
+        blocks = []
+        for key in keys:
+            if key not in self._by_key:
+                break
+            blocks.append(self._by_key[key])
+        reused = len(blocks)
+        if count - sum(block in self._holders for block in blocks) > self.size - self.used:
+            return None
+        for block in blocks:
+            self._idle.pop(block, None)
+        blocks += [self._blank.pop() if self._blank else self._evict() for _ in range(count - reused)]
+        for block in blocks:
+            self._holders[block] = self._holders.get(block, 0) + 1
+        return blocks, reused
+
+    def publish(self, blocks: Iterable[int], keys: Iterable[bytes]) -> None:
+        """Lets later sequences find full blocks by their content."""
+        for block, key in zip(blocks, keys, strict=False):
+            if key not in self._by_key and block not in self._key_of:
+                self._by_key[key], self._key_of[block] = block, key
+
+    def release(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # A prefix outlives its continuation, which is no use without it.
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._key_of:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._by_key[self._key_of.pop(block)]
+        return block

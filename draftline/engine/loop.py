@@ -1,0 +1,92 @@
+"""The one loop: schedule, launch, and hand out the results of the round before."""
+
+import time
+from collections import deque
+
+from draftline.engine.runner import Launched, Runner
+from draftline.engine.scheduler import Scheduler
+from draftline.engine.sequence import Sequence
+from draftline.engine.shaping import Shaper, size_class
+from draftline.engine.update import EngineStats, Update
+from draftline.errors import InvalidRequest
+from draftline.kernels.records import PAGE
+
+
+class Loop:
+    def __init__(self, scheduler: Scheduler, shaper: Shaper, runner: Runner, max_drafts: int) -> None:
+        self.scheduler, self._shaper, self._runner = scheduler, shaper, runner
+        self.totals = EngineStats(drafted_by_position=[0] * max_drafts, accepted_by_position=[0] * max_drafts)
+        self._in_flight: deque[Launched] = deque()
+        self._last_arrival = 0.0
+
+    def step(self) -> bool:
+        """Returns false once there is nothing left to do."""
+        plan = self.scheduler.next_plan()
+        if plan:
+            self._in_flight.append(self._runner.launch(plan, self._shaper.shape(plan)))
+        elif not self._in_flight:
+            return False
+        if not plan or len(self._in_flight) == self._runner.max_in_flight:
+            self._collect(self._in_flight.popleft())
+        return True
+
+    def warm_up(self, with_drafter: bool) -> None:
+        """Runs rounds of padding, which touch no sequence's cache."""
+        for shape in self._shaper.warm_up_shapes():
+            self._runner.run(shape if with_drafter else shape._replace(proposals=None))
+
+    def _collect(self, launched: Launched) -> None:
+        plan, shape, policy = launched.plan, launched.shape, self._shaper.policy
+        report = launched.mailbox.wait()[: len(plan.sequences)].tolist()
+        now, now_ns = time.perf_counter(), time.monotonic_ns()
+        if shape.is_static and shape.proposals is not None:
+            policy.record_cost(size_class(len(report)), shape.drafts, now - max(launched.start, self._last_arrival))
+        self._last_arrival = now
+        for scores in launched.scores.values():
+            scores.collect_context()
+        outcomes = []
+        for place in range(shape.unfinished, len(report)):
+            sequence, (count, drafted, *tokens) = plan.sequences[place], report[place]
+            sequence.in_flight -= 1
+            if sequence.is_done:
+                continue
+            if place >= len(shape.chunks):
+                self._count_round(sequence, drafted, count - 1)
+                if sequence.is_adaptive:
+                    outcomes.append((launched.asked[place], count - 1))
+            self._emit(launched, place, tokens[:count], now_ns)
+        policy.record_acceptance(outcomes)
+
+    def _count_round(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        usage, totals = sequence.usage, self.totals
+        usage.rounds += 1
+        usage.draft_tokens += drafted
+        usage.accepted_draft_tokens += accepted
+        totals.sequence_rounds += 1
+        for position in range(drafted):
+            totals.drafted_by_position[position] += 1
+            totals.accepted_by_position[position] += position < accepted
+
+    def _emit(self, launched: Launched, place: int, accepted: list[int], now_ns: int) -> None:
+        sequence = launched.plan.sequences[place]
+        usage = sequence.usage
+        if not usage.first_token_ns:
+            usage.first_token_ns = now_ns
+            self.totals.prompt_tokens += sequence.prompt_length
+            self.totals.cached_prompt_tokens += usage.reused_blocks * PAGE
+        usage.last_token_ns = now_ns
+        tokens, reason = sequence.append(accepted)
+        self.totals.generated_tokens += len(tokens)
+        update = Update(sequence.index, tokens, usage, reason)
+        if scores := launched.scores.get(place):
+            scores.fill(update)
+        try:
+            if sequence.guide:
+                sequence.guide.advance(tokens, launched.guide_tails[place][len(accepted) :].tolist())
+        except InvalidRequest as error:
+            self.scheduler.finish(sequence)
+            sequence.listener(error)
+            return
+        if reason:
+            self.scheduler.finish(sequence)
+        sequence.listener(update)

@@ -1,0 +1,62 @@
+"""Where the target and the drafter run. `serving.split` has the other placement."""
+
+from typing import Protocol
+
+import torch
+
+from draftline.config import Settings
+from draftline.devices import dtype_on, target_device
+from draftline.drafters.choice import DrafterChoice
+from draftline.drafters.loading import load_drafter
+from draftline.models.decoder import Decoder
+from draftline.models.language import LanguageCheckpoint
+from draftline.models.loading import load_decoder
+from draftline.rounds.board import Board, BoardSpec
+from draftline.rounds.stages import Drafter, Target
+from draftline.rounds.target import TargetModel
+
+
+class Placement(Protocol):
+    is_colocated: bool
+
+    def load(
+        self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int
+    ) -> tuple[Target, Drafter | None]: ...
+
+    def make_board(self, spec: BoardSpec, device: torch.device) -> Board: ...
+
+    def of_draft_model(self) -> "Placement":
+        """A placement whose target is this one's draft model, on the same weights."""
+
+
+class Colocated:
+    is_colocated = True
+
+    def __init__(self, settings: Settings, decoder: Decoder | None = None) -> None:
+        self._settings, self.decoder = settings, decoder
+        self._draft_decoder: Decoder | None = None
+
+    def load(self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int) -> tuple[Target, Drafter | None]:
+        settings, device = self._settings, target_device(self._settings)
+        self.decoder = self.decoder or load_decoder(target, live_vocab, device, dtype_on(device, settings))
+        drafter, self._draft_decoder = load_drafter(settings, choice, target, live_vocab, self.decoder)
+        return TargetModel(self.decoder, settings.embeddings.hook), drafter
+
+    def make_board(self, spec: BoardSpec, device: torch.device) -> Board:
+        return Board(spec, torch.empty(spec.nbytes, dtype=torch.uint8, device=device)).clear()
+
+    def of_draft_model(self) -> "Colocated":
+        return Colocated(draft_model_settings(self._settings), self._draft_decoder)
+
+
+def draft_model_settings(settings: Settings) -> Settings:
+    """Settings for serving the draft model by itself, in the memory that the main pool leaves."""
+    device = settings.target_device if settings.draft_device == "auto" else settings.draft_device
+    engine = settings.engine.model_copy(
+        update={"kv_cache_gib": min(settings.engine.kv_cache_gib or 1, 1), "max_batch_size": 16}
+    )
+    changes = {"model": settings.draft, "draft": "none", "target_device": device, "engine": engine}
+    defaults = Settings()
+    return settings.model_copy(
+        update=changes | {"speculation": defaults.speculation, "embeddings": defaults.embeddings}
+    )

@@ -1,0 +1,120 @@
+"""Launches a round: verify, accept, draft. Nothing here waits for a GPU."""
+
+import time
+from dataclasses import dataclass, field
+from itertools import cycle
+
+import numpy as np
+import torch
+
+from draftline.engine.acceptance import Acceptor
+from draftline.engine.controls import Controls
+from draftline.engine.scheduler import Plan
+from draftline.engine.scores import Scores, download
+from draftline.engine.sequence import Sequence
+from draftline.engine.staging import Stager
+from draftline.rounds.board import Board
+from draftline.rounds.shape import Shape
+from draftline.rounds.stages import Drafter, Target
+
+
+class Mailbox:
+    """Where one round's report reaches the host."""
+
+    def __init__(self, report: torch.Tensor) -> None:
+        self._source = report
+        self._copy = torch.empty(report.shape, dtype=report.dtype, pin_memory=report.is_cuda)
+        self._array = self._copy.numpy()
+        self._arrived = torch.cuda.Event() if report.is_cuda else None
+        self._stream = torch.cuda.current_stream(report.device) if report.is_cuda else None
+
+    def post(self) -> None:
+        self._copy.copy_(self._source, non_blocking=True)
+        if self._arrived:
+            self._arrived.record(self._stream)
+
+    def wait(self) -> np.ndarray:
+        if self._arrived:
+            self._arrived.synchronize()
+        return self._array
+
+
+@dataclass
+class Launched:
+    plan: Plan
+    shape: Shape
+    mailbox: Mailbox
+    start: float
+    asked: list[int]
+    """Per sequence, how many of the drafts in this round the drafter had been asked for."""
+    scores: dict[int, Scores] = field(default_factory=dict)
+    guide_tails: dict[int, np.ndarray] = field(default_factory=dict)
+    """Per guided sequence, its new tokens followed by its new drafts."""
+
+
+class Runner:
+    def __init__(
+        self,
+        board: Board,
+        stager: Stager,
+        target: Target,
+        acceptor: Acceptor,
+        drafter: Drafter | None,
+        is_one_graph: bool,
+    ) -> None:
+        self._board, self._stager, self._is_one_graph = board, stager, is_one_graph
+        self._target, self._acceptor, self._drafter = target, acceptor, drafter
+        # A CPU has nothing to overlap with, and would only waste a round at each answer's end.
+        self.max_in_flight = 2 if board.device.type == "cuda" else 1
+        self._mailboxes = cycle([Mailbox(board.report) for _ in range(self.max_in_flight)])
+
+    def launch(self, plan: Plan, shape: Shape) -> Launched:
+        asked = [min(sequence.proposed, shape.drafts) for sequence in plan.sequences]
+        launched = Launched(plan, shape, next(self._mailboxes), time.perf_counter(), asked)
+        self._stager.stage(plan, shape)
+        for sequence in plan.admitted:
+            for keeper in filter(None, (self._acceptor.relaxed, self._acceptor.windows)):
+                keeper.admit(sequence)
+        for sequence in plan.sequences:
+            sequence.proposed = shape.proposals or 0
+        special = {place: s for place, s in enumerate(plan.sequences) if s.is_scored or s.is_controlled}
+        if special:
+            self._run_with_extras(launched, special)
+        else:
+            self.run(shape)
+        launched.mailbox.post()
+        return launched
+
+    def run(self, shape: Shape) -> None:
+        if self._is_one_graph:
+            self._board.graphs.run("round", shape, self._run_stages)
+        else:
+            self._run_stages(shape)
+
+    def _run_stages(self, shape: Shape) -> None:
+        self._target.forward(shape)
+        self._accept_and_draft(shape)
+
+    def _accept_and_draft(self, shape: Shape) -> None:
+        self._acceptor.accept(shape)
+        if shape.tree and shape.generating:
+            self._target.keep_paths(shape)
+        if self._drafter and shape.proposals is not None:
+            self._drafter.propose(shape)
+
+    def _run_with_extras(self, launched: Launched, special: dict[int, Sequence]) -> None:
+        """The same stages, each its own graph, with the work that few requests need between them."""
+        board, shape = self._board, launched.shape
+        self._target.forward(shape)
+        launched.scores = {place: Scores(board, shape, place, s) for place, s in special.items() if s.is_scored}
+        controlled = {place: s for place, s in special.items() if s.is_controlled and place >= shape.unfinished}
+        if controlled:
+            Controls(board, shape).apply(controlled)
+        self._accept_and_draft(shape)
+        for scores in launched.scores.values():
+            scores.complete()
+        for place, sequence in controlled.items():
+            if sequence.guide:
+                known = sequence.prompt_length + len(sequence.tokens)
+                tail = board.tokens[sequence.slot, known : known + 2 * (board.spec.max_drafts + 1)]
+                launched.guide_tails[place] = download(tail)

@@ -1,0 +1,74 @@
+"""From the scheduler's plan to a round's shape: how many drafts, and which extras."""
+
+from collections.abc import Iterator
+
+from draftline.drafters.choice import DrafterChoice
+from draftline.engine.draft_length import DraftLengthPolicy
+from draftline.engine.scheduler import Plan
+from draftline.rounds.board import BoardSpec
+from draftline.rounds.shape import Chunk, Shape
+
+
+def size_class(count: int) -> int:
+    """1, 2, 3, 4, 6, 8, 12, 16, 24, 32 and so on: graphs are captured for these batch sizes alone."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
+
+
+class Shaper:
+    def __init__(self, spec: BoardSpec, drafter: DrafterChoice, default_length: int | None) -> None:
+        self._spec, self._is_tree, self._default_length = spec, drafter.tree is not None, default_length
+        self._has_drafter = drafter.kind != "none"
+        self._fixed_length = drafter.tree.size if drafter.tree else drafter.window
+        self.policy = DraftLengthPolicy(spec.max_drafts)
+
+    def shape(self, plan: Plan) -> Shape:
+        count = len(plan.generating)
+        given = [s.request.prompt for s, start, _ in plan.readings if start < s.given_length]
+        client_drafts = [s.request.client_drafts for s in plan.generating if s.request.client_drafts]
+        if client_drafts:
+            given = [s.request.prompt for s in plan.generating if s.read < s.given_length]
+            drafts, proposals = max(len(drafts.ids) for drafts in client_drafts), None
+        else:
+            proposals = self._draft_length(plan)
+            drafts = proposals or 0
+        scored = [i for i, reading in enumerate(plan.readings) if reading.sequence.request.returns.context_logits]
+        return Shape(
+            chunks=tuple(Chunk(end - start, sequence.prompt_length - end) for sequence, start, end in plan.readings),
+            generating=self._padded(count) if self._spec.cuda_graphs and not plan.readings and not given else count,
+            drafts=drafts,
+            proposals=proposals,
+            tree=self._is_tree and bool(proposals),
+            sampled=any(sequence.request.sampling.temperature for sequence in plan.sequences),
+            edited=any(sequence.edit_set for sequence in plan.sequences),
+            given=bool(given),
+            positioned=any(prompt.position_ids is not None for prompt in given),
+            added_layers=max((len(prompt.layer_rows) for prompt in given if prompt.layer_rows is not None), default=0),
+            scored=scored[0] if scored else None,
+            strict=bool(client_drafts),
+        )
+
+    def warm_up_shapes(self) -> Iterator[Shape]:
+        """Between them they compile every kernel and capture the graphs that default requests use."""
+        spec = self._spec
+        lengths: list[int | None] = [None]
+        if self._has_drafter and self._default_length != 0:
+            only = self._fixed_length or self._default_length
+            lengths += [only] if only else self.policy.lengths
+        base = [Shape(drafts=length or 0, proposals=length, tree=self._is_tree and bool(length)) for length in lengths]
+        for power in range(spec.max_batch_tokens.bit_length()):
+            yield base[-1]._replace(chunks=(Chunk(2**power, 0),), sampled=True)
+        for count in sorted({self._padded(count + 1) for count in range(spec.max_batch_size)}, reverse=True):
+            yield from (shape._replace(generating=count) for shape in base)
+
+    def _padded(self, count: int) -> int:
+        return min(size_class(count), self._spec.max_batch_size)
+
+    def _draft_length(self, plan: Plan) -> int | None:
+        drafting = [sequence for sequence in plan.sequences if sequence.draft_limit]
+        if not drafting or self._fixed_length:
+            return self._fixed_length if drafting else None
+        asked = [sequence.draft_limit for sequence in drafting if not sequence.is_adaptive]
+        if len(asked) < len(drafting):
+            asked.append(self.policy.choose(size_class(len(plan.sequences))))
+        return max(asked)

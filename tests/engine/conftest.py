@@ -1,0 +1,59 @@
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.engine import start_engine
+from tests.support.tiny_heads import TinyHead
+from tests.support.tiny_models import save_blurred_copy, save_tiny_model
+
+TREE = [[0], [1], [2], [0, 0], [0, 1], [1, 0], [0, 0, 0], [1, 0, 0]]
+DRAFTERS = ["twin", "blurred", "ngram", "eagle", "vanilla", "tree"]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A target, a draft model that pads its vocabulary differently, and two random heads."""
+    root = tmp_path_factory.mktemp("tiny")
+    model = save_tiny_model(root / "target")
+    save_blurred_copy(model, root / "blurred", vocab_size=576)
+    for name, modules in (("eagle", 1), ("vanilla", 3)):
+        TinyHead("draftline", model, modules).save(root / "target", root / name)
+    return SimpleNamespace(model=model, folder=root / "target", root=root)
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def engines(tiny, device):
+    """Gives a shared engine by its drafter's name. Chunks are short and caches start as NaN."""
+    started = {}
+
+    def get(drafter):
+        if drafter not in started:
+            draft = {"twin": tiny.folder, "tree": tiny.root / "eagle", "ngram": "ngram", "none": "none"}
+            engine = started[drafter] = start_engine(
+                tiny.folder,
+                draft.get(drafter, tiny.root / drafter),
+                target_device=device,
+                dtype="float32",
+                engine__max_batch_tokens=24,
+                engine__max_batch_size=8,
+                speculation__tree=TREE if drafter == "tree" else None,
+            )
+            for stage in (engine.parts.target, engine.parts.drafter):
+                if hasattr(stage, "cache"):
+                    stage.cache.entries.fill_(float("nan"))
+        return started[drafter]
+
+    yield get
+    for engine in started.values():
+        assert engine.stats().used_blocks == 0
+        engine.close()
+
+
+@pytest.fixture(params=DRAFTERS)
+def engine(request, engines):
+    return engines(request.param)
