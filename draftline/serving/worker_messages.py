@@ -1,0 +1,33 @@
+"""What crosses BLS in the split placement: a few hundred bytes of JSON. Tensors stay on the board."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from draftline.rounds.board import BoardSpec
+from draftline.rounds.shape import Chunk, Shape
+
+MAIN = "main"
+DRAFT_MODEL_ALONE = "draft model alone"
+"""The stage in `draft_model` that serves the draft model as a target of its own."""
+
+
+def pack(message: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(message).encode(), dtype=np.uint8)
+
+
+def unpack(data: np.ndarray) -> Any:
+    return json.loads(data.tobytes())
+
+
+def shape_from(values: list[Any]) -> Shape:
+    return Shape(tuple(Chunk(*chunk) for chunk in values[0]), *values[1:])
+
+
+def spec_from(values: dict[str, Any]) -> BoardSpec:
+    tuples = {
+        "feature_layers": tuple(values["feature_layers"]),
+        "tree_choices": tuple(map(tuple, values["tree_choices"])),
+    }
+    return BoardSpec(**values | tuples)

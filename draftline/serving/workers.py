@@ -1,0 +1,77 @@
+"""The far side of the split placement, inside `target_model` and `draft_model`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from draftline.config import Settings
+from draftline.devices import dtype_on, target_device, use_device
+from draftline.drafters.choice import choose_drafter
+from draftline.drafters.loading import load_drafter
+from draftline.errors import InvalidRequest
+from draftline.models.language import LanguageCheckpoint
+from draftline.models.loading import load_decoder
+from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.rounds.board import Board
+from draftline.rounds.target import TargetModel
+from draftline.serving.shared_board import Baton, open_buffer
+from draftline.serving.worker_messages import DRAFT_MODEL_ALONE, MAIN, pack, shape_from, spec_from, unpack
+
+_NOT_PUBLIC = "control is the orchestrator's own protocol; send requests to `orchestrator`"
+
+
+@dataclass
+class _Attachment:
+    secret: str
+    device: torch.device
+    baton: Baton
+
+
+class WorkerHost:
+    def __init__(self, settings: Settings, role: Literal["target", "draft"]) -> None:
+        device = target_device(settings)
+        use_device(device)
+        language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
+        live_vocab = ChatTokenizer(settings).size
+        self._attachments: dict[str, _Attachment] = {}
+        self._stages: dict[str, Any] = {}
+        if role == "target":
+            decoder = load_decoder(language, live_vocab, device, dtype_on(device, settings))
+            self._stages[MAIN] = TargetModel(decoder, settings.embeddings.hook)
+            return
+        drafter, draft_decoder = load_drafter(settings, choose_drafter(settings, language), language, live_vocab, None)
+        if drafter:
+            self._stages[MAIN] = drafter
+        if draft_decoder:
+            self._stages[DRAFT_MODEL_ALONE] = TargetModel(draft_decoder, None)
+
+    def handle(self, control: np.ndarray) -> np.ndarray:
+        try:
+            name, secret, method, argument = unpack(control)
+            stage, attachment = self._stages[name], self._attachments.get(name)
+        except (ValueError, TypeError, KeyError) as error:
+            raise InvalidRequest(_NOT_PUBLIC) from error
+        if attachment is None and method == "cache_cost":
+            return pack(stage.cache_cost())
+        if attachment is None and method == "attach":
+            return pack(self._attach(name, secret, *argument))
+        # Triton lets any client call any model, and a stray round would corrupt every answer in the batch.
+        if attachment is None or secret != attachment.secret:
+            raise InvalidRequest(_NOT_PUBLIC)
+        use_device(attachment.device)
+        attachment.baton.take()
+        getattr(stage, method)(shape_from(argument))
+        attachment.baton.hand_over()
+        return pack(None)
+
+    def _attach(
+        self, name: str, secret: str, values: dict, device_name: str, buffer: str, baton: str, blocks: int
+    ) -> str:
+        spec, device = spec_from(values), torch.device(device_name)
+        use_device(device)
+        self._stages[name].attach(Board(spec, open_buffer(buffer, spec.nbytes, device)), blocks)
+        attachment = self._attachments[name] = _Attachment(secret, device, Baton(device))
+        attachment.baton.pair_with(baton)
+        return attachment.baton.handle
