@@ -14,7 +14,6 @@ IMAGE_MARKER = "<image>"
 _PROBE = "Zq7probe"
 # The format that original LLaVA checkpoints were trained on. They do not carry it themselves.
 _VICUNA = (
-    "{{ bos_token }}"
     "{% if messages[0].role != 'system' %}A chat between a curious user and an artificial intelligence "
     "assistant. The assistant gives helpful, detailed, and polite answers to the user's questions. {% endif %}"
     "{% for message in messages %}"
@@ -26,9 +25,7 @@ _VICUNA = (
 )
 
 
-def find_template(
-    settings: Settings, folder: Path, tokenizer_template: str | dict[str, str] | None
-) -> str | None:
+def find_template(settings: Settings, folder: Path, tokenizer_template: str | dict[str, str] | None) -> str | None:
     """The operator's template, else the processor's, else the tokenizer's."""
     if settings.vision.chat_template:
         return read_text(Path(settings.vision.chat_template))
@@ -87,10 +84,10 @@ class ChatTemplate:
     def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        texts, _ = render_jinja_template(
+        rendered = render_jinja_template(
             [messages],
             chat_template=self._source,
             add_generation_prompt=add_generation_prompt,
             **self._variables,
         )
-        return texts[0]
+        return rendered[0][0]

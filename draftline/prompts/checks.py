@@ -82,9 +82,7 @@ class InputChecks:
 
     def positions(self, positions: torch.Tensor, length: int) -> torch.Tensor:
         if not self._has_multimodal_rope:
-            raise InvalidRequest(
-                f"position_ids is for models with multimodal RoPE, and {self.model} has none"
-            )
+            raise InvalidRequest(f"position_ids is for models with multimodal RoPE, and {self.model} has none")
         check_shape(positions, "position_ids", 3, length)
         return check_range(positions, "position_ids", 0, self.context)
 
@@ -110,9 +108,7 @@ def check_shape(tensor: torch.Tensor, name: str, *shape: int | str) -> None:
         for size, wanted in zip(tensor.shape, shape, strict=True)
     )
     if not fits:
-        raise InvalidRequest(
-            f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}"
-        )
+        raise InvalidRequest(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
 
 
 def check_range(values: torch.Tensor, name: str, low: int, end: int) -> torch.Tensor:

@@ -62,9 +62,11 @@ class ControlTokens:
         One pass over the whole text keeps the spaces around control tokens as they would be otherwise,
         which encoding the text between them piece by piece would not.
         """
-        twin = Tokenizer.from_str(
-            json.dumps(json.loads(self._tokenizer.backend.to_str()) | {"added_tokens": []})
-        )
+        saved = json.loads(self._tokenizer.backend.to_str())
+        model = saved["model"]
+        if "merges" in model:  # Converted SentencePiece models can merge their way to `<s>`.
+            model["merges"] = [pair for pair in model["merges"] if "".join(pair) not in self._controls]
+        twin = Tokenizer.from_str(json.dumps(saved | {"added_tokens": []}))
         renamed = {
             id_: AddedToken(
                 self._alias_of(token.content),
@@ -75,7 +77,8 @@ class ControlTokens:
             for id_, token in self._added.items()
         }
         twin.add_tokens(list(renamed.values()))
-        return twin, {twin.token_to_id(token.content): id_ for id_, token in renamed.items()}
+        twin_ids = {token.content: id_ for id_, token in twin.get_added_tokens_decoder().items()}
+        return twin, {twin_ids[token.content]: id_ for id_, token in renamed.items()}
 
 
 def _any_of(words: Collection[str], or_cut_short: bool = False, depth: int = 0) -> str:

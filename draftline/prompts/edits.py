@@ -83,9 +83,7 @@ class EditResolver:
 
     def _check_count(self, count: int) -> None:
         if count > self._max_rows:
-            raise InvalidRequest(
-                f"{count} rows are edited, above embeddings.max_edit_rows ({self._max_rows})"
-            )
+            raise InvalidRequest(f"{count} rows are edited, above embeddings.max_edit_rows ({self._max_rows})")
 
     def _overlay(self, name: str) -> EmbeddingEdits | None:
         if not _OVERLAY_NAME.fullmatch(name):
@@ -93,9 +91,7 @@ class EditResolver:
                 f"embedding_overlay must be a name of letters, digits, '_', '-' and '.', not a path; got {name[:80]!r}"
             )
         if self._folder is None:
-            raise InvalidRequest(
-                f"embedding_overlay {name!r} came, but the server has no embeddings.overlay_dir"
-            )
+            raise InvalidRequest(f"embedding_overlay {name!r} came, but the server has no embeddings.overlay_dir")
         path = self._folder / f"{name}.safetensors"
         try:
             status = path.stat()
@@ -118,9 +114,7 @@ class EditResolver:
             tensors = safetensors.torch.load(path.read_bytes())
             if not tensors or set(tensors) - set(_TENSOR_NAMES):
                 raise InvalidRequest(f"expected tensors among {list(_TENSOR_NAMES)}, got {sorted(tensors)}")
-            edits = self._lay_over(
-                None, tensors.get("override_ids"), tensors.get("override_rows"), "override", keep=0
-            )
+            edits = self._lay_over(None, tensors.get("override_ids"), tensors.get("override_rows"), "override", keep=0)
             return self._lay_over(edits, tensors.get("add_ids"), tensors.get("add_rows"), "add", keep=1)
         except (OSError, SafetensorError, InvalidRequest) as error:
             reason = error.strerror if isinstance(error, OSError) else error

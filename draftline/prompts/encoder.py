@@ -54,9 +54,7 @@ class PromptEncoder:
             require_family(self._family, self._settings)
             return self._stages.fuse(self._with_images(given, fusing))
         if given.input_ids is None:
-            ids = self._stages.preprocess(
-                PromptInput(text=given.text, messages=given.messages)
-            ).input_ids.cpu()
+            ids = self._stages.preprocess(PromptInput(text=given.text, messages=given.messages)).input_ids.cpu()
             # In ids that a caller sends, the image token is a token like any other; in text it is a marker.
             has_markers = self._family is not None and self._family.placeholder_id in ids
         else:
@@ -107,9 +105,7 @@ class PromptEncoder:
                 f"got {list(projected.image_features.shape)}"
             )
         layers = [] if projected.layer_features is None else list(projected.layer_features)
-        features = torch.stack(
-            [rows.to("cpu", self._checks.dtype) for rows in (projected.image_features, *layers)]
-        )
+        features = torch.stack([rows.to("cpu", self._checks.dtype) for rows in (projected.image_features, *layers)])
         self._cache.put(key, features)
         return features
 

@@ -59,9 +59,7 @@ class Fuser:
             layers = None if layers is None else (layers * feature_weights).to(rows.dtype)
         return _prompt(ids, rows, given.position_ids, layers, self._checks)
 
-    def _place_features(
-        self, given: FuserInput, ids: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _place_features(self, given: FuserInput, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The final ids, the positions that have a feature row (images' first), and those rows."""
         checks = self._checks
         table = self._optional_rows(given.prompt_embedding_table, "prompt_embedding_table")
@@ -76,7 +74,9 @@ class Fuser:
                 )
             name, features = "prompt_embedding_table", table
             ids = ids.masked_fill(self._slots(ids), NO_ID)
-        if given.feature_weights is not None and len(features) == len(ids) and ids.max() < checks.vocab_size:
+        weights = given.feature_weights
+        is_row_for_row = weights is not None and weights.numel() == len(features) == len(ids)
+        if is_row_for_row and ids.max() < checks.vocab_size:
             return ids, torch.arange(len(ids)), features
         ids = self._widen_markers(ids, len(features), name)
         slots = self._slots(ids).nonzero().flatten()
@@ -131,15 +131,9 @@ def pass_through(given: FuserInput, checks: InputChecks) -> Prompt:
     check_shape(given.input_embeds, "input_embeds", "L", checks.hidden_size)
     length = len(given.input_embeds)
     checks.length(length)
-    ids = (
-        torch.full((length,), NO_ID)
-        if given.input_ids is None
-        else checks.ids(given.input_ids, length=length)
-    )
+    ids = torch.full((length,), NO_ID) if given.input_ids is None else checks.ids(given.input_ids, length=length)
     rows = checks.rows(given.input_embeds, "input_embeds", length)
-    layers = (
-        None if given.layer_embeds is None else checks.layer_rows(given.layer_embeds, "layer_embeds", length)
-    )
+    layers = None if given.layer_embeds is None else checks.layer_rows(given.layer_embeds, "layer_embeds", length)
     return _prompt(ids, rows, given.position_ids, layers, checks)
 
 
@@ -160,7 +154,5 @@ def _prompt(
     layers: torch.Tensor | None,
     checks: InputChecks,
 ) -> Prompt:
-    position_ids = (
-        None if positions is None else checks.positions(positions, len(ids)).numpy().astype(np.int32)
-    )
+    position_ids = None if positions is None else checks.positions(positions, len(ids)).numpy().astype(np.int32)
     return Prompt(ids.numpy().astype(np.int32), rows.contiguous(), position_ids, layers)

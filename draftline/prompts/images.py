@@ -82,26 +82,20 @@ def _file_bytes(data: bytes, name: str, limits: Limits) -> bytes:
     is_text = data_url or _BASE64_START.fullmatch(data[:64])
     size = len(data) * 3 // 4 if is_text else len(data)
     if size > limits.max_image_bytes:
-        raise InvalidRequest(
-            f"{name} has {size} bytes, above limits.max_image_bytes ({limits.max_image_bytes})"
-        )
+        raise InvalidRequest(f"{name} has {size} bytes, above limits.max_image_bytes ({limits.max_image_bytes})")
     if not is_text:
         return data
     text = data[data_url.end() :] if data_url else data
     try:
         return base64.b64decode(text.translate(_FROM_URL_SAFE) + b"==")
     except binascii.Error as error:
-        raise InvalidRequest(
-            f"{name} must be an image file or its base64, got invalid base64: {error}"
-        ) from error
+        raise InvalidRequest(f"{name} must be an image file or its base64, got invalid base64: {error}") from error
 
 
 def _upright(image: Image.Image) -> Image.Image:
     try:
         return ImageOps.exif_transpose(image)
-    except (
-        Exception
-    ):  # Cameras and editors write broken EXIF beside good pixels; viewers show those as stored.
+    except Exception:  # Cameras and editors write broken EXIF beside good pixels; viewers show those as stored.
         return image
 
 

@@ -14,9 +14,11 @@ from draftline.prompts.messages import parse_messages, user_turn
 from draftline.prompts.prompt import NO_ID
 from draftline.prompts.tokenizer import ChatTokenizer
 
+_ONE_ROW = ImageLayout(slices=1, rows=1, height=0, width=0)
+
 
 class PromptLayout:
-    """With no images, each marker is left as one placeholder, for features that the caller computed."""
+    """With no images, each marker becomes an image of one row, which the fuser widens to fit features."""
 
     def __init__(self, settings: Settings, family: Family | None) -> None:
         self._settings = settings
@@ -24,11 +26,9 @@ class PromptLayout:
         self._tokenizer = ChatTokenizer(settings)
         self._placeholder = IMAGE_MARKER
         if family and family.placeholder_id != NO_ID:
-            self._placeholder = self._tokenizer.backend.id_to_token(family.placeholder_id)
-            if self._placeholder is None:
-                raise SetupError(
-                    f"the tokenizer of {settings.model} lacks the image token {family.placeholder_id}"
-                )
+            self._placeholder = self._tokenizer.backend.id_to_token(family.placeholder_id) or ""
+            if not self._placeholder:
+                raise SetupError(f"the tokenizer of {settings.model} lacks the image token {family.placeholder_id}")
         self._controls = ControlTokens(self._tokenizer, {IMAGE_MARKER, self._placeholder} if family else ())
 
     def render(self, given: PromptInput) -> tuple[list[str], bool]:
@@ -37,9 +37,7 @@ class PromptLayout:
         if given.messages is not None:
             messages = parse_messages(given.messages, image_count, self._settings.limits.max_message_depth)
             if self._family is None and _has_image_part(messages):
-                raise InvalidRequest(
-                    f"messages has an image part, but {self._settings.model} takes no images"
-                )
+                raise InvalidRequest(f"messages has an image part, but {self._settings.model} takes no images")
             text, add_special_tokens = self._chat(messages)
         else:
             text, add_special_tokens = given.text or "", True
@@ -52,9 +50,7 @@ class PromptLayout:
             return [text], add_special_tokens
         texts = text.replace(IMAGE_MARKER, self._family.marker(self._placeholder)).split(self._placeholder)
         if image_count and len(texts) - 1 != image_count:
-            raise InvalidRequest(
-                f"the prompt has {len(texts) - 1} image markers, but {image_count} images came"
-            )
+            raise InvalidRequest(f"the prompt has {len(texts) - 1} image markers, but {image_count} images came")
         return texts, add_special_tokens
 
     def encode(self, texts: list[str], add_special_tokens: bool, images: Sequence[ImageLayout]) -> list[int]:
@@ -65,7 +61,7 @@ class PromptLayout:
                 ids += [NO_ID] * (images[index].rows if images else 1) + self._controls.encode(text, False)
             return ids
         # One pass, because the text around an image may merge with the line breaks inside it.
-        fillers = [self._image_text(image) for image in images] or [self._placeholder] * (len(texts) - 1)
+        fillers = [self._image_text(image) for image in images or [_ONE_ROW] * (len(texts) - 1)]
         joined = texts[0] + "".join(filler + text for filler, text in zip(fillers, texts[1:], strict=True))
         return self._controls.encode(joined, add_special_tokens)
 
@@ -92,13 +88,11 @@ class PromptLayout:
 
     def _chat(self, messages: list[Message]) -> tuple[str, bool]:
         if self._tokenizer.template is None:
-            raise InvalidRequest(
-                f"messages needs a chat template and {self._settings.model} has none; send text_input"
-            )
+            raise InvalidRequest(f"messages needs a chat template and {self._settings.model} has none; send text_input")
         text = self._tokenizer.template.render(self._controls.escape(messages))
         first_token = self._tokenizer.special_tokens.get("bos_token")
         begins_itself = bool(first_token and text.startswith(first_token))
-        return text, bool(self._family and self._family.has_processor and not begins_itself)
+        return text, bool(self._family and self._family.adds_special_tokens and not begins_itself)
 
 
 def _has_image_part(messages: list[Message]) -> bool:

@@ -18,9 +18,7 @@ def parse_messages(text: str, image_count: int, max_depth: int) -> list[Message]
     except RecursionError as error:
         raise too_deep from error
     except ValueError as error:
-        raise InvalidRequest(
-            f"messages must be a JSON list of chat messages, got invalid JSON: {error}"
-        ) from error
+        raise InvalidRequest(f"messages must be a JSON list of chat messages, got invalid JSON: {error}") from error
     if _is_deeper(parsed, max_depth):
         raise too_deep
     if not isinstance(parsed, list) or not parsed:
@@ -56,9 +54,7 @@ def _message(message: Any, name: str) -> Message:
     if not isinstance(message, dict):
         raise InvalidRequest(f"{name} must be an object with role and content, got {_short(message)}")
     if message.get("role") not in _ROLES:
-        raise InvalidRequest(
-            f"{name}.role must be one of {', '.join(_ROLES)}, got {_short(message.get('role'))}"
-        )
+        raise InvalidRequest(f"{name}.role must be one of {', '.join(_ROLES)}, got {_short(message.get('role'))}")
     content = message.get("content")
     if isinstance(content, list):
         content = [_part(part, f"{name}.content[{index}]") for index, part in enumerate(content)]
@@ -73,9 +69,7 @@ def _part(part: Any, name: str) -> Message:
             return {"type": "text", "text": text}
         case {"type": "image"}:
             return {"type": "image"}
-    raise InvalidRequest(
-        f'{name} must be {{"type": "text", "text": "..."}} or {{"type": "image"}}, got {_short(part)}'
-    )
+    raise InvalidRequest(f'{name} must be {{"type": "text", "text": "..."}} or {{"type": "image"}}, got {_short(part)}')
 
 
 def _is_deeper(value: Any, limit: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from draftline.config import Settings
-from draftline.errors import InvalidRequest, SetupError
+from draftline.errors import InvalidRequest
 from draftline.prompts.chat_template import ChatTemplate, find_template
 from draftline.prompts.token_bytes import TokenBytes
 from draftline.textfiles import read_json
@@ -18,9 +18,10 @@ class ChatTokenizer:
 
     def __init__(self, settings: Settings) -> None:
         from draftline.models.checkpoint import locate
+        from draftline.prompts.tokenizer_files import load_tokenizer
 
         folder = locate(settings.model)
-        loaded = _load(folder, settings.model)
+        loaded = load_tokenizer(folder, settings.model)
         self.backend: Tokenizer = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -36,9 +37,7 @@ class ChatTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call releases the GIL and skips offsets.
-        return self.backend.encode_batch_fast([valid_unicode(text)], add_special_tokens=add_special_tokens)[
-            0
-        ].ids
+        return self.backend.encode_batch_fast([valid_unicode(text)], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """Drops special tokens, and skips -1 and ids past the vocabulary."""
@@ -72,22 +71,8 @@ def valid_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InvalidRequest(
-            f"text must be valid Unicode, got a lone surrogate {text[error.start]!a}"
-        ) from error
+        raise InvalidRequest(f"text must be valid Unicode, got a lone surrogate {text[error.start]!a}") from error
     return text
-
-
-def _load(folder: Path, name: str) -> Any:
-    import transformers
-
-    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise SetupError(f"{name} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json")
-    try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers and tokenizers raise errors with no common base.
-        reason = " ".join(str(error).split())
-        raise SetupError(f"cannot load the tokenizer of {name}: {reason}") from error
 
 
 def _configured_end_ids(folder: Path) -> list[int]:

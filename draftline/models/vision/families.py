@@ -3,28 +3,54 @@
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.vision.composed import Composed
 from draftline.models.vision.family import Family
 from draftline.models.vision.idefics3 import Idefics3
+from draftline.models.vision.internvl import InternVL
+from draftline.models.vision.internvl_original import OriginalInternVL
+from draftline.models.vision.llava import Llava
+from draftline.models.vision.llava_next import LlavaNext
+from draftline.models.vision.llava_original import OriginalLlava
+from draftline.models.vision.qwen_vl import QwenVL
 
 FAMILIES: dict[str, type[Family]] = {
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
+    "llava": Llava,
+    "llava_next": LlavaNext,
+    "internvl": InternVL,
+    "internvl_chat": OriginalInternVL,
+    "qwen2_vl": QwenVL,
+    "qwen2_5_vl": QwenVL,
+    "qwen3_vl": QwenVL,
 }
 """By `model_type` in `config.json`."""
 
 
 def find_family(settings: Settings) -> Family | None:
     """None for a model that takes no images."""
-    if not settings.vision.enabled:
+    vision = settings.vision
+    if not vision.enabled:
         return None
     checkpoint = Checkpoint(settings.model)
     model_type = checkpoint.config.get("model_type", "")
+    has_vision_config = "vision_config" in checkpoint.config
+    if checkpoint.config.get("mm_vision_tower") and not has_vision_config:
+        return OriginalLlava(settings, checkpoint)
     if model_type in FAMILIES:
-        return FAMILIES[model_type](settings, checkpoint)
-    if "vision_config" in checkpoint.config:
+        family = FAMILIES[model_type]
+        if (vision.tower or vision.projector) and not family.is_tiled:
+            raise SetupError(
+                f"vision.tower and vision.projector take square tiles, which {model_type} does not use; "
+                "replace its parts with vision.encoder_model and vision.projector_model"
+            )
+        return family(settings, checkpoint)
+    if vision.tower or vision.encoder_model or vision.projector or vision.projector_model:
+        return Composed(settings, checkpoint)
+    if has_vision_config:
         raise SetupError(
-            f"{settings.model} is a {model_type} model, whose images Draftline cannot read (it knows "
-            f"{', '.join(FAMILIES)}); set vision.enabled = false to serve its text and embeddings, or vision.tower"
+            f"Draftline cannot read images for {model_type}, only for {', '.join(FAMILIES)}; "
+            "set vision.enabled = false to serve its text and embeddings, or set vision.tower"
         )
     return None
 

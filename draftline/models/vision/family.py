@@ -1,8 +1,11 @@
 """What the stages need to know about a family of vision-language models."""
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +24,7 @@ class ImageLayout(NamedTuple):
     """One row of the `image_layout` tensor."""
 
     slices: int
-    """How many entries of `pixel_values`, and of `vision_features`, are this image's: its tiles or patches."""
+    """Its tiles or patches: how many entries of `pixel_values` and of `vision_features` it has."""
     rows: int
     """How many prompt rows it fills."""
     height: int
@@ -38,11 +41,14 @@ Projection = Callable[[torch.Tensor], torch.Tensor]
 class Family(ABC):
     """Constructing one reads only the config. Each stage then loads the part that it runs."""
 
-    has_processor = True
-    """Whether transformers has a processor for it, which adds special tokens to a rendered chat."""
+    adds_special_tokens = True
+    """Whether a rendered chat gets the tokenizer's special tokens, as from transformers' processors."""
+    is_tiled = True
+    """Whether the tower needs nothing but the slices, so that any other tower can take its place."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self.settings = settings
+        self.vision = settings.vision
         self.checkpoint = checkpoint
         self.device = target_device(settings)
         self.dtype = dtype_on(self.device, settings)
@@ -50,6 +56,10 @@ class Family(ABC):
     @cached_property
     def config(self) -> Any:
         return transformers.AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+
+    @cached_property
+    def image_processor(self) -> Any:
+        return load_image_processor(self.checkpoint.folder)
 
     @cached_property
     def placeholder_id(self) -> int:
@@ -99,42 +109,42 @@ class Family(ABC):
 
     def load(self, build: Callable[[], nn.Module], part: str, weights: Weights | None = None) -> Any:
         """Builds a module and fills it from the checkpoint's tensors that have `part` in their names."""
-        return load_module(
-            build, self.checkpoint if weights is None else weights, part, self.device, self.dtype
-        )
+        return load_module(build, (self.checkpoint if weights is None else weights, part), self.device, self.dtype)
 
-    def load_image_processor(self, class_name: str, **overrides: Any) -> Any:
-        """Always a PIL class, so that the pixels do not depend on whether torchvision is installed."""
-        try:
-            return getattr(transformers, class_name).from_pretrained(self.checkpoint.folder, **overrides)
-        except OSError as error:
-            raise SetupError(f"{self.checkpoint.name} has no readable preprocessor_config.json") from error
-
-    def shrink(self, image: Image.Image) -> Image.Image:
-        """Applies `image_size` for families whose processor has no such setting."""
-        scale = (self.settings.image_size or max(image.size)) / max(image.size)
+    def shrink(self, image: Image.Image, longest_edge: int | None = None) -> Image.Image:
+        """By default, applies `image_size` for families whose processor has no such setting."""
+        scale = (longest_edge or self.settings.image_size or max(image.size)) / max(image.size)
         if scale >= 1:
             return image
-        width, height = (max(1, round(edge * scale)) for edge in image.size)
+        width, height = (math.ceil(edge * scale - 1e-6) for edge in image.size)
         return image.resize((width, height), Image.Resampling.BICUBIC)
 
     def read_layouts(self, image_layout: torch.Tensor, slices: int, name: str) -> list[ImageLayout]:
         """Checks an `image_layout` tensor against the `slices` entries of the tensor called `name`."""
         if image_layout.ndim != 2 or image_layout.shape[1] != 4 or image_layout.is_floating_point():
-            raise InvalidRequest(
-                f"image_layout must be integers of shape [images, 4], got {list(image_layout.shape)}"
-            )
+            raise InvalidRequest(f"image_layout must be integers of shape [images, 4], got {list(image_layout.shape)}")
         layouts = [ImageLayout(*row) for row in image_layout.tolist()]
         for layout in layouts:
             if min(layout) < 0 or not layout.rows or layout != self.layout(layout.height, layout.width):
-                raise InvalidRequest(
-                    f"image_layout must be as preprocessing gives it, got the row {list(layout)}"
-                )
+                raise InvalidRequest(f"image_layout must be as preprocessing gives it, got the row {list(layout)}")
         if (total := sum(layout.slices for layout in layouts)) != slices or not layouts:
-            raise InvalidRequest(
-                f"{name} must have the {total} entries that image_layout describes, got {slices}"
-            )
+            raise InvalidRequest(f"{name} must have the {total} entries that image_layout describes, got {slices}")
         return layouts
+
+
+def load_image_processor(folder: Path, processor_class: Any = None) -> Any:
+    """Always the PIL class, so that the pixels do not depend on whether torchvision is installed."""
+    try:
+        saved, _ = transformers.ImageProcessingMixin.get_image_processor_dict(folder)
+    except OSError as error:
+        raise SetupError(f"{folder} has no readable preprocessor_config.json") from error
+    if processor_class:
+        return processor_class.from_pretrained(folder)
+    name = saved.get("image_processor_type") or saved.get("feature_extractor_type", "")
+    stem = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", name).replace("Qwen2_5_VL", "Qwen2VL")
+    if not hasattr(transformers, f"{stem}ImageProcessorPil"):
+        raise SetupError(f"transformers has no image processor {name!r}, which {folder} asks for")
+    return getattr(transformers, f"{stem}ImageProcessorPil").from_pretrained(folder)
 
 
 def with_sdpa(config: Any) -> Any:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 from draftline.errors import SetupError
-from draftline.models.vision.family import Family, ImageLayout, Projection, Tower, with_sdpa
+from draftline.models.vision.family import Family, ImageLayout, Projection, Tower, load_image_processor, with_sdpa
 from draftline.models.vision.resample import FILTERS, resize
 
 _EDGE = "<fake_token_around_image>"
@@ -27,7 +27,7 @@ class Idefics3(Family):
         return ImageLayout(tiles, tiles * self._rows_per_tile, height, width)
 
     def image_text(self, layout: ImageLayout, placeholder: str) -> str:
-        tile = placeholder * self._rows_per_tile
+        tile = placeholder * (layout.rows // layout.slices)
         lines = [
             "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(layout.width)) + "\n"
             for row in range(layout.height)
@@ -35,18 +35,16 @@ class Idefics3(Family):
         return "".join(lines) + ("\n" if lines else "") + f"{_EDGE}<global-img>{tile}{_EDGE}"
 
     def slice_image(self, image: Image.Image) -> tuple[torch.Tensor, ImageLayout]:
-        """The processor's steps and its very pixels, on the device: in Pillow they take longer than the tower."""
+        """The processor's steps and its very pixels, on the device: Pillow takes longer than the tower."""
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
-        processor, edge = self._processor, self.slice_shape[1]
+        processor, edge = self.image_processor, self.slice_shape[1]
         pixels = torch.from_numpy(np.array(image)).to(self.device).permute(2, 0, 1)
         if processor.do_resize:
             longest_edge = self.settings.image_size or processor.size["longest_edge"]
             size = get_resize_output_image_size(pixels, longest_edge)  # type: ignore[arg-type]
             pixels = resize(pixels, *size, processor.resample)
-        rows, columns = (
-            _grid(pixels.shape[1], pixels.shape[2], edge) if processor.do_image_splitting else (1, 1)
-        )
+        rows, columns = _grid(pixels.shape[1], pixels.shape[2], edge) if processor.do_image_splitting else (1, 1)
         pixels = resize(pixels, rows * edge, columns * edge, processor.resample)
         if rows * columns == 1:
             return self._normalise(pixels[None]), self.layout(0, 0)
@@ -79,22 +77,21 @@ class Idefics3(Family):
         return (vision.image_size // vision.patch_size) ** 2 // self.config.scale_factor**2
 
     @cached_property
-    def _processor(self) -> Any:
-        processor = self.load_image_processor("Idefics3ImageProcessorPil")
-        if (
-            processor.resample not in FILTERS
-            or processor.max_image_size["longest_edge"] != self.slice_shape[1]
-        ):
-            raise SetupError(
-                f"the image processor of {self.checkpoint.name} must cut tiles of {self.slice_shape[1]} pixels with a "
-                f"resample in {sorted(map(int, FILTERS))}, got {processor.max_image_size} and {processor.resample}"
-            )
+    def image_processor(self) -> Any:
+        # From its module, because transformers 5.17 does not export it unless torchvision is installed.
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+        processor = load_image_processor(self.checkpoint.folder, Idefics3ImageProcessorPil)
+        if processor.resample not in FILTERS:
+            raise SetupError(f"resample must be one of {sorted(map(int, FILTERS))}, got {processor.resample}")
+        if (edge := processor.max_image_size["longest_edge"]) != self.slice_shape[1]:
+            raise SetupError(f"max_image_size must be the tower's {self.slice_shape[1]}, got {edge}")
         return processor
 
     @cached_property
     def _levels(self) -> torch.Tensor:
         """[3 * 256]: what the processor makes of each 8-bit value in each channel."""
-        processor = self._processor
+        processor = self.image_processor
         levels = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
         if processor.do_rescale:
             levels = processor.rescale(levels, processor.rescale_factor)

@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import PIL
 import torch
 from PIL.Image import Resampling
 
+_PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 _ONE = 2**22
 """Pillow's fixed-point scale."""
 _BLOCK_ELEMENTS = 2**20
@@ -40,8 +42,16 @@ FILTERS: dict[int, tuple[Callable[[np.ndarray], np.ndarray], int]] = {
 
 def resize(image: torch.Tensor, height: int, width: int, resample: int) -> torch.Tensor:
     """uint8 [3, h, w] to uint8 [3, height, width]."""
-    image = _resize_last_axis(image, width, resample)
-    return _resize_last_axis(image.mT, height, resample).mT
+    if _height_goes_first(image.shape[1], image.shape[2], height, width):
+        return _resize_last_axis(_resize_last_axis(image.mT, height, resample).mT, width, resample)
+    return _resize_last_axis(_resize_last_axis(image, width, resample).mT, height, resample).mT
+
+
+def _height_goes_first(height: int, width: int, new_height: int, new_width: int) -> bool:
+    """The order of the axes shows in the rounding, and Pillow has changed it twice."""
+    if _PILLOW >= (13, 0):
+        return height - new_height > max(0, 2 * (width - new_width))
+    return _PILLOW >= (12, 2) and new_height < height and height > 100 * width
 
 
 def _resize_last_axis(image: torch.Tensor, size: int, resample: int) -> torch.Tensor:

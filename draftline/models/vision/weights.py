@@ -1,12 +1,14 @@
 """Fills a module from a checkpoint, under whichever prefix the checkpoint keeps it."""
 
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
+import safetensors.torch
 import torch
 from torch import nn
 
 from draftline.errors import SetupError
+from draftline.plugins import load_plugin
 
 
 class Weights(Protocol):
@@ -17,19 +19,52 @@ class Weights(Protocol):
     def __getitem__(self, key: str, /) -> torch.Tensor: ...
 
 
+Part = tuple[Weights, str]
+"""Where a module's tensors are: those of the weights that have the string in their names."""
+
+
 def names_with(weights: Weights, part: str) -> list[str]:
     return [name for name in weights.keys() if part in name]  # noqa: SIM118 (no mapping)
 
 
-def load_module(
-    build: Callable[[], nn.Module], weights: Weights, part: str, device: torch.device, dtype: torch.dtype
+def named_weights(path: str | None, checkpoint: Weights, part: str) -> Part | None:
+    """Where a custom part's tensors are: in the file at `path`, else under `part` in the checkpoint."""
+    if path is None:
+        return (checkpoint, part) if names_with(checkpoint, part) else None
+    try:
+        is_safetensors = path.endswith(".safetensors")
+        tensors = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # Pickle, zip and safetensors errors have no common base.
+        raise SetupError(f"cannot read weights from {path}: {str(error).splitlines()[0]}") from error
+    return tensors, part if names_with(tensors, part) else ""
+
+
+def plugin_module(
+    reference: str, options: dict[str, Any], found: Part | None, device: torch.device, dtype: torch.dtype
 ) -> nn.Module:
-    """Skips the random initialisation, which takes longer than reading the weights."""
+    def build() -> nn.Module:
+        try:
+            module = load_plugin(reference)(**options)
+        except TypeError as error:
+            raise SetupError(f"cannot call {reference} with the options {options}: {error}") from error
+        if not isinstance(module, nn.Module):
+            raise SetupError(f"{reference} must return a torch.nn.Module, got {type(module).__name__}")
+        return module
+
+    return load_module(build, found, device, dtype)
+
+
+def load_module(
+    build: Callable[[], nn.Module], found: Part | None, device: torch.device, dtype: torch.dtype
+) -> nn.Module:
+    """With nothing `found`, the module keeps the weights that `build` gave it."""
     from transformers.initialization import no_init_weights
 
-    with no_init_weights():
+    if found is None:
+        return place(build(), device, dtype)
+    with no_init_weights():  # Drawing random weights takes longer than reading the real ones.
         module = build()
-    fill(module, weights, part)
+    fill(module, *found)
     return place(module, device, dtype)
 
 
@@ -44,9 +79,8 @@ def fill(module: nn.Module, weights: Weights, part: str) -> None:
     tensors = {name: weights[prefix + stem] for name, stem in stems.items()}
     for name, tensor in tensors.items():
         if tensor.shape != wanted[name].shape:
-            raise SetupError(
-                f"the tensor {prefix}{stems[name]} must have shape {list(wanted[name].shape)}, got {list(tensor.shape)}"
-            )
+            expected = list(wanted[name].shape)
+            raise SetupError(f"{prefix}{stems[name]} must have shape {expected}, got {list(tensor.shape)}")
     module.load_state_dict(tensors, assign=True)
 
 
@@ -64,7 +98,5 @@ def _best_prefix(stems: list[str], names: set[str], part: str) -> str:
     best = min(prefixes, key=lambda prefix: (len(missing[prefix]), len(prefix), prefix), default=None)
     if best is None or missing[best]:
         lacking = stems[0] if best is None else best + missing[best][0]
-        raise SetupError(
-            f"the {part or 'given'} weights lack a tensor named {lacking}; they have {sorted(names)[:4]}"
-        )
+        raise SetupError(f"the {part or 'given'} weights lack a tensor named {lacking}; they have {sorted(names)[:4]}")
     return best

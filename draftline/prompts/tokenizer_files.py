@@ -1,0 +1,87 @@
+"""Loads a checkpoint's tokenizer without running any code that came with it."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from draftline.errors import SetupError
+from draftline.textfiles import read_json, read_text
+
+
+def load_tokenizer(folder: Path, name: str) -> Any:
+    files = [file for file in ("tokenizer.json", "tokenizer.model", "vocab.json") if (folder / file).exists()]
+    if not files:
+        raise SetupError(f"{name} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json")
+    config = _optional_json(folder / "tokenizer_config.json")
+    has_remote_class = "auto_map" in config and not hasattr(transformers, config.get("tokenizer_class") or "")
+    try:
+        if files[0] == "tokenizer.model":
+            return _from_sentencepiece(folder, config)
+        if has_remote_class:
+            return transformers.TokenizersBackend.from_pretrained(folder)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers, tokenizers and protobuf raise errors with no common base.
+        raise SetupError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from error
+
+
+def _from_sentencepiece(folder: Path, config: dict[str, Any]) -> Any:
+    """For original LLaVA and InternLM2.
+
+    transformers would convert the file through the sentencepiece package, which needs a newer protobuf than
+    tritonclient allows.
+    """
+    from transformers.utils import sentencepiece_model_pb2_new as schema
+
+    model = schema.ModelProto.FromString((folder / "tokenizer.model").read_bytes())  # type: ignore[attr-defined]
+    if model.trainer_spec.model_type != model.trainer_spec.BPE:
+        raise SetupError("tokenizer.model must be a BPE model; save other kinds as tokenizer.json")
+    backend = _bpe_tokenizer(model, _added_tokens(folder, config, model), config.get("legacy", False))
+    names = {"bos_token": model.trainer_spec.bos_piece, "eos_token": model.trainer_spec.eos_piece}
+    for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
+        if token := config.get(name):
+            names[name] = token["content"] if isinstance(token, dict) else token
+    if config.get("add_bos_token", True):
+        first = names["bos_token"]
+        known = [(first, backend.token_to_id(first))]
+        backend.post_processor = processors.TemplateProcessing([first, "$A"], special_tokens=known)
+    template_file = folder / "chat_template.jinja"
+    template = read_text(template_file) if template_file.exists() else config.get("chat_template")
+    return transformers.TokenizersBackend(tokenizer_object=backend, chat_template=template, **names)
+
+
+def _added_tokens(folder: Path, config: dict[str, Any], model: Any) -> dict[int, AddedToken]:
+    """These win over the model's pieces: InternLM2 gives spare pieces the names of its control tokens."""
+    pieces = enumerate(model.pieces)
+    special = {id_: piece.piece for id_, piece in pieces if piece.type in (piece.CONTROL, piece.UNKNOWN)}
+    special |= {id_: text for text, id_ in _optional_json(folder / "added_tokens.json").items()}
+    return {id_: AddedToken(text, special=True, normalized=False) for id_, text in special.items()} | {
+        int(id_): AddedToken(**token | {"normalized": False})
+        for id_, token in config.get("added_tokens_decoder", {}).items()
+    }
+
+
+def _bpe_tokenizer(model: Any, added: dict[int, AddedToken], space_after_controls: bool) -> Tokenizer:
+    from transformers.tokenization_utils_base import generate_merges
+
+    pieces = {id_: piece for id_, piece in enumerate(model.pieces) if id_ not in added}
+    vocab = {piece.piece: id_ for id_, piece in pieces.items()}
+    scores = {piece.piece: piece.score for piece in pieces.values() if piece.type == piece.NORMAL}
+    merges = generate_merges({piece: vocab[piece] for piece in scores}, scores)
+    vocab |= {token.content: id_ for id_, token in added.items()}
+    backend = Tokenizer(models.BPE(vocab, merges, unk_token=model.trainer_spec.unk_piece, byte_fallback=True))
+    has_prefix = model.normalizer_spec.add_dummy_prefix
+    scheme = "never" if not has_prefix else "always" if space_after_controls else "first"
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(has_prefix))])
+    # SentencePiece matches user-defined pieces whole, after it has replaced the spaces.
+    whole = (piece.piece for piece in pieces.values() if piece.type == piece.USER_DEFINED)
+    backend.add_tokens([*added.values(), *(AddedToken(piece, normalized=True) for piece in whole)])
+    return backend
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

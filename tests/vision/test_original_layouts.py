@@ -1,0 +1,89 @@
+"""Checkpoints in their authors' layouts give the rows of the same weights in transformers' format."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from draftline.config import Settings
+from draftline.errors import SetupError
+from draftline.prompts.encoder import PromptEncoder
+from draftline.prompts.inputs import PromptInput
+from draftline.prompts.prompt import NO_ID
+from draftline.prompts.tokenizer import ChatTokenizer
+from tests.support.tiny_vision import image_file, picture, tiny, user_message
+from tests.vision.original_layouts import tower_folder, write_original_internvl, write_original_llava
+
+IMAGE = picture(90, 50)
+CHAT = user_message(None, "What is this?")
+
+
+def settings(folder, **values):
+    return Settings(model=str(folder), target_device="cpu", **values)
+
+
+def encode(folder, **values):
+    given = PromptInput(messages=json.dumps(CHAT), images=[image_file(IMAGE)])
+    return PromptEncoder(settings(folder, **values)).encode(given)
+
+
+def image_rows_of_transformers(name, **replaced):
+    inputs = dict(tiny(name).inputs(CHAT, [IMAGE])) | replaced
+    rows = tiny(name).decoder_inputs(inputs)["inputs_embeds"]
+    return rows[inputs["input_ids"] == tiny(name).model.config.image_token_id]
+
+
+@pytest.mark.parametrize(("name", "with_tower"), [("llava", False), ("llava", True), ("llava_next", True)])
+def test_original_llava_loads_as_it_is(tmp_path, name, with_tower):
+    prompt = encode(write_original_llava(tmp_path, name, with_tower))
+    torch.testing.assert_close(prompt.rows[prompt.ids == NO_ID], image_rows_of_transformers(name))
+
+
+def test_original_llava_gets_its_prompt_format_and_no_image_token(tmp_path):
+    prompt = encode(write_original_llava(tmp_path))
+    tokenizer = ChatTokenizer(settings(tmp_path))
+    after_image = tokenizer.encode("\nWhat is this? ASSISTANT:", add_special_tokens=False)
+    assert prompt.ids.tolist().count(1) == 1
+    assert tokenizer.decode(prompt.ids[: -16 - len(after_image)]).endswith("questions. USER: ")
+    assert prompt.ids[-16 - len(after_image) :].tolist() == [NO_ID] * 16 + after_image
+
+
+def test_original_llava_pads_to_a_square_when_its_config_says_so(tmp_path):
+    padding = transformers.LlavaImageProcessorPil.from_pretrained(tower_folder(), do_pad=True)
+    expected = image_rows_of_transformers("llava", pixel_values=padding(IMAGE, return_tensors="pt").pixel_values)
+    prompt = encode(write_original_llava(tmp_path, image_aspect_ratio="pad"))
+    torch.testing.assert_close(prompt.rows[prompt.ids == NO_ID], expected)
+
+
+def test_original_llava_keeps_the_class_token_when_its_config_says_so(tmp_path):
+    prompt = encode(write_original_llava(tmp_path, mm_vision_select_feature="cls_patch"))
+    torch.testing.assert_close(prompt.rows[prompt.ids == NO_ID][1:], image_rows_of_transformers("llava"))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"mm_projector_type": "c_abstractor"}, r"'c_abstractor'; set vision\.projector"),
+        ({"image_aspect_ratio": "anyres_max_9"}, "got anyres_max_9"),
+        ({"mm_vision_tower": "/no/such/clip"}, r"set vision\.tower"),
+        ({"mm_vision_tower": "torch.nn:Identity"}, "must be a folder or a hub id"),
+    ],
+)
+def test_an_original_llava_that_cannot_run_is_refused_at_start(tmp_path, config, message):
+    with pytest.raises(SetupError, match=message):
+        PromptEncoder(settings(write_original_llava(tmp_path, **config)))
+
+
+@pytest.mark.parametrize("name", ["internvl", "internvl_llama"])
+def test_original_internvl_gives_the_whole_prompt_of_transformers(tmp_path, name):
+    inputs = tiny(name).inputs(CHAT, [IMAGE])
+    prompt = encode(write_original_internvl(tmp_path, name))
+    assert prompt.ids.tolist() == inputs["input_ids"][0].tolist()
+    torch.testing.assert_close(prompt.rows, tiny(name).decoder_inputs(inputs)["inputs_embeds"][0])
+
+
+def test_original_internvl_leaves_out_the_thumbnail_when_its_config_says_so(tmp_path):
+    prompt = encode(write_original_internvl(tmp_path, "internvl", use_thumbnail=False))
+    rows = prompt.rows[prompt.ids == tiny("internvl").model.config.image_token_id]
+    torch.testing.assert_close(rows, image_rows_of_transformers("internvl")[:-4], rtol=1e-4, atol=1e-4)
