@@ -1,8 +1,68 @@
 """The `[server]` table."""
 
-from draftline.config.section import Section
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+
+from draftline.config.section import Location, Section
+
+Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class ServerSettings(Section):
     host: str = "127.0.0.1"
     """Address that every port listens on."""
+    grpc_port: Port = 8001
+    """Triton's gRPC port."""
+    http_port: Port = 8000
+    """Triton's HTTP port."""
+    metrics_port: Port = 8002
+    """Triton's Prometheus port."""
+    openai_port: Port | None = None
+    """Port of the OpenAI gateway. Unset starts none."""
+
+    tls_cert: Location | None = None
+    """PEM certificate; with `tls_key`, it puts TLS on the gRPC port."""
+    tls_key: Location | None = None
+    """PEM key of that certificate."""
+    tls_client_ca: Location | None = None
+    """PEM root that clients' certificates must be signed by. Unset asks clients for none."""
+
+    exclude_input_in_output: bool = False
+    """Leave the prompt out of the answers to requests that do not say."""
+    accumulate_tokens: bool = False
+    """Make each streamed `text_output` the whole text so far, for requests that do not say."""
+
+    image_url_hosts: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
+    """Hosts that image URLs may name: `host`, `host:port` or `*.domain`. Empty fetches nothing."""
+    image_url_seconds: PositiveFloat = 10
+    """Time for fetching all of a prompt's images."""
+    image_url_redirects: NonNegativeInt = 3
+    """Redirects followed for one image; each must stay on those hosts."""
+
+    drain_seconds: NonNegativeFloat = 30
+    """How long running requests may go on after SIGTERM."""
+    min_shm_mib: NonNegativeInt = 512
+    """Start-up stops if /dev/shm has less than this free."""
+    cuda_pool_mib: NonNegativeInt = 512
+    """GPU memory in which pixels and features pass between models. 0 passes them through the CPU."""
+    model_repositories: list[Location] = []  # noqa: RUF012
+    """More Triton model repositories to load, such as one that holds `vision.encoder_model`."""
+    tritonserver: Location | None = None
+    """The server binary. Unset takes an installed one, else the one in `nvidia-pytriton`."""
+    triton_args: list[str] = []  # noqa: RUF012
+    """More arguments for it."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        ports = [self.grpc_port, self.http_port, self.metrics_port, self.openai_port]
+        if len(set(ports)) < len(ports):
+            raise ValueError(f"each port must differ from the others, got {[port for port in ports if port]}")
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise ValueError("TLS needs both tls_cert and tls_key")
+        return self
+
+    def address(self, port: int) -> str:
+        """`host:port`, as a client on this machine writes it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

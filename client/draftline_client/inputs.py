@@ -1,0 +1,178 @@
+"""Turns keyword arguments into the protocol's input tensors."""
+
+import base64
+import difflib
+import io
+import json
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from draftline_client.errors import InvalidRequestError
+from draftline_client.options import Image, Options
+from draftline_client.tensors import DTYPES, INPUTS, Tensor
+
+Arrays = dict[str, np.ndarray]
+
+_GUIDES = {"json": "json", "json_schema": "json_schema", "regex": "regex", "grammar": "ebnf_grammar"}
+_EMBEDS_BY_DTYPE = {"float16": "input_embeds_fp16", "bfloat16": "input_embeds_bf16"}
+
+
+def prompt_inputs(prompt: str | None, options: Mapping[str, Any]) -> Arrays:
+    return _as_tensors(_prompt_values(prompt, options))
+
+
+def generation_inputs(prompt: str | None, options: Mapping[str, Any], stream: bool) -> Arrays:
+    values = _prompt_values(prompt, options)
+    _settle_sampling(values)
+    _settle_guide(values)
+    if values.pop("ignore_eos", False):
+        values["end_id"] = -1
+    for option, name in (("stop_ids", "stop_words_list"), ("bad_ids", "bad_words_list")):
+        if runs := values.pop(option, None):
+            values[name] = word_list(runs)
+    if bias := values.pop("logit_bias", None):
+        values |= {"logit_bias_ids": list(bias), "logit_bias_weights": list(bias.values())}
+    if bias := values.pop("word_bias", None):
+        values |= {"embedding_bias_words": list(bias), "embedding_bias_weights": list(bias.values())}
+    values["exclude_input_in_output"] = not values.pop("echo", False)
+    values |= {"stream": stream, "accumulate_tokens": False}
+    return _as_tensors(values | {"return_num_input_tokens": True, "return_num_output_tokens": True})
+
+
+def word_list(runs: Sequence[Sequence[int]]) -> np.ndarray:
+    """Row 0 joins the runs of ids; row 1 holds each run's end, padded with -1."""
+    runs = [run for run in runs if len(run)]
+    ids = [id_ for run in runs for id_ in run]
+    ends = list(accumulate(map(len, runs)))
+    return np.array([ids, ends + [-1] * (len(ids) - len(ends))], dtype=np.int64).reshape(2, -1)
+
+
+def _prompt_values(prompt: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    for name in options.keys() - Options.__annotations__.keys():
+        nearest = difflib.get_close_matches(name, Options.__annotations__, n=1, cutoff=0)[0]
+        raise TypeError(f"unknown option {name!r}; did you mean {nearest!r}?")
+    values = {name: value for name, value in {"text_input": prompt, **options}.items() if value is not None}
+    if "messages" in values:
+        values["messages"] = json.dumps(values["messages"])
+    if "images" in values:
+        values |= _image_values(values.pop("images"))
+    dtype = str(getattr(values.get("input_embeds"), "dtype", "")).removeprefix("torch.")
+    if dtype in _EMBEDS_BY_DTYPE:
+        values[_EMBEDS_BY_DTYPE[dtype]] = values.pop("input_embeds")
+    return values
+
+
+def _settle_sampling(values: dict[str, Any]) -> None:
+    """On the wire a temperature alone stays greedy, and the seed is 0. Here neither holds."""
+    if values.keys() & {"temperature", "top_k", "top_p"}:
+        values.setdefault("top_p", 1.0)
+        values.setdefault("seed", secrets.randbits(63))
+
+
+def _settle_guide(values: dict[str, Any]) -> None:
+    guides = {option: values.pop(option) for option in _GUIDES if option in values}
+    guides = {option: guide for option, guide in guides.items() if guide is not False}
+    if len(guides) > 1:
+        raise InvalidRequestError(f"give one guide at most, got {' and '.join(guides)}")
+    for option, guide in guides.items():
+        values["guided_decoding_guide_type"] = _GUIDES[option]
+        if option != "json":
+            values["guided_decoding_guide"] = guide if isinstance(guide, str) else json.dumps(guide)
+
+
+def _image_values(images: Sequence[Image]) -> dict[str, list[Any]]:
+    if not isinstance(images, list | tuple):
+        images = [images]
+    if not any(map(_is_web_url, images)):
+        return {"image": [_image_bytes(image) for image in images]}
+    # One tensor keeps the order, so the files beside a URL become URLs too.
+    return {"image_url_input": [image if _is_url(image) else _data_url(image) for image in images]}
+
+
+def _is_web_url(image: Image) -> bool:
+    return isinstance(image, str) and image.lower().startswith(("http://", "https://"))
+
+
+def _is_url(image: Image) -> bool:
+    return _is_web_url(image) or (isinstance(image, str) and image.startswith("data:"))
+
+
+def _data_url(image: Image) -> bytes:
+    return b"data:application/octet-stream;base64," + base64.b64encode(_image_bytes(image))
+
+
+def _image_bytes(image: Image) -> bytes:
+    if isinstance(image, str) and _is_url(image):
+        return image.encode()
+    if isinstance(image, str | os.PathLike):
+        try:
+            return Path(image).read_bytes()
+        except OSError as error:
+            raise InvalidRequestError(f"cannot read image {str(image)[:200]}: {error.strerror}") from error
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if not hasattr(image, "save"):
+        raise InvalidRequestError(f"an image must be bytes, a path, a URL or a PIL image, got {type(image)}")
+    file = io.BytesIO()
+    image = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image
+    image.save(file, "PNG", compress_level=1, exif=image.getexif())
+    return file.getvalue()
+
+
+def _as_tensors(values: Mapping[str, Any]) -> Arrays:
+    return {name: _as_tensor(INPUTS[name], value) for name, value in values.items()}
+
+
+def _as_tensor(tensor: Tensor, value: Any) -> np.ndarray:
+    array = _strings(tensor, value) if tensor.datatype == "BYTES" else _numbers(tensor, value)
+    rank = len(tensor.shape)
+    if array.ndim == 0 and rank == 1:
+        array = array[None]
+    elif array.ndim == rank + 1 and len(array) == 1:
+        array = array[0]
+    wanted = tensor.shape
+    if array.ndim != rank or any(size not in (-1, got) for size, got in zip(wanted, array.shape, strict=True)):
+        raise InvalidRequestError(
+            f"{tensor.name} must have shape [{', '.join(tensor.dims.split())}], got {list(array.shape)}"
+        )
+    return np.ascontiguousarray(array[None])
+
+
+def _strings(tensor: Tensor, value: Any) -> np.ndarray:
+    items = value if isinstance(value, list | tuple) else [value]
+    for item in items:
+        if not isinstance(item, str | bytes):
+            raise InvalidRequestError(f"{tensor.name} must hold text, got {type(item).__name__}")
+    encoded = [item.encode(errors="surrogatepass") if isinstance(item, str) else item for item in items]
+    return np.array(encoded, dtype=object)
+
+
+def _numbers(tensor: Tensor, value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = _from_torch(value.detach().cpu(), tensor.datatype)
+    if tensor.datatype == "BF16":
+        return value.view(np.uint16)
+    dtype = np.dtype(DTYPES[tensor.datatype])
+    try:
+        array = np.asarray(value)
+        converted = array.astype(dtype, copy=False)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidRequestError(f"{tensor.name} must hold {tensor.datatype} numbers: {error}") from error
+    if dtype.kind in "iu" and converted is not array and (changed := converted != array).any():
+        found = array[changed].flat[0]
+        raise InvalidRequestError(f"{tensor.name} must hold {tensor.datatype} integers, got {found!r}")
+    return converted
+
+
+def _from_torch(value: Any, datatype: str) -> np.ndarray:
+    if "bfloat16" not in str(value.dtype):
+        return value.numpy()
+    floats = value.float().contiguous().numpy()
+    # A bfloat16 is the upper half of the float32 with the same value.
+    return (floats.view(np.uint32) >> 16).astype(np.uint16) if datatype == "BF16" else floats

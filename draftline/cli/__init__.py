@@ -1,0 +1,36 @@
+"""The `draftline` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from draftline.errors import DraftlineError
+from draftline_client import RequestError
+
+_COMMANDS = {
+    "serve": ("draftline.cli.serve", "Start the server"),
+    "generate": ("draftline.cli.generate", "Stream an answer from a running server"),
+    "train-head": ("draftline.training.command", "Train a draft head for a model"),
+}
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(prog="draftline", description="Speculative decoding on Triton")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (module_name, purpose) in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        if name in arguments[:1]:  # Only the chosen command pays for its imports.
+            module = importlib.import_module(module_name)
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    args = parser.parse_args(arguments)
+    try:
+        return args.run(args) or 0
+    except (DraftlineError, RequestError) as error:
+        print(f"draftline: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED

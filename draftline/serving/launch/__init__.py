@@ -1,0 +1,1 @@
+"""Starts tritonserver, keeps it running and stops it."""

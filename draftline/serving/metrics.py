@@ -1,0 +1,86 @@
+"""Publishes the engine's figures on Triton's Prometheus port."""
+
+from collections import deque
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from draftline.engine.update import EngineStats
+from draftline.serving.job import Job
+
+_SECONDS = [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30]
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": ("From a request's arrival to its first token", _SECONDS),
+    "time_per_token_seconds": ("Mean time between the tokens of a sequence", _SECONDS),
+    "tokens_per_round": ("Mean tokens that a round gave a sequence", [1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 9]),
+}
+_GAUGES = {
+    "queue_depth": "Sequences and requests waiting for a place in the batch",
+    "running_sequences": "Sequences in the batch",
+    "kv_cache_used_blocks": "Cache blocks held by running sequences",
+    "kv_cache_blocks": "Cache blocks in all",
+}
+_COUNTERS = {
+    "prompt_tokens_total": "Prompt tokens",
+    "cached_prompt_tokens_total": "Prompt tokens found in the prefix cache",
+    "generated_tokens_total": "Generated tokens",
+    "sequence_rounds_total": "Rounds, summed over sequences",
+    "drafted_tokens_total": "Drafts verified, by position in the draft",
+    "accepted_tokens_total": "Drafts accepted, by position in the draft",
+}
+
+
+class Metrics:
+    """Each change is a round trip to the server, so changes are noted first and published off the hot path."""
+
+    def __init__(self) -> None:
+        kinds = pb_utils.MetricFamily
+        self._families = {
+            name: pb_utils.MetricFamily(name=f"draftline_{name}", description=description, kind=kind)
+            for kind, descriptions in (
+                (kinds.HISTOGRAM, {name: text for name, (text, _) in _HISTOGRAMS.items()}),
+                (kinds.GAUGE, _GAUGES),
+                (kinds.COUNTER, _COUNTERS),
+            )
+            for name, description in descriptions.items()
+        }
+        self._histograms = {
+            name: self._families[name].Metric(labels={}, buckets=buckets) for name, (_, buckets) in _HISTOGRAMS.items()
+        }
+        self._published: dict[tuple[str, int | None], tuple[Any, int]] = {}
+        self._observations: deque[tuple[str, float]] = deque()
+
+    def note(self, job: Job) -> None:
+        for answer in (answer for row in job.rows for answer in row if answer.token_count):
+            usage, observe = answer.usage, self._observations.append
+            observe(("time_to_first_token_seconds", (usage.first_token_ns - job.arrival_ns) / 1e9))
+            if answer.token_count > 1:
+                seconds = (usage.last_token_ns - usage.first_token_ns) / 1e9
+                observe(("time_per_token_seconds", seconds / (answer.token_count - 1)))
+            if usage.rounds:
+                observe(("tokens_per_round", 1 + usage.accepted_draft_tokens / usage.rounds))
+
+    def publish(self, stats: EngineStats, unprepared_requests: int) -> None:
+        for _ in range(len(self._observations)):
+            name, value = self._observations.popleft()
+            self._histograms[name].observe(value)
+        self._set("queue_depth", stats.waiting + unprepared_requests)
+        self._set("running_sequences", stats.running)
+        self._set("kv_cache_used_blocks", stats.used_blocks)
+        self._set("kv_cache_blocks", stats.total_blocks)
+        for name in ("prompt_tokens", "cached_prompt_tokens", "generated_tokens", "sequence_rounds"):
+            self._set(f"{name}_total", getattr(stats, name))
+        for position, count in enumerate(stats.drafted_by_position, start=1):
+            self._set("drafted_tokens_total", count, position)
+        for position, count in enumerate(stats.accepted_by_position, start=1):
+            self._set("accepted_tokens_total", count, position)
+
+    def _set(self, name: str, value: int, position: int | None = None) -> None:
+        labels = {} if position is None else {"position": str(position)}
+        metric, before = self._published.get((name, position)) or (self._families[name].Metric(labels), 0)
+        if value != before:
+            if name in _GAUGES:
+                metric.set(value)
+            else:
+                metric.increment(value - before)
+        self._published[name, position] = (metric, value)

@@ -1,0 +1,1 @@
+"""What each `model.py` of the repository delegates to. Importable only inside a model's process."""

@@ -1,0 +1,112 @@
+"""The unary fronts. They pass tensors on to the orchestrator untouched, and load no torch."""
+
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from draftline.config import Settings
+from draftline.errors import DraftlineError, Overloaded
+from draftline.serving import bls
+from draftline.serving.channel import Cancelled
+from draftline.serving.launch.command import CALLS_PER_FRONT
+from draftline.serving.models.base import Model
+from draftline.serving.rows import empty_answer
+from draftline.serving.wire import TritonChannel, refuse_parameters, write_tensors
+from draftline_client.tensors import DTYPES, INPUTS
+
+_SECONDS_BETWEEN_POLLS = 0.05
+
+
+@dataclass(eq=False)
+class _Call:
+    channel: TritonChannel
+    callers_id: str
+    own_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    is_sent: bool = False
+    is_stopped: bool = False
+
+
+class UnaryFront(Model):
+    def load(self, settings: Settings) -> None:
+        self._calls: set[_Call] = set()
+        self._pool = ThreadPoolExecutor(CALLS_PER_FRONT, "call")
+        self._stopping = threading.Event()
+        self._watcher = threading.Thread(target=self._pass_on_cancellations, daemon=True)
+        self._watcher.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            channel = TritonChannel(request)
+            try:
+                refuse_parameters(request)
+                self._accept(request, channel)
+            except Exception as error:
+                channel.fail(error)
+
+    def finalize(self) -> None:
+        self._stopping.set()
+        self._watcher.join()
+        self._pool.shutdown(cancel_futures=True)
+
+    def added_inputs(self, given: set[str]) -> dict[str, Any]:
+        return {"single_response": True}
+
+    def _accept(self, request: Any, channel: TritonChannel) -> None:
+        tensors = {tensor.name(): tensor for tensor in request.inputs()}
+        if "stop" in tensors and tensors["stop"].as_numpy().any():
+            for call in list(self._calls):
+                call.is_stopped |= bool(call.callers_id) and call.callers_id == request.request_id()
+            channel.send(empty_answer(), is_last=True)
+            return
+        depth = self.settings.limits.max_queue_depth
+        if len(self._calls) >= CALLS_PER_FRONT + depth:
+            raise Overloaded(f"the queue is full: limits.max_queue_depth is {depth}; try again later")
+        row_count = max((tensor.shape()[0] for tensor in tensors.values()), default=1)
+        added = _scalars(self.added_inputs(set(tensors)), row_count)
+        call = _Call(channel, request.request_id())
+        self._calls.add(call)
+        self._pool.submit(self._relay, call, list((tensors | added).values()))
+
+    def _relay(self, call: _Call, tensors: list[Any]) -> None:
+        try:
+            if call.is_stopped:
+                raise Cancelled("the request was cancelled")
+            call.is_sent = True
+            outputs = bls.call_decoupled("orchestrator", tensors, list(call.channel.wanted), call.own_id)
+        except Exception as error:
+            self._calls.discard(call)
+            call.channel.fail(error)
+        else:
+            self._calls.discard(call)
+            call.channel.forward(outputs, is_last=True)
+
+    def _pass_on_cancellations(self) -> None:
+        """Triton does not cancel calls between models. A stop may overtake its call, so it is repeated."""
+        while not self._stopping.wait(_SECONDS_BETWEEN_POLLS):
+            for call in list(self._calls):
+                call.is_stopped |= call.channel.is_cancelled()
+                if call.is_stopped and call.is_sent:
+                    stop = list(_scalars({"stop": True}, row_count=1).values())
+                    with suppress(DraftlineError):  # The server is stopping, which ends the call too.
+                        bls.call_decoupled("orchestrator", stop, ["text_output"], call.own_id)
+
+
+class TokenFront(UnaryFront):
+    def added_inputs(self, given: set[str]) -> dict[str, Any]:
+        runs_past_the_end = "input_ids" in given and "end_id" not in given
+        return super().added_inputs(given) | ({"end_id": -1} if runs_past_the_end else {})
+
+
+class DraftFront(TokenFront):
+    def added_inputs(self, given: set[str]) -> dict[str, Any]:
+        return super().added_inputs(given) | {"use_draft_model": True}
+
+
+def _scalars(values: dict[str, Any], row_count: int) -> dict[str, Any]:
+    arrays = {name: np.full((row_count, 1), value, DTYPES[INPUTS[name].datatype]) for name, value in values.items()}
+    return dict(zip(arrays, write_tensors(arrays), strict=True))

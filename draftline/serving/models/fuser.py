@@ -1,0 +1,59 @@
+"""`embedding_fuser`."""
+
+import numpy as np
+
+from draftline.config import Settings
+from draftline.errors import InvalidRequest
+from draftline.prompts.fuser import Fuser, FuserInput
+from draftline.serving.models.base import CallModel
+from draftline.serving.prompt_inputs import PromptReader
+from draftline.serving.rows import Row, Values, split_rows, stack_rows
+
+
+class FuserModel(CallModel):
+    def load(self, settings: Settings) -> None:
+        self._fuser = Fuser(settings)
+        self._reader = PromptReader(settings)
+
+    def answer(self, inputs: Values) -> Values:
+        return stack_rows([self._fuse(row) for row in split_rows(inputs)], {"input_ids": -1})
+
+    def _fuse(self, row: Row) -> Values:
+        _take_projected_features(row)
+        given = self._reader.read(row)
+        prompt = self._fuser(
+            FuserInput(
+                input_ids=given.input_ids,
+                image_features=given.image_features,
+                layer_features=row.tensor("layer_features"),
+                position_ids=given.position_ids,
+                prompt_embedding_table=given.prompt_embedding_table,
+                text_weights=given.text_weights,
+                feature_weights=given.feature_weights,
+                edits=given.edits,
+                input_embeds=given.input_embeds,
+                layer_embeds=given.layer_embeds,
+            )
+        )
+        assert prompt.rows is not None
+        return {
+            "input_ids": prompt.ids,
+            "input_lengths": np.array([len(prompt)], np.int32),
+            "input_embeds": prompt.rows.float(),
+            "position_ids": prompt.position_ids,
+            "layer_embeds": None if prompt.layer_rows is None else prompt.layer_rows.float(),
+        }
+
+
+def _take_projected_features(row: Row) -> None:
+    """In `encode` the projector's rows come under a name of their own, padded if there is a batch."""
+    if "projected_features" not in row:
+        return
+    if "image_features" in row:
+        raise InvalidRequest("send images in one form only, got projected_features and image_features")
+    features, layers = row.pop("projected_features"), row.pop("layer_features", None)
+    count = int(row["image_layout"][:, 1].sum()) if "image_layout" in row else len(features)
+    if count:
+        row["image_features"] = features[:count]
+        if layers is not None:
+            row["layer_features"] = layers[:, :count]

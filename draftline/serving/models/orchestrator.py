@@ -1,0 +1,95 @@
+"""`orchestrator`."""
+
+import gc
+import io
+import threading
+from contextlib import suppress
+from typing import Any
+
+from PIL import Image
+
+from draftline.config import Settings
+from draftline.devices import target_device
+from draftline.engine.engine import Engine
+from draftline.errors import InvalidRequest
+from draftline.prompts.inputs import PromptInput
+from draftline.serving.metrics import Metrics
+from draftline.serving.models.base import Model
+from draftline.serving.orchestrator import Orchestrator
+from draftline.serving.remote_stages import RemoteStages
+from draftline.serving.split import SplitPlacement
+from draftline.serving.wire import TritonChannel, read_tensors, refuse_parameters
+
+_SECONDS_BETWEEN_CHECKS = 0.2
+_SECONDS_BETWEEN_READY_POLLS = 0.02
+
+
+class OrchestratorModel(Model):
+    def load(self, settings: Settings) -> None:
+        self._metrics = Metrics()
+        self._orchestrator = Orchestrator(settings, RemoteStages(settings).stages(), self._metrics.note)
+        colocated_engine = Engine(settings, tokenizer=self._orchestrator.tokenizer) if settings.colocate else None
+        self._was_called = False
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=[colocated_engine], name="monitor", daemon=True)
+        self._thread.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        self._was_called = True
+        for request in requests:
+            channel = TritonChannel(request)
+            try:
+                refuse_parameters(request)
+                inputs = read_tensors(request.inputs())
+            except Exception as error:
+                channel.fail(error)
+            else:
+                self._orchestrator.handle(inputs, channel, request.request_id())
+
+    def is_ready(self) -> bool:
+        """Newer releases of Triton ask this."""
+        self._was_called = True
+        engine = self._orchestrator.engine
+        return engine.done() and not engine.exception() and not engine.result().failure
+
+    def finalize(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+        self._orchestrator.close()
+
+    def _run(self, engine: Engine | None) -> None:
+        try:
+            # Triton refuses calls between models until it serves, and a call while this model loads can crash it.
+            while not self._was_called and self.notices.read("listening") is None:
+                if self._stopping.wait(_SECONDS_BETWEEN_READY_POLLS):
+                    return
+            engine = engine or Engine(self.settings, SplitPlacement(self.settings), self._orchestrator.tokenizer)
+            self._warm_up_vision()
+        except Exception as error:
+            self.report_failure(error)
+            self._orchestrator.engine.set_exception(error)
+            return
+        gc.freeze()  # A full collection would walk all of torch and transformers, with the loop stopped.
+        self._orchestrator.engine.set_result(engine)
+        self.notices.post("ready")
+        self._watch(engine)
+
+    def _warm_up_vision(self) -> None:
+        """The first picture loads kernels and opens the shared GPU pool, which no caller should wait for."""
+        if target_device(self.settings).type != "cuda":
+            return
+        file = io.BytesIO()
+        Image.new("RGB", (640, 480), "gray").save(file, "JPEG")
+        with suppress(InvalidRequest):  # A text-only model, or a context too short for this picture.
+            self._orchestrator.encoder.encode(PromptInput(text="Hello", images=[file.getvalue()]))
+
+    def _watch(self, engine: Engine) -> None:
+        while not self._stopping.wait(_SECONDS_BETWEEN_CHECKS):
+            if engine.failure:
+                self.report_failure(engine.failure)
+                return
+            if self.notices.read("draining") is not None:
+                self._orchestrator.drain()
+                if not self._orchestrator.requests_in_flight:
+                    self.notices.post("drained")
+            self._metrics.publish(engine.stats(), self._orchestrator.unprepared_requests)

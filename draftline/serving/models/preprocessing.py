@@ -1,0 +1,93 @@
+"""`preprocessing`."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from draftline.config import Settings
+from draftline.devices import target_device
+from draftline.errors import InvalidRequest
+from draftline.models.language import LanguageCheckpoint
+from draftline.prompts.preprocessor import Preprocessor
+from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.serving.models.base import Model
+from draftline.serving.prompt_inputs import PromptReader
+from draftline.serving.rows import Row, Values, split_rows, stack_rows
+from draftline.serving.wire import TritonChannel, read_tensors
+from draftline.serving.words import WordReader
+from draftline_client.inputs import word_list
+
+_THREADS = 4
+
+
+class PreprocessingModel(Model):
+    """Decoding and resizing release the GIL, so a few threads serve several requests at once."""
+
+    def load(self, settings: Settings) -> None:
+        self._preprocessor = Preprocessor(settings)
+        self._reader = PromptReader(settings)
+        self._tokenizer = ChatTokenizer(settings)
+        self._words = WordReader(self._tokenizer, settings.limits)
+        self._vocab_size = LanguageCheckpoint(settings.model).vocab_size
+        self._pixel_device = target_device(settings) if settings.server.cuda_pool_mib else "cpu"
+        self._pool = ThreadPoolExecutor(_THREADS, "preprocess")
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._pool.submit(self._respond, request, TritonChannel(request))
+
+    def finalize(self) -> None:
+        self._pool.shutdown()
+
+    def _respond(self, request: Any, channel: TritonChannel) -> None:
+        try:
+            rows = split_rows(read_tensors(request.inputs()))
+            channel.send(self._query(rows) if "QUERY" in rows[0] else self._prompts(rows), is_last=True)
+        except Exception as error:
+            channel.fail(error)
+
+    def _prompts(self, rows: list[Row]) -> Values:
+        return stack_rows([self._prompt(row) for row in rows], {"input_ids": -1})
+
+    def _prompt(self, row: Row) -> Values:
+        given = self._reader.read(row)
+        prepared = self._preprocessor(given)
+        pixels, layout = prepared.pixel_values, prepared.image_layout
+        return {
+            "input_ids": prepared.input_ids,
+            "input_lengths": np.array([len(prepared.input_ids)], np.int32),
+            "position_ids": prepared.position_ids if given.position_ids is None else given.position_ids,
+            "pixel_values": None if pixels is None else pixels.to(self._pixel_device),
+            # An ensemble runs every step, and a step needs at least one input.
+            "image_layout": np.zeros((0, 4), np.int32) if layout is None else layout,
+            "from_messages": np.array(["messages" in row or row.scalar("from_messages")]),
+        }
+
+    def _query(self, rows: list[Row]) -> Values:
+        """The form that TensorRT-LLM's clients call."""
+        if others := sorted(name for name in rows[0] if not name.isupper()):
+            raise InvalidRequest(f"QUERY cannot be combined with {others[0]}; send text_input instead")
+        answers = [self._query_row(row) for row in rows]
+        outputs = stack_rows(answers, {"BAD_WORDS_IDS": -1, "STOP_WORDS_IDS": -1, "INPUT_ID": -1})
+        outputs["INPUT_ID"] = np.where(outputs["INPUT_ID"] < 0, outputs["OUT_PAD_ID"], outputs["INPUT_ID"])
+        for name in ("BAD_WORDS_IDS", "STOP_WORDS_IDS"):
+            outputs[name][:, 0].clip(min=0, out=outputs[name][:, 0])
+        return outputs
+
+    def _query_row(self, row: Row) -> Values:
+        ids = self._preprocessor(self._reader.read(Row(text_input=row["QUERY"]))).input_ids.numpy()
+        biases = list(self._words.word_bias(row, "EMBEDDING_BIAS_WORDS", "EMBEDDING_BIAS_WEIGHTS"))
+        bias = np.zeros(self._vocab_size if biases else 0, np.float32)
+        for id_, weight in biases:
+            bias[id_] += weight
+        return {
+            "INPUT_ID": ids,
+            "REQUEST_INPUT_LEN": np.array([len(ids)], np.int32),
+            "REQUEST_OUTPUT_LEN": row.get("REQUEST_OUTPUT_LEN"),
+            "BAD_WORDS_IDS": word_list(self._words.runs_of_words(row, "BAD_WORDS_DICT")).astype(np.int32),
+            "STOP_WORDS_IDS": word_list(self._words.runs_of_words(row, "STOP_WORDS_DICT")).astype(np.int32),
+            "EMBEDDING_BIAS": bias,
+            "OUT_END_ID": row.get("END_ID", np.array(self._tokenizer.end_ids[:1] or [-1], np.int32)),
+            "OUT_PAD_ID": row.get("PAD_ID", np.array([self._tokenizer.pad_id], np.int32)),
+        }

@@ -1,0 +1,146 @@
+"""Takes requests as tensors, hands them to the engine, and has them answered. Runs with or without Triton."""
+
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+
+from draftline.config import Settings
+from draftline.engine.engine import Engine
+from draftline.engine.request import Request
+from draftline.errors import Overloaded
+from draftline.prompts.encoder import PromptEncoder, Stages
+from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.serving.channel import Cancelled, Channel
+from draftline.serving.job import Job
+from draftline.serving.parsing import RequestParser
+from draftline.serving.prompt_inputs import PromptReader
+from draftline.serving.responder import Responder
+from draftline.serving.rows import Row, Values, empty_answer, split_rows, strings
+from draftline_client.tensors import FUSING, IMAGES
+
+_SLOW_INPUTS = frozenset(
+    {tensor.name for tensor in (*IMAGES, *FUSING)} | {"guided_decoding_guide_type", "use_draft_model"}
+)
+
+
+class Orchestrator:
+    """Requests that come before `engine` has a result wait for it."""
+
+    def __init__(
+        self, settings: Settings, stages: Stages | None = None, on_answer: Callable[[Job], None] | None = None
+    ) -> None:
+        self.engine: Future[Engine] = Future()
+        self.encoder = PromptEncoder(settings, stages)
+        self._settings = settings
+        self._on_answer = on_answer
+        self.tokenizer = ChatTokenizer(settings)
+        self._reader = PromptReader(settings)
+        self._parser = RequestParser(settings, self.tokenizer)
+        # Two pools, so that a text prompt never waits behind someone else's pictures.
+        self._quick_pool = ThreadPoolExecutor(2, "prompt")
+        self._slow_pool = ThreadPoolExecutor(4, "slow-prompt")
+        self._responder = Responder(self._forget)
+        self._lock = threading.Lock()
+        self._jobs: set[Job] = set()
+        self._unprepared = 0
+        self._is_draining = False
+
+    @property
+    def requests_in_flight(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def unprepared_requests(self) -> int:
+        """Those that have not reached the engine's queue yet."""
+        return self._unprepared
+
+    def handle(self, inputs: Values, channel: Channel, request_id: str = "") -> None:
+        """Returns at once. The answer, or any error, goes to the channel."""
+        try:
+            rows = split_rows(inputs)
+            if rows[0].scalar("stop"):
+                self._cancel(request_id)
+                channel.send(empty_answer(), is_last=True)
+            elif rows[0].scalar("return_status"):
+                channel.send({"status": strings(self._status())[None]}, is_last=True)
+            else:
+                self._accept(rows, channel, request_id)
+        except Exception as error:
+            channel.fail(error)
+
+    def drain(self) -> None:
+        """Refuses new requests from now on."""
+        with self._lock:
+            self._is_draining = True
+
+    def close(self) -> None:
+        """Fails the requests in flight."""
+        self.drain()
+        self.engine.cancel()
+        for job in list(self._jobs):
+            job.abort(Overloaded("the server is stopping"))
+        self._responder.close()
+        for pool in (self._quick_pool, self._slow_pool):
+            pool.shutdown(cancel_futures=True)
+        if not self.engine.cancelled() and not self.engine.exception():
+            self.engine.result().close()
+
+    def _accept(self, rows: list[Row], channel: Channel, request_id: str) -> None:
+        job = Job(channel, request_id, len(rows), self._responder.wake)
+        depth = self._settings.limits.max_queue_depth
+        with self._lock:
+            self._refuse_if_draining()
+            if self._unprepared >= depth:
+                raise Overloaded(f"the queue is full: limits.max_queue_depth is {depth}; try again later")
+            self._unprepared += 1
+            self._jobs.add(job)
+        pool = self._quick_pool if _SLOW_INPUTS.isdisjoint(rows[0]) else self._slow_pool
+        pool.submit(self._prepare, job, rows)
+        self._responder.wake(job)
+
+    def _prepare(self, job: Job, rows: list[Row]) -> None:
+        try:
+            for index, row in enumerate(rows):
+                if not job.is_aborted:
+                    self._start_row(job, index, row)
+        except Exception as error:
+            job.abort(error)
+        finally:
+            with self._lock:
+                self._unprepared -= 1
+
+    def _start_row(self, job: Job, index: int, row: Row) -> None:
+        engine = self.engine.result()
+        if row.scalar("use_draft_model"):
+            engine = engine.draft_engine()
+        controls, delivery = self._parser.controls(row, engine.vocab_size), self._parser.delivery(row)
+        given = self._reader.read(row)
+        request = Request(self.encoder.encode(given), edits=given.edits, **controls)
+        job.start(index, engine, request, delivery, self.tokenizer)
+
+    def _cancel(self, request_id: str) -> None:
+        for job in list(self._jobs):
+            if request_id and job.request_id == request_id:
+                job.abort(Cancelled("the request was stopped by another with the same id"))
+
+    def _forget(self, job: Job) -> None:
+        self._jobs.discard(job)
+        if self._on_answer and not job.is_aborted:
+            self._on_answer(job)
+
+    def _refuse_if_draining(self) -> None:
+        if self._is_draining:
+            raise Overloaded("the server is stopping")
+
+    def _status(self) -> str:
+        self._refuse_if_draining()
+        if not self.engine.done():
+            raise Overloaded("the server is starting")
+        engine = self.engine.result()
+        if engine.failure:
+            raise Overloaded(f"the engine has stopped: {engine.failure}")
+        sizes = {name: getattr(engine, name) for name in ("vocab_size", "hidden_size", "max_context")}
+        served = {"model": self._settings.model, "draft": self._settings.draft}
+        return json.dumps(served | sizes | {"requests": len(self._jobs)} | asdict(engine.stats()))

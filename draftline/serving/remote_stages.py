@@ -1,0 +1,96 @@
+"""The prompt stages as calls to their Triton models."""
+
+import numpy as np
+import torch
+
+from draftline.config import Settings
+from draftline.devices import dtype_on, target_device
+from draftline.models.vision.projector import Projected
+from draftline.prompts.encoder import Stages
+from draftline.prompts.fuser import FuserInput
+from draftline.prompts.inputs import PromptInput
+from draftline.prompts.preprocessor import Preprocessed, Preprocessor
+from draftline.prompts.prompt import EmbeddingEdits, Prompt
+from draftline.serving import bls
+from draftline.serving.catalog import MODELS
+from draftline.serving.rows import Row, Values, as_torch, split_rows, strings
+
+_TORCH_DTYPES = {"UINT8": torch.uint8, "INT32": torch.int32, "FP16": torch.float16, "FP32": torch.float32}
+_FUSED_AS_THEY_ARE = (
+    "input_ids",
+    "image_features",
+    "layer_features",
+    "position_ids",
+    "prompt_embedding_table",
+    "text_weights",
+    "feature_weights",
+)
+
+
+class RemoteStages:
+    def __init__(self, settings: Settings) -> None:
+        self._vision = settings.vision
+        self._dtype = dtype_on(target_device(settings), settings)
+        self._text_preprocessor = Preprocessor(settings)
+
+    def stages(self) -> Stages:
+        return Stages(self._preprocess, self._encode_images, self._project, self._fuse)
+
+    def _preprocess(self, given: PromptInput) -> Preprocessed:
+        if not len(given.pictures):
+            # Tokenising takes less time than a call, which might also queue behind pictures.
+            return self._text_preprocessor(given)
+        texts = {"text_input": given.text, "messages": given.messages}
+        inputs = {name: strings(text) for name, text in texts.items() if text is not None} | {
+            "image": strings(*given.images) if given.images else None,
+            "image_bytes_input": given.image_pixels,
+            "image_input": given.pixel_values,
+            "input_ids": given.input_ids,
+        }
+        row = _call("preprocessing", inputs, ["input_ids", "pixel_values", "image_layout", "position_ids"])
+        return Preprocessed(**{name: as_torch(value) for name, value in row.items()})
+
+    def _encode_images(self, pixel_values: torch.Tensor, image_layout: torch.Tensor) -> torch.Tensor:
+        inputs = {"pixel_values": pixel_values, "image_layout": image_layout}
+        row = _call("vision_encoder", inputs, ["vision_features"], self._vision.encoder_model)
+        return as_torch(row["vision_features"])
+
+    def _project(self, vision_features: torch.Tensor, image_layout: torch.Tensor) -> Projected:
+        inputs = {"vision_features": vision_features, "image_layout": image_layout}
+        # No names ask for all outputs, since a replacement need not declare `layer_features`.
+        row = _call("projector", inputs, [], self._vision.projector_model)
+        return Projected(as_torch(row["image_features"]), row.tensor("layer_features"))
+
+    def _fuse(self, given: FuserInput) -> Prompt:
+        inputs = {name: getattr(given, name) for name in _FUSED_AS_THEY_ARE} | _edit_tensors(given.edits)
+        row = _call("embedding_fuser", inputs, ["input_ids", "input_embeds", "position_ids", "layer_embeds"])
+        layers = row.tensor("layer_embeds")
+        return Prompt(
+            row["input_ids"],
+            as_torch(row["input_embeds"]).to(self._dtype),
+            row.get("position_ids"),
+            None if layers is None else layers.to(self._dtype),
+        )
+
+
+def _call(stage: str, inputs: Values, outputs: list[str], replacement: str | None = None) -> Row:
+    datatypes = {tensor.name: tensor.datatype for tensor in MODELS[stage].inputs}
+    batch = {
+        name: (value if isinstance(value, np.ndarray) else value.to(_TORCH_DTYPES[datatypes[name]]))[None]
+        for name, value in inputs.items()
+        if value is not None and len(value)
+    }
+    return split_rows(bls.call(replacement or stage, batch, outputs))[0]
+
+
+def _edit_tensors(edits: EmbeddingEdits | None) -> Values:
+    """The rows themselves, not an overlay's name, so that prompt and answer see one version of it."""
+    if edits is None:
+        return {}
+    added = edits.keep.bool()
+    return {
+        "embedding_override_ids": edits.ids[~added],
+        "embedding_override_rows": edits.rows[~added],
+        "embedding_add_ids": edits.ids[added],
+        "embedding_add_rows": edits.rows[added],
+    }

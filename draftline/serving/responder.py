@@ -1,0 +1,97 @@
+"""The one thread that sends responses.
+
+It shares the GIL with the loop, so it paces itself: first and last tokens go at once, and for the rest it
+visits one job at a time, merging all that has piled up since that job's last turn.
+"""
+
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from draftline.serving.channel import Cancelled
+from draftline.serving.job import Job
+
+_SECONDS_BETWEEN_CHUNKS = 0.004
+_SECONDS_BETWEEN_POLLS = 0.01
+_SHORTEST_PAUSE = 0.001
+_LONGEST_SEARCH = 64
+
+
+class Responder:
+    def __init__(self, on_over: Callable[[Job], None]) -> None:
+        self._on_over = on_over
+        self._urgent: SimpleQueue[Job | None] = SimpleQueue()
+        self._to_visit: deque[Job] = deque()
+        self._to_poll: deque[Job] = deque()
+        self._known: set[Job] = set()
+        self._thread = threading.Thread(target=self._run, name="responder", daemon=True)
+        self._thread.start()
+
+    def wake(self, job: Job) -> None:
+        """Serves the job now, and from then on in turn."""
+        self._urgent.put(job)
+
+    def close(self) -> None:
+        """Serves the jobs that were woken before, then stops."""
+        self._urgent.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        next_visit = next_poll = 0.0
+        while True:
+            with suppress(Empty):
+                pause = max(next_visit - time.monotonic(), 0) if self._known else None
+                if (job := self._urgent.get(timeout=pause)) is None:
+                    return
+                self._serve_now(job)
+            if not self._known or time.monotonic() < next_visit:
+                continue
+            self._visit_one()
+            if self._known and time.monotonic() >= next_poll:
+                self._poll_one()
+                next_poll = self._after(_SECONDS_BETWEEN_POLLS)
+            next_visit = self._after(_SECONDS_BETWEEN_CHUNKS)
+
+    def _after(self, seconds_for_all: float) -> float:
+        return time.monotonic() + max(seconds_for_all / max(len(self._known), 1), _SHORTEST_PAUSE)
+
+    def _serve_now(self, job: Job) -> None:
+        if job.is_over:
+            return
+        if job not in self._known:
+            self._known.add(job)
+            self._to_visit.append(job)
+            self._to_poll.append(job)
+        self._serve(job)
+
+    def _visit_one(self) -> None:
+        for _ in range(min(len(self._to_visit), _LONGEST_SEARCH)):
+            job = self._to_visit[0]
+            self._to_visit.rotate(-1)
+            if job.has_news:
+                self._serve(job)
+                return
+
+    def _poll_one(self) -> None:
+        job = self._to_poll[0]
+        self._to_poll.rotate(-1)
+        if job.channel.is_cancelled():
+            job.abort(Cancelled("the request was cancelled"))
+
+    def _serve(self, job: Job) -> None:
+        try:
+            job.respond()
+        except Exception as error:  # One job's trouble must not stop the thread that serves them all.
+            if job.is_over:
+                traceback.print_exc()
+            else:
+                job.abort(error)
+        if job.is_over:
+            self._known.remove(job)
+            self._to_visit.remove(job)
+            self._to_poll.remove(job)
+            self._on_over(job)
