@@ -3,6 +3,7 @@
 import difflib
 import json
 import shutil
+import threading
 import traceback
 from collections.abc import Iterable
 from functools import cached_property
@@ -80,6 +81,8 @@ class TritonChannel:
     def __init__(self, request: Any) -> None:
         self._request = request
         self._sender = request.get_response_sender()
+        self._is_closed = False
+        self._closing = threading.Lock()
 
     @cached_property
     def wanted(self) -> set[str]:
@@ -91,14 +94,23 @@ class TritonChannel:
         self.forward(write_tensors(outputs), is_last)
 
     def forward(self, tensors: list[Any], is_last: bool) -> None:
-        flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_last else 0
-        self._sender.send(pb_utils.InferenceResponse(tensors), flags)
+        if is_last:
+            self._close_with(pb_utils.InferenceResponse(tensors))
+        else:
+            self._sender.send(pb_utils.InferenceResponse(tensors))
 
     def fail(self, error: BaseException) -> None:
-        self._sender.send(error_response(error), pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        self._close_with(error_response(error))
 
     def is_cancelled(self) -> bool:
-        return self._sender.is_cancelled()
+        # The last response frees what Triton would look at to answer this, and looking then crashes the server.
+        with self._closing:
+            return not self._is_closed and self._sender.is_cancelled()
+
+    def _close_with(self, response: Any) -> None:
+        with self._closing:
+            self._is_closed = True
+        self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 
 def _check_room(outputs: Values) -> None:
