@@ -6,6 +6,8 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from draftline.config.section import Location, Section
 
+_HALVES = (0.5, 0.5, 0.5)
+
 
 class VisionSettings(Section):
     enabled: bool = True
@@ -39,9 +41,9 @@ class VisionSettings(Section):
     """Rows that the projector gives for one image. Needed unless both parts are of a built-in kind."""
     input_size: PositiveInt | None = None
     """Edge of the square that the tower takes. Unset uses the tower's own preprocessing."""
-    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_mean: tuple[float, float, float] = _HALVES
     """With `input_size`: subtracted from each channel, on a scale of 0 to 1."""
-    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.5, 0.5, 0.5)
+    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = _HALVES
     """With `input_size`: each channel is divided by it."""
 
     encoder_model: str | None = None
@@ -50,9 +52,7 @@ class VisionSettings(Section):
     """A Triton model to call instead of `projector`, with the same tensors."""
 
     @model_validator(mode="after")
-    def _check_combination(self) -> Self:
-        if self.input_size is None and self.model_fields_set & {"image_mean", "image_std"}:
-            defaults = (0.5, 0.5, 0.5)
-            if (self.image_mean, self.image_std) != (defaults, defaults):
-                raise ValueError("image_mean and image_std take effect only with input_size; set it too")
+    def _normalising_needs_a_size(self) -> Self:
+        if self.input_size is None and (self.image_mean, self.image_std) != (_HALVES, _HALVES):
+            raise ValueError("image_mean and image_std take effect only with input_size; set it too")
         return self

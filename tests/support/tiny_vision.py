@@ -59,6 +59,14 @@ class Tiny:
         return seen
 
 
+def generate(oracle, length, **inputs):
+    """transformers' new ids. Like the engine, it never picks a row that only pads the vocabulary."""
+    tokenizer = getattr(oracle.processor, "tokenizer", oracle.processor)
+    padding = list(range(len(tokenizer), oracle.model.config.get_text_config().vocab_size)) or None
+    options = {"max_new_tokens": length, "do_sample": False, "eos_token_id": None, "suppress_tokens": padding}
+    return oracle.model.generate(**options | inputs)[0, -length:].tolist()
+
+
 def real_processor(name):
     """A published SmolVLM's, with the PIL image processor whether or not torchvision is installed."""
     folder = locate(name)

@@ -149,6 +149,11 @@ def test_a_wrong_setting_is_named(tmp_path, changes, message):
         image_rows(**factory_settings(tmp_path) | changes)
 
 
+def test_a_mean_that_would_be_ignored_is_refused():
+    with pytest.raises(SetupError, match="only with input_size"):
+        load_settings(None, {"vision.image_mean": [0.4, 0.4, 0.4]})
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("fixed_batch", [True, False])
 def test_onnx_parts_replace_a_familys_own(tmp_path, fixed_batch):

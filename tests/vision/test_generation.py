@@ -11,21 +11,23 @@ from draftline.models.checkpoint import locate
 from draftline.prompts.encoder import PromptEncoder
 from draftline.prompts.inputs import PromptInput
 from tests.support.engine import run, start_engine
-from tests.support.tiny_vision import FAMILIES, HIDDEN, Tiny, image_file, picture, real_processor, tiny, user_message
+from tests.support.tiny_vision import (
+    FAMILIES,
+    HIDDEN,
+    Tiny,
+    generate,
+    image_file,
+    picture,
+    real_processor,
+    tiny,
+    user_message,
+)
 from tests.vision.original_layouts import tower_folder, write_original_internvl, write_original_llava
 
 IMAGES = [picture(90, 50, seed=1), picture(30, 77, seed=2)]
 CHAT = user_message(None, "Which colour is", None, " this?")
 GIVEN = PromptInput(messages=json.dumps(CHAT), images=[image_file(image) for image in IMAGES])
 LENGTH = 24
-
-
-def generate(oracle, length=LENGTH, **inputs):
-    """Like the engine, never picks a row that only pads the vocabulary."""
-    tokenizer = getattr(oracle.processor, "tokenizer", oracle.processor)
-    padding = list(range(len(tokenizer), oracle.model.config.get_text_config().vocab_size)) or None
-    options = {"max_new_tokens": length, "do_sample": False, "eos_token_id": None, "suppress_tokens": padding}
-    return oracle.model.generate(**inputs, **options)[0, -length:].tolist()
 
 
 def assert_answers(folder, given, expected_for, **settings):
@@ -41,21 +43,21 @@ def assert_answers(folder, given, expected_for, **settings):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_families(name):
-    expected = generate(tiny(name), **tiny(name).inputs(CHAT, IMAGES))
+    expected = generate(tiny(name), LENGTH, **tiny(name).inputs(CHAT, IMAGES))
     answer = assert_answers(tiny(name).folder, GIVEN, lambda _: expected, engine__max_batch_tokens=64)
     assert answer.usage.draft_tokens > 0
 
 
 @pytest.mark.parametrize("name", ["internvl", "internvl_llama"])
 def test_original_internvl(tmp_path, name):
-    expected = generate(tiny(name), **tiny(name).inputs(CHAT, IMAGES))
+    expected = generate(tiny(name), LENGTH, **tiny(name).inputs(CHAT, IMAGES))
     assert_answers(write_original_internvl(tmp_path, name), GIVEN, lambda _: expected)
 
 
 @pytest.mark.parametrize("name", ["llava", "llava_next"])
 def test_original_llava(tmp_path, name):
     folder = write_original_llava(tmp_path, name, with_tower=True)
-    assert_answers(folder, GIVEN, lambda prompt: generate(tiny(name), inputs_embeds=prompt.rows[None]))
+    assert_answers(folder, GIVEN, lambda prompt: generate(tiny(name), LENGTH, inputs_embeds=prompt.rows[None]))
 
 
 def test_a_composed_model(tmp_path):
@@ -64,7 +66,7 @@ def test_a_composed_model(tmp_path):
     assert_answers(
         tiny("byte_level").folder,
         GIVEN,
-        lambda prompt: generate(tiny("byte_level"), inputs_embeds=prompt.rows[None]),
+        lambda prompt: generate(tiny("byte_level"), LENGTH, inputs_embeds=prompt.rows[None]),
         vision__tower=str(tower_folder()),
         vision__projector="linear",
         vision__projector_weights=str(tmp_path / "projector.safetensors"),
@@ -78,7 +80,7 @@ def test_the_real_smolvlm():
     real = Tiny(locate(name), model, real_processor(name))
     real.processor.image_processor.size = {"longest_edge": 512}
     chat = user_message(None, "Describe this picture.")
-    expected = generate(real, length=12, **real.inputs(chat, IMAGES[:1]))
+    expected = generate(real, 12, **real.inputs(chat, IMAGES[:1]))
     assert_answers(
         name, PromptInput(messages=json.dumps(chat), images=GIVEN.images[:1]), lambda _: expected, image_size=512
     )

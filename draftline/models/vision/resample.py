@@ -6,6 +6,7 @@ Pillow filters each axis with integer weights and rounds to 8 bits in between. T
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import PIL
@@ -72,6 +73,7 @@ def _resize_last_axis(image: torch.Tensor, size: int, resample: int) -> torch.Te
     return resized
 
 
+@lru_cache(maxsize=32)
 def _taps(source_size: int, size: int, resample: int) -> tuple[np.ndarray, np.ndarray]:
     """For each output pixel, the source pixels it reads and their weights, both [size, taps]."""
     kernel, radius = FILTERS[resample]
