@@ -1,0 +1,1 @@
+"""Trains a draft head on its target's own answers."""

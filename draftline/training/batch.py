@@ -1,0 +1,64 @@
+"""A pack of answers, laid out on the device.
+
+An anchor is a row that drafting can start from: a prompt's last, or any of its answer's. Step s at anchor a reads
+the token after row a + s, and should predict what the target predicts at anchor a + s + 1.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from draftline.kernels.records import upload
+from draftline.training.attention import Spans
+from draftline.training.scenes import Scene
+from draftline.training.shards import NO_SCENE, Answer
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    ids: torch.Tensor
+    """[rows]."""
+    positions: torch.Tensor
+    """[rows, 3], for RoPE."""
+    scenes: list[tuple[int, int]]
+    """The first row of each prompt that starts with a scene, and the scene's number."""
+    lengths: np.ndarray
+    anchors: torch.Tensor
+    """[anchors]: their rows."""
+    anchors_after: torch.Tensor
+    """[anchors]: how many more the same answer has."""
+    spans: list[Spans]
+    """For each module."""
+    context_rows: list[torch.Tensor | None]
+    """For each module: vanilla MTP's module k never sees a sequence's first k rows. None is all."""
+
+
+def lay_out(answers: list[Answer], scenes: dict[int, Scene], modules: int, device: torch.device) -> Batch:
+    lengths = np.array([len(answer.ids) for answer in answers])
+    prompt_lengths = np.array([answer.prompt_length for answer in answers])
+    starts = np.cumsum(lengths) - lengths
+    offsets = np.arange(lengths.sum()) - starts.repeat(lengths)
+    anchors = np.flatnonzero(offsets >= prompt_lengths.repeat(lengths) - 1)
+    positions = offsets[:, None].repeat(3, axis=1)
+    for start, answer in zip(starts, answers, strict=True):
+        given = None if answer.scene == NO_SCENE else scenes[answer.scene].start.position_ids
+        if given is not None:
+            own = positions[start : start + len(answer.ids)]
+            own += given.max() + 1 - given.shape[1]
+            own[: given.shape[1]] = given.T
+    return Batch(
+        ids=upload(np.concatenate([answer.ids for answer in answers]).clip(min=0), device),
+        positions=upload(positions, device),
+        scenes=[
+            (int(start), each.scene) for start, each in zip(starts, answers, strict=True) if each.scene != NO_SCENE
+        ],
+        lengths=lengths,
+        anchors=upload(anchors, device, torch.int64),
+        anchors_after=upload((lengths.repeat(lengths) - 1 - offsets)[anchors], device),
+        spans=[Spans.of(lengths - prompt_lengths + 1, lengths - module, device) for module in range(modules)],
+        context_rows=[
+            upload(np.flatnonzero(offsets >= module), device, torch.int64) if module else None
+            for module in range(modules)
+        ],
+    )

@@ -1,0 +1,70 @@
+"""The distillation loss, and the score that it serves: tokens per round."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from draftline.training.lessons import Channels, Lesson
+from draftline.training.student import Student, ahead
+from draftline.training.teacher import Teacher
+
+_WEIGHT_AFTER_A_MISS = 0.4
+"""A draft only counts if those before it were right, so a step weighs less where they were unlikely to be."""
+
+
+class Objective:
+    def __init__(self, student: Student, teacher: Teacher, channels: Channels, token_ids: torch.Tensor) -> None:
+        self._student, self._teacher, self._channels, self._token_ids = student, teacher, channels, token_ids
+        output = teacher.decoder.output.weight
+        rows = output[token_ids].float()
+        # No softmax notices the mean row, and without it 16-bit logits are finer.
+        self._output = (rows - rows.mean(0)).to(output.dtype)
+        self._columns = torch.full((len(output),), -1, device=output.device)
+        self._columns[token_ids] = torch.arange(len(token_ids), device=output.device)
+
+    def backward(self, lesson: Lesson, steps: int, temperature: float) -> torch.Tensor:
+        """Leaves the gradient of the cross-entropy to the target's distribution on the student's weights.
+
+        At an output row that gradient is the student's expected output embedding less the teacher's, so no
+        logits are kept, and the teacher's half serves every step. Returns the first step's loss on greedy tokens.
+        """
+        output = self._output
+        final = (lesson.final_states(self._channels) / temperature).to(output.dtype)
+        wanted = ahead((final @ output.T).softmax(1) @ output, steps)
+        columns = ahead(self._columns[lesson.choices][:, None], steps)
+        with torch.enable_grad():
+            outputs = list(self._unroll(lesson, steps))
+        anchors_after = lesson.batch.anchors_after[:, None]
+        reach = torch.full(anchors_after.shape, 1 / len(final), device=output.device)
+        gradients = []
+        for step, rows in enumerate(outputs, start=1):
+            weights = reach * ((anchors_after >= step) & (columns[step] >= 0))
+            probabilities = (rows @ output.T).softmax(1)
+            gradients.append((probabilities @ output).sub_(wanted[step]).mul_(weights.to(output.dtype)))
+            right = probabilities.gather(1, columns[step].clamp(min=0)).float()
+            if step == 1:
+                loss = -(weights * right.clamp(min=1e-9).log()).sum()
+            reach = reach * (_WEIGHT_AFTER_A_MISS + (1 - _WEIGHT_AFTER_A_MISS) * right * (columns[step] >= 0))
+        torch.autograd.backward(outputs, gradients)
+        return loss
+
+    def tokens_per_round(self, lessons: Iterable[Lesson], drafts: int) -> float:
+        """Replays the rounds of greedy decoding: each starts where the one before ended."""
+        tokens = rounds = 0
+        for lesson in lessons:
+            choices = ahead(lesson.choices, drafts)[1:]
+            guesses = [self._token_ids[(rows @ self._output.T).argmax(1)] for rows in self._unroll(lesson, drafts)]
+            accepted = (torch.stack(guesses) == torch.stack(choices)).cumprod(0).sum(0).tolist()
+            starts = lesson.batch.spans[0].queries
+            # The prompt's pass gives an answer's first token, and its last anchor has nothing left to draft.
+            for anchor, end in zip(starts[:-1], starts[1:] - 2, strict=True):
+                tokens += int(end - anchor)
+                while anchor < end:
+                    anchor, rounds = anchor + accepted[anchor] + 1, rounds + 1
+        return tokens / rounds
+
+    def _unroll(self, lesson: Lesson, steps: int) -> Iterator[torch.Tensor]:
+        batch, teacher = lesson.batch, self._teacher
+        return self._student.unroll(
+            batch, lesson.features(), teacher.embed(batch), teacher.rope.at(batch.positions), steps
+        )

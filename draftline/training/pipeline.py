@@ -1,0 +1,89 @@
+"""Settles the flags' defaults against the target, then runs the two phases."""
+
+from argparse import Namespace
+
+import torch
+
+from draftline.config import Settings, load_settings
+from draftline.devices import target_device, use_device
+from draftline.errors import SetupError
+from draftline.models.heads.spec import HEAD_FORMAT
+from draftline.models.language import LanguageCheckpoint
+from draftline.models.vision.families import find_family
+from draftline.textfiles import read_json
+from draftline.training.files import make_folder
+from draftline.training.generation import generate
+from draftline.training.options import GenerationOptions, HeadOptions, TrainingOptions
+from draftline.training.sources import PromptFile, find_images
+from draftline.training.trainer import Trainer
+
+
+def train_head(args: Namespace) -> None:
+    settings = load_settings(None, {"model": args.model, "target_device": args.device, "draft": "none"})
+    language, device = LanguageCheckpoint(settings.model), target_device(settings)
+    if not language.is_native:
+        raise SetupError(f"draft heads need a Llama-family target, not {language.config.model_type!r}")
+    if (args.output / "config.json").exists() and not _holds_head(args):
+        raise SetupError(f"{args.output} holds a model, which the head would overwrite; choose another --output")
+    on_gpu = device.type == "cuda"
+    head, training = _head_options(args, language), _training_options(args, on_gpu)
+    generation = _generation_options(args, settings, on_gpu)
+    make_folder(args.output)
+    with torch.no_grad():
+        use_device(device)  # Builds the CUDA ops once, before any worker wants them.
+        generate(settings, language, generation)
+        Trainer(settings, language, generation.folder, head, training).run()
+
+
+def _holds_head(args: Namespace) -> bool:
+    config = read_json(args.output / "config.json")
+    return isinstance(config, dict) and config.get("format") == HEAD_FORMAT
+
+
+def _generation_options(args: Namespace, settings: Settings, on_gpu: bool) -> GenerationOptions:
+    prompt_count = PromptFile(args.prompts).count
+    images = find_images(args.images)
+    if images and find_family(settings) is None:
+        raise SetupError(f"{args.model} takes no images; leave out --images")
+    answers = args.answers or (None if args.generate_seconds else 2 * prompt_count)
+    return GenerationOptions(
+        prompts=args.prompts,
+        images=images,
+        folder=args.data or args.output / "data",
+        answers=answers,
+        seconds=args.generate_seconds,
+        max_answer_tokens=args.max_answer_tokens,
+        batch_size=args.batch_size or (768 if on_gpu else 32),
+        workers=args.workers,
+        scenes=(args.scenes or min(4 * len(images), 4096)) if images else 0,
+        image_share=args.image_share,
+        image_size=args.image_size,
+        full_size_share=args.full_size_share,
+        seed=args.seed,
+    )
+
+
+def _head_options(args: Namespace, language: LanguageCheckpoint) -> HeadOptions:
+    final = language.config.num_hidden_layers
+    layers = sorted({*(args.feature_layers or (final * 3 // 8, final * 3 // 4)), final})
+    if layers[-1] > final or len(layers) < 2:
+        raise SetupError(f"--feature-layers must name layers from 0 to {final - 1}, got {args.feature_layers}")
+    intermediate_size = args.intermediate_size or language.config.intermediate_size
+    return HeadOptions(args.modules, intermediate_size, tuple(layers), args.draft_vocab)
+
+
+def _training_options(args: Namespace, on_gpu: bool) -> TrainingOptions:
+    is_reused = args.modules == 1
+    return TrainingOptions(
+        output=args.output,
+        unroll=args.unroll if is_reused else args.modules,
+        drafts=args.drafts if is_reused else args.modules,
+        epochs=args.epochs or (None if args.train_seconds else 6),
+        seconds=args.train_seconds,
+        batch_tokens=args.batch_tokens or (8192 if on_gpu else 1024),
+        learning_rate=args.learning_rate,
+        label_temperature=args.label_temperature,
+        cache_gib=args.cache_gib,
+        report_seconds=args.report_seconds,
+        seed=args.seed,
+    )

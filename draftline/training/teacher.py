@@ -1,0 +1,73 @@
+"""Runs the target over packed answers, with the serving kernels."""
+
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from draftline.kernels import kernels_for
+from draftline.kernels.records import PAGE, Layout, Rows, Runs, upload
+from draftline.models.cache import KVCache
+from draftline.models.decoder import LlamaDecoder
+from draftline.training.batch import Batch
+from draftline.training.corpus import Pack
+from draftline.training.scenes import SceneStore
+
+_SCENES_ON_DEVICE = 4096
+_SCORED_AT_ONCE = 4096
+
+
+class Teacher:
+    def __init__(self, decoder: LlamaDecoder, data_folder: Path, packs: list[Pack]) -> None:
+        self.decoder, self.device = decoder, decoder.table.device
+        self.scene = lru_cache(maxsize=256)(SceneStore(data_folder).read)
+        self._scene_rows = lru_cache(maxsize=_SCENES_ON_DEVICE)(self._upload_scene)
+        self.rope = decoder.make_rope(2 * max(int(pack.entries["length"].max()) for pack in packs))
+        blocks = max(pack.rows // PAGE + len(pack.entries) for pack in packs)
+        self._cache = KVCache(decoder.cache_shape, blocks + 1, self.device)
+
+    def embed(self, batch: Batch) -> torch.Tensor:
+        rows = kernels_for(self.device).lookup(self.decoder.table, batch.ids)
+        for start, number in batch.scenes:
+            given = self._scene_rows(number)
+            rows[start : start + len(given)] = given
+        return rows
+
+    def read(self, batch: Batch, layers: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The features as float32 [rows, layers, H], and the greedy token at each anchor."""
+        layout = self._layout(batch)  # First, since the kernels may read it as soon as the rows are looked up.
+        states = self.decoder.forward(self.embed(batch), layout, self._cache, self._layer_rows(batch))
+        choices = []
+        for hidden in states[-1][batch.anchors].split(_SCORED_AT_ONCE):
+            logits = hidden.new_empty(len(hidden), len(self.decoder.table), dtype=torch.float32)
+            choices.append(self.decoder.logits(hidden, logits).argmax(1))
+        return torch.stack([states[layer].float() for layer in layers], dim=1), torch.cat(choices)
+
+    def _layout(self, batch: Batch) -> Layout:
+        lengths, device = batch.lengths, self.device
+        pages = -(-lengths // PAGE)
+        owned = np.arange(pages.max())
+        block_table = (1 + (np.cumsum(pages) - pages)[:, None] + owned) * (owned < pages[:, None])
+        numbers = np.arange(lengths.sum())
+        slots, positions = (
+            np.arange(len(lengths)).repeat(lengths),
+            numbers - (np.cumsum(lengths) - lengths).repeat(lengths),
+        )
+        rows = Rows(upload(slots, device), upload(positions, device), upload(numbers, device), batch.ids)
+        return Layout(rows, Runs(lengths.tolist(), device), self.rope.at(batch.positions), upload(block_table, device))
+
+    def _layer_rows(self, batch: Batch) -> list[torch.Tensor]:
+        added = None
+        for start, number in batch.scenes:
+            if (given := self.scene(number).start.layer_rows) is None:
+                break
+            if added is None:
+                added = self.decoder.table.new_zeros(len(given), len(batch.ids), given.shape[2])
+            added[:, start : start + given.shape[1]] = upload(given, self.device, added.dtype)
+        return [] if added is None else list(added)
+
+    def _upload_scene(self, number: int) -> torch.Tensor:
+        rows = self.scene(number).start.rows
+        assert rows is not None
+        return upload(rows, self.device, self.decoder.table.dtype)

@@ -1,0 +1,182 @@
+"""The second phase: the training loop, its schedule, its checkpoints and the finished head."""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from draftline.config import Settings
+from draftline.devices import dtype_on, target_device
+from draftline.errors import SetupError
+from draftline.models.decoder import LlamaDecoder
+from draftline.models.heads.spec import HeadConfig, HeadTarget
+from draftline.models.language import LanguageCheckpoint
+from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.training.corpus import Corpus, Pack
+from draftline.training.files import replacing
+from draftline.training.lessons import Channels, Lessons
+from draftline.training.objective import Objective
+from draftline.training.options import HeadOptions, TrainingOptions
+from draftline.training.student import Student
+from draftline.training.teacher import Teacher
+
+_WARM_UP_STEPS = 40
+_DECAY_SHARE = 0.7
+"""The rate falls to zero over this much of the run."""
+
+
+class Trainer:
+    """Expects gradients to be off; the objective turns them on where it needs them."""
+
+    def __init__(
+        self, settings: Settings, language: LanguageCheckpoint, data: Path, head: HeadOptions, options: TrainingOptions
+    ) -> None:
+        self._started, self._step = time.monotonic(), 0
+        self._language, self._head, self._options = language, head, options
+        self._state_file = options.output / "checkpoint.pt"
+        device, tokenizer, config = target_device(settings), ChatTokenizer(settings), language.config
+        self._corpus = corpus = Corpus(data, options.batch_tokens, head.modules, options.seed)
+        teacher = Teacher(
+            LlamaDecoder(language, tokenizer.size, device, dtype_on(device, settings)), data, corpus.packs
+        )
+        self._lessons = Lessons(teacher, corpus, head, config.rms_norm_eps, options.cache_gib)
+        final_gain = language.reader()("norm.weight", (language.hidden_size,)).to(device)
+        self._student = Student(config, head, final_gain, options.seed)
+        self._optimizers = _optimizers(list(self._student.weights.values()), options.learning_rate)
+        live_vocab = min(tokenizer.size, language.vocab_size)
+        self._token_ids = torch.from_numpy(corpus.commonest_tokens(head.draft_vocab, live_vocab, tokenizer.end_ids))
+        if self._state_file.exists():
+            self._resume(device)
+        self._objective = Objective(self._student, teacher, self._lessons.channels, self._token_ids.to(device))
+
+    def run(self) -> None:
+        options, packs = self._options, self._corpus.training
+        self._say(
+            f"{sum(pack.answer_tokens for pack in packs):,} answer tokens in {len(packs):,} batches; "
+            f"{self._lessons.cached_share:.0%} of their features fit in the cache"
+        )
+        reported_at, tokens = self._elapsed(), 0
+        for pack in islice(self._order(), self._step, None):
+            loss = self._learn(pack)
+            tokens += pack.answer_tokens
+            is_last = self._progress() >= 1
+            if is_last or self._elapsed() - reported_at >= options.report_seconds:
+                scores = self._report(float(loss), tokens / (self._elapsed() - reported_at))
+                if is_last:
+                    break
+                self._checkpoint()
+                reported_at, tokens = self._elapsed(), 0
+        self._save_head(scores)
+
+    def _order(self) -> Iterator[Pack]:
+        packs = self._corpus.training
+        for epoch in count():
+            yield from (
+                packs[index] for index in np.random.default_rng([self._options.seed, epoch]).permutation(len(packs))
+            )
+
+    def _learn(self, pack: Pack) -> torch.Tensor:
+        options = self._options
+        scale = min((self._step + 1) / _WARM_UP_STEPS, max(1 - self._progress(), 0) / _DECAY_SHARE, 1)
+        loss = self._objective.backward(self._lessons[pack], options.unroll, options.label_temperature)
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = options.learning_rate * scale
+            optimizer.step()
+            optimizer.zero_grad()
+        self._step += 1
+        return loss
+
+    def _epochs(self) -> float:
+        return self._step / len(self._corpus.training)
+
+    def _progress(self) -> float:
+        options = self._options
+        return max(self._epochs() / (options.epochs or math.inf), self._elapsed() / (options.seconds or math.inf))
+
+    def _report(self, loss: float, tokens_per_second: float) -> dict[str, float]:
+        if not math.isfinite(loss):
+            raise SetupError(f"training diverged by step {self._step}; lower --learning-rate")
+        scores = {
+            kind: self._objective.tokens_per_round((self._lessons[pack] for pack in packs), self._options.drafts)
+            for kind, packs in self._corpus.held_out.items()
+        }
+        listed = ", ".join(f"{kind} {score:.2f}" for kind, score in scores.items()) or "no answers"
+        self._say(
+            f"{min(self._progress(), 1):.0%}, step {self._step:,}, epoch {self._epochs():.1f}, "
+            f"{tokens_per_second:,.0f} tokens/s, loss {loss:.2f}; held-out tokens per round: {listed}"
+        )
+        return scores
+
+    def _checkpoint(self) -> None:
+        state = {
+            "shape": self._shape(),
+            "step": self._step,
+            "seconds": self._elapsed(),
+            "weights": self._student.weights,
+            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
+            "channels": tuple(self._lessons.channels),
+            "token_ids": self._token_ids,
+        }
+        with replacing(self._state_file) as path:
+            torch.save(state, path)
+
+    def _resume(self, device: torch.device) -> None:
+        state = torch.load(self._state_file, map_location=device, weights_only=True)
+        if changed := [name for name, value in self._shape().items() if state["shape"][name] != value]:
+            raise SetupError(
+                f"{self._state_file} is of a head with other {' and '.join(changed)}; "
+                "remove it, or choose another --output"
+            )
+        for name, weight in self._student.weights.items():
+            weight.copy_(state["weights"][name])
+        for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        self._lessons.channels, self._token_ids = Channels(*state["channels"]), state["token_ids"].cpu()
+        self._step, self._started = state["step"], self._started - state["seconds"]
+        self._say(f"resuming after step {self._step:,}")
+
+    def _shape(self) -> dict[str, object]:
+        return asdict(self._head) | {"target": self._language.fingerprint}
+
+    def _save_head(self, scores: dict[str, float]) -> None:
+        head, output = self._head, self._options.output
+        config = HeadConfig(
+            target=HeadTarget.of(self._language),
+            num_modules=head.modules,
+            intermediate_size=head.intermediate_size,
+            feature_layers=list(head.feature_layers),
+        )
+        training = {
+            "answer_tokens": sum(pack.answer_tokens for pack in self._corpus.training),
+            "steps": self._step,
+            "epochs": round(self._epochs(), 2),
+            "drafts": self._options.drafts,
+            "held_out_tokens_per_round": {kind: round(score, 3) for kind, score in scores.items()},
+        }
+        with replacing(output / "model.safetensors") as path:
+            save_file(self._student.tensors(self._lessons.channels) | {"token_ids": self._token_ids.int()}, path)
+        with replacing(output / "config.json") as path:
+            path.write_text(json.dumps(config.model_dump() | {"training": training}, indent=2) + "\n")
+        self._state_file.unlink(missing_ok=True)
+        self._say(f"saved {(output / 'model.safetensors').stat().st_size / 1e6:.1f} MB; serve it with --draft {output}")
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def _say(self, news: str) -> None:
+        print(f"training {self._elapsed():5.0f} s: {news}", flush=True)
+
+
+def _optimizers(weights: list[torch.Tensor], rate: float) -> list[torch.optim.Optimizer]:
+    matrices, gains = ([weight for weight in weights if weight.ndim == ndim] for ndim in (2, 1))
+    return [
+        torch.optim.Muon(matrices, rate, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(gains, rate, betas=(0.9, 0.99), weight_decay=0.0),
+    ]

@@ -1,0 +1,129 @@
+"""Interruptions, limits and bad input."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from draftline.errors import SetupError
+from draftline.training.answering import without_loop
+from draftline.training.shards import Shards
+from draftline.training.sources import PromptFile, find_images, split_images
+from draftline.training.trainer import Trainer
+from tests.support.tiny_vision import tiny
+
+SMALL = {"answers": 24, "batch_size": 4, "max_answer_tokens": 6, "batch_tokens": 60, "epochs": 1, "unroll": 2}
+
+
+def interrupt_after(monkeypatch, owner, method, calls):
+    original, made = getattr(owner, method), []
+
+    def interrupting(*arguments):
+        if len(made) == calls:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        made.append(None)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, interrupting)
+
+
+def test_generation_resumes_after_its_last_shard(train, tmp_path, monkeypatch):
+    interrupt_after(monkeypatch, Shards, "write", 1)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, **SMALL)
+    (first,) = tmp_path.glob("data/answers/*.ids")
+    written = first.stat().st_mtime_ns
+
+    train(tmp_path, **SMALL)
+    shards = Shards(tmp_path / "data")
+    assert [len(shards.table(name)) for name in shards.names()] == [16, 8]
+    assert first.stat().st_mtime_ns == written
+
+
+def test_resumed_training_with_no_cache_gives_the_same_head(train, tmp_path, monkeypatch, capsys):
+    flags = SMALL | {"data": tmp_path / "data", "epochs": 2}
+    train(tmp_path / "whole", **flags)
+    interrupt_after(monkeypatch, Trainer, "_learn", 3)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "resumed", report_seconds=1e-6, **flags)
+    with pytest.raises(SetupError, match="other modules"):
+        train(tmp_path / "resumed", modules=2, **flags)
+    train(tmp_path / "resumed", cache_gib=1e-9, **flags)
+
+    assert "resuming after step 3" in capsys.readouterr().out
+    whole, resumed = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "resumed"))
+    torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+    assert not (tmp_path / "resumed/checkpoint.pt").exists()
+
+
+def test_time_limits_end_both_phases_with_a_head(train, tmp_path):
+    report = train(tmp_path, generate_seconds=0.01, train_seconds=0.01, batch_size=4)
+    assert report["steps"] == 1
+    assert 0 < report["answer_tokens"] <= 4 * 24
+
+
+def test_answers_to_other_prompts_are_not_reused(train, tmp_path):
+    train(tmp_path, **SMALL)
+    (tmp_path / "other.txt").write_text("one\ntwo\nthree\n")
+    with pytest.raises(SetupError, match="made with other --prompts"):
+        train(tmp_path, prompts=tmp_path / "other.txt", **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "too few different prompts"),
+        ("same\nsame\n", "too few different prompts"),
+        ('{"prompt": "a"}\n{"text": "b"}\n', 'line 2: expected an object with a "prompt"'),
+        ('{"prompt": "a"}\n{"prompt": \n', "line 2: not valid JSON"),
+        ("".join(f"{'語' * 600}{number}\n" for number in range(3)), "refused 200 prompts in a row"),
+    ],
+    ids=["empty", "one prompt", "no field", "broken", "too long"],
+)
+def test_bad_prompt_files_are_refused(train, tmp_path, text, complaint):
+    (tmp_path / "prompts.txt").write_text(text, encoding="utf-8")
+    with pytest.raises(SetupError, match=complaint):
+        train(tmp_path / "head", prompts=tmp_path / "prompts.txt")
+
+
+def test_bad_flags_are_refused(train, target, tmp_path):
+    with pytest.raises(SetupError, match="found no images"):
+        train(tmp_path, images=tmp_path)
+    (tmp_path / "broken.png").write_bytes(b"\x89PNG and no more")
+    with pytest.raises(SetupError, match="takes no images"):
+        train(tmp_path, images=tmp_path)
+    with pytest.raises(SetupError, match=r"broken\.png"):
+        train(tmp_path, images=tmp_path, model=tiny("idefics3").folder)
+    with pytest.raises(SetupError, match="layers from 0 to 1"):
+        train(tmp_path, feature_layers=[7])
+    with pytest.raises(SetupError, match="would overwrite"):
+        train(target)
+    with pytest.raises(SystemExit):
+        train(tmp_path, epochs="nan")
+
+
+def test_plain_lines_are_read_as_windows_saves_them(tmp_path):
+    (tmp_path / "prompts.txt").write_bytes("Grüße\r\n\r\nsecond\r\n".encode("utf-16"))
+    assert list(PromptFile(tmp_path / "prompts.txt")) == ["Grüße", "second"]
+
+
+def test_a_held_out_image_stays_out_even_if_named_again(tmp_path):
+    files = [tmp_path / f"{name}.jpg" for name in "abc"]
+    for file in files:
+        file.touch()
+    trainable, held_out = split_images(find_images([tmp_path, *files]))
+    assert held_out == [files[1]]
+    assert trainable == [files[0], files[2]] * 2
+
+
+def test_only_looping_answers_are_cut():
+    assert without_loop(list(range(300))) == list(range(300))
+    assert 20 < len(without_loop([1, 2, 3] * 100)) < 100
+
+
+def test_the_flags_load_without_torch():
+    check = "import sys, draftline.training.command; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

@@ -1,0 +1,63 @@
+"""A trained head, served by the real engine, does what the trainer said it would."""
+
+from dataclasses import replace
+
+import pytest
+
+from draftline.prompts.prompt import Prompt
+from draftline.training.scenes import SceneStore
+from draftline.training.shards import NO_SCENE, Shards
+from tests.support.engine import request, run_together, start_engine
+from tests.support.tiny_vision import picture, tiny
+
+
+def served_tokens_per_round(model, head, data, drafts, with_images=False):
+    shards, scenes = Shards(data), SceneStore(data)
+    stored = [answer for name in shards.names() for answer in shards.read(name, shards.table(name))]
+    held_out = [
+        answer
+        for answer in stored
+        if answer.is_held_out
+        and (answer.scene != NO_SCENE) == with_images
+        and len(answer.ids) > answer.prompt_length + 1
+    ]
+    requests = []
+    for answer in held_out:
+        ids = answer.ids[: answer.prompt_length].copy()
+        prompt = replace(scenes.read(answer.scene).start, ids=ids) if with_images else Prompt(ids)
+        requests.append(request(prompt, len(answer.ids) - len(ids), num_draft_tokens=drafts))
+    with start_engine(model, head, engine__prefix_cache=False) as engine:
+        served = run_together(engine, requests)
+    assert [answer.ids for answer in served] == [answer.ids[answer.prompt_length :].tolist() for answer in held_out]
+    return sum(len(answer.ids) - 1 for answer in served) / sum(answer.usage.rounds for answer in served)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.mark.parametrize("modules", [1, 3])
+def test_training_raises_acceptance_as_reported(train, target, data, tmp_path, modules):
+    flags = {"data": data, "answers": 240, "modules": modules, "unroll": 3, "drafts": 3, "draft_vocab": 256}
+    train(tmp_path / "untrained", epochs=0.01, learning_rate=1e-9, **flags)
+    report = train(tmp_path / "trained", epochs=6, learning_rate=0.03, label_temperature=0.1, **flags)
+
+    untrained, trained = (
+        served_tokens_per_round(target, tmp_path / name, data, 3) for name in ("untrained", "trained")
+    )
+    assert untrained < 1.2
+    assert trained > 1.8
+    assert trained == pytest.approx(report["held_out_tokens_per_round"]["text"], rel=0.04)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_images_train_and_are_scored_apart(train, tmp_path, family):
+    model = tiny(family).folder
+    for seed in range(3):
+        picture(64, 48, seed).save(tmp_path / f"{seed}.png")
+    flags = {"model": model, "images": tmp_path, "scenes": 4, "image_share": 0.9, "image_size": 48, "answers": 48}
+    report = train(tmp_path / "head", epochs=8, learning_rate=0.03, unroll=2, drafts=2, label_temperature=0.1, **flags)
+
+    served = served_tokens_per_round(model, tmp_path / "head", tmp_path / "head/data", 2, with_images=True)
+    assert served == pytest.approx(report["held_out_tokens_per_round"]["images"], rel=0.04)
