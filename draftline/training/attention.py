@@ -34,7 +34,7 @@ def attend(
     spans: Spans,
 ) -> torch.Tensor:
     """Queries are [anchors, heads, D]. Keys and values are [rows, KV heads, D], in the chain one row an anchor."""
-    stacked = [torch.stack(part)[:, :, :, None] for part in zip(*chain, strict=True)] or [None, None]
+    stacked = [torch.stack([link[part] for link in chain])[:, :, :, None] if chain else None for part in (0, 1)]
     return _Attention.apply(queries.contiguous(), *(part.contiguous() for part in context), *stacked, spans)
 
 

@@ -57,7 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--epochs", type=_POSITIVE, help="passes over the answers (default: 6, unless a time is given)")
     add("--train-seconds", type=_POSITIVE, help="fit the schedule into this time, loading included")
     add("--batch-tokens", type=_COUNT, help="answer tokens in a step (default: 8192 on a GPU, 1024 on a CPU)")
-    add("--learning-rate", type=_POSITIVE, default=2e-3, help="(default: %(default)s)")
+    add("--learning-rate", type=_POSITIVE, default=1.5e-3, help="(default: %(default)s)")
     add("--label-temperature", type=_POSITIVE, default=0.7, help="below 1 favours greedy use (default: %(default)s)")
     add("--unroll", type=_DRAFTS, default=4, help="draft steps that one module is trained on (default: %(default)s)")
     add("--drafts", type=_DRAFTS, default=5, help="draft length that one module is scored at (default: %(default)s)")

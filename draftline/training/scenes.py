@@ -100,7 +100,7 @@ class SceneMaker:
         is_full_size = len(pictures) == 1 and random.random() < self._options.full_size_share
         given = PromptInput(
             messages=json.dumps([question_about(len(pictures), "?")]),
-            image_pixels=torch.from_numpy(np.stack([picture.resize(pictures[0].size) for picture in pictures])),
+            image_pixels=torch.from_numpy(np.stack([np.asarray(each.resize(pictures[0].size)) for each in pictures])),
         )
         prompt = (self._full_size if is_full_size else self._usual).encode(given)
         end = after_images(prompt.ids, self._placeholder_id)

@@ -82,7 +82,7 @@ class Student:
 
     def tensors(self, channels: Channels) -> dict[str, torch.Tensor]:
         """As a checkpoint has them, with the standardising of the features folded into `fuse`."""
-        stored = {}
+        stored: dict[str, torch.Tensor] = {}
         for name, weight in self.weights.items():
             prefix, _, last = name.rpartition(".")
             names = [f"{prefix}.{part}" for part in _MERGED[last]] if last in _MERGED else [name]
