@@ -1,0 +1,1 @@
+"""The parts of `speculative_decoding_test.py` and `soak.py`."""

@@ -1,0 +1,111 @@
+"""One pass over a data set, and what it says about a draft length."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from draftline_client import Answer, RequestError
+from scripts.checking.datasets import Conversation
+from scripts.checking.modes import Generate
+
+_USUAL_MAX_TOKENS = 128
+_SHOWN_IDS = 8
+
+Outcome = Answer | RequestError
+
+
+@dataclass(frozen=True)
+class Pass:
+    outcomes: list[list[Outcome]]
+    """For each conversation, one for each turn that could be asked."""
+    seconds: float
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [outcome for turns in self.outcomes for outcome in turns if isinstance(outcome, Answer)]
+
+    def figures(self) -> dict[str, float]:
+        answers = self.answers
+        tokens = sum(len(answer.token_ids) for answer in answers)
+        after_first = tokens - sum(bool(answer.token_ids) for answer in answers)
+        drafted = sum(answer.draft_tokens for answer in answers)
+        return {
+            "tokens": tokens,
+            "drafted": drafted,
+            "acceptance": sum(answer.accepted_draft_tokens for answer in answers) / max(drafted, 1),
+            "tokens_per_round": after_first / max(sum(answer.rounds for answer in answers), 1),
+            "tokens_per_second": tokens / self.seconds,
+        }
+
+
+@dataclass(frozen=True)
+class Workload:
+    conversations: Sequence[Conversation]
+    max_tokens: int | None
+    concurrency: int
+
+    def run(self, generate: Generate, label: str, reference: Pass | None = None) -> Pass:
+        """Later turns follow the reference's answers, so that every pass sends the same requests."""
+
+        def converse(index: int) -> list[Outcome]:
+            return self._converse(generate, self.conversations[index], reference.outcomes[index] if reference else None)
+
+        count, started = len(self.conversations), time.perf_counter()
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            outcomes = list(tqdm(pool.map(converse, range(count)), label, count, leave=False, disable=None))
+        return Pass(outcomes, time.perf_counter() - started)
+
+    def paired_turns(self, reference: Pass, other: Pass) -> Iterator[tuple[str, str, Outcome, Outcome]]:
+        """Each turn's name, its prompt, and its outcome in both passes."""
+        for conversation, expected, got in zip(self.conversations, reference.outcomes, other.outcomes, strict=True):
+            for number, turn in enumerate(zip(conversation.turns, expected, got, strict=False), start=1):
+                yield f"{conversation.origin}, turn {number}", *turn
+
+    def _converse(self, generate: Generate, conversation: Conversation, script: list[Outcome] | None) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        replies: list[str] = []
+        max_tokens = self.max_tokens or conversation.max_tokens or _USUAL_MAX_TOKENS
+        for turn in range(len(conversation.turns)):
+            try:
+                outcomes.append(generate(max_tokens=max_tokens, **_prompt(conversation, replies)))
+            except RequestError as error:
+                outcomes.append(error)
+            if not isinstance(reply := (script or outcomes)[turn], Answer):
+                break
+            replies.append(reply.text.strip())
+        return outcomes
+
+
+def find_fault(expected: Outcome, got: Outcome, compares: bool) -> str | None:
+    if not isinstance(expected, Answer):
+        return f"Received an error from server, for the control: {expected}"
+    if not isinstance(got, Answer):
+        return f"Received an error from server: {got}"
+    if not compares:
+        return None if got.text else "The answer is empty"
+    wanted, ids = expected.token_ids, got.token_ids
+    if ids == wanted:
+        return None
+    pairs = enumerate(zip(wanted, ids, strict=False))
+    position = next((index for index, (left, right) in pairs if left != right), min(len(wanted), len(ids)))
+    shown = slice(position, position + _SHOWN_IDS)
+    return (
+        f"Outputs don't match, first at token {position}: {wanted[shown]} became {ids[shown]}\n"
+        f"  control: {expected.text!r}\n  got:     {got.text!r}"
+    )
+
+
+def _prompt(conversation: Conversation, replies: list[str]) -> dict[str, Any]:
+    first, *later = conversation.turns
+    images = conversation.images or None
+    if conversation.is_raw:
+        return {"prompt": first, "images": images}
+    parts = [{"type": "image"}] * len(conversation.images) + [{"type": "text", "text": first}]
+    messages = [{"role": "user", "content": parts if images else first}]
+    for reply, text in zip(replies, later, strict=False):
+        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": text}]
+    return {"messages": messages, "images": images}
