@@ -19,3 +19,11 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def gateway_server(tmp_path_factory):
+    from tests.support.gateway_server import gateway_server  # Runs that start no server skip its imports.
+
+    with gateway_server(tmp_path_factory.mktemp("noisy-draft")) as server:
+        yield server

@@ -1,0 +1,1 @@
+"""The OpenAI API, as a thin layer over `draftline_client`."""

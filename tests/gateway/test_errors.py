@@ -1,0 +1,101 @@
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
+import openai
+import pytest
+
+from tests.support.gateway_server import API_KEY
+from tests.support.server import wait_for
+from tests.support.tiny_vision import image_file, picture
+
+HEADERS = {"Authorization": f"Bearer {API_KEY}"}
+
+
+@pytest.fixture
+def connection(server):
+    with closing(HTTPConnection("127.0.0.1", server.openai_port)) as connection:
+        yield connection
+
+
+def test_the_model_is_listed_and_no_other_is_served(api, chat, model):
+    assert [entry.id for entry in api.models.list()] == [model]
+    assert api.models.retrieve("idefics3").id == model
+    with pytest.raises(openai.NotFoundError) as caught:
+        chat(model="gpt-4o")
+    assert caught.value.code == "model_not_found"
+
+
+def test_only_the_health_check_works_without_the_key(api, connection):
+    with pytest.raises(openai.AuthenticationError):
+        api.with_options(api_key="another").models.list()
+    for method, path, status in [("GET", "/health", 200), ("POST", "/v1/completions", 401)]:
+        connection.request(method, path)
+        response = connection.getresponse()
+        assert response.status == status, response.read()
+        response.read()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": -1, "stream": True}, "temperature"),
+        ({"max_tokens": "many"}, "max_tokens: "),
+        ({"max_tokens": 2**40}, "max_tokens"),
+        ({"n": 1000}, "limits.max_sequences"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools: this parameter is not supported"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
+        ({"messages": []}, "one or more messages"),
+        ({"content": [{"type": "input_audio"}]}, "messages.0.content.0: .*input_audio"),
+        ({"content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}, "image"),
+    ],
+)
+def test_a_bad_request_is_refused_with_the_cause(chat, options, cause):
+    with pytest.raises(openai.BadRequestError, match=cause) as caught:
+        chat(**options)
+    assert caught.value.type == "invalid_request_error"
+
+
+def test_an_image_cannot_be_a_file_of_the_server(chat, tmp_path):
+    path = tmp_path / "private.png"
+    path.write_bytes(image_file(picture(20, 20)))
+    for url in (str(path), path.as_uri()):
+        with pytest.raises(openai.BadRequestError, match="must be a data URL"):
+            chat([{"type": "image_url", "image_url": {"url": url}}])
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status", "cause"),
+    [
+        ("/v1/completions", b"{", {}, 400, "Invalid JSON"),
+        ("/v1/completions", b"[]", {}, 400, "object"),
+        ("/v1/completions", b"{}", {}, 400, "prompt"),
+        ("/v1/completions", b'{"prompt": [1], "echo": true}', {}, 400, "echo"),
+        ("/v1/completions", b"", {"Content-Length": str(2**30)}, 413, "limits.max_embedding_bytes"),
+        ("/v1/embeddings", b"{}", {}, 404, "Not Found"),
+    ],
+)
+def test_other_failures_have_the_same_shape(connection, path, body, headers, status, cause):
+    connection.request("POST", path, body, HEADERS | headers)
+    response = connection.getresponse()
+
+    assert response.status == status
+    assert cause in json.load(response)["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_disconnect_cancels_the_request(server, connection, stream):
+    def generated():
+        return server.client.status()["generated_tokens"] - before
+
+    before = server.client.status()["generated_tokens"]
+    body = {"prompt": ["Go", "On"], "max_tokens": 2000, "ignore_eos": True, "stream": stream}
+    connection.request("POST", "/v1/completions", json.dumps(body), HEADERS)
+    wait_for(generated)
+
+    connection.close()
+
+    wait_for(lambda: (status := server.client.status())["requests"] == status["used_blocks"] == 0)
+    assert generated() < 2000
