@@ -1,0 +1,60 @@
+"""The memory of a tritonserver on this machine and of its models' processes."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from draftline.errors import SetupError
+
+_MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Footprint:
+    memory_mib: float
+    shared_memory_mib: float
+
+
+class ServerProcesses:
+    def __init__(self, grpc_port: int, process_id: int | None) -> None:
+        flag = f"--grpc-port={grpc_port}"
+        leaders = (
+            int(folder.name)
+            for folder, command in _of_each_process("cmdline")
+            if (words := command.split("\0"))[0].endswith("tritonserver") and flag in words
+        )
+        if (leader := process_id or next(leaders, None)) is None:
+            raise SetupError(f"found no tritonserver that was started with {flag}; give its --pid")
+        children = [folder for folder, status in _of_each_process("status") if _field(status, "PPid") == leader]
+        self._folders = [Path("/proc", str(leader)), *children]
+
+    def footprint(self) -> Footprint:
+        try:
+            statuses = [(folder / "status").read_text() for folder in self._folders]
+            maps = "".join((folder / "maps").read_text() for folder in self._folders)
+        except OSError as error:
+            raise SetupError(f"a process of the server has ended, or belongs to another user: {error}") from error
+        # Mapped files come and go with the page cache, so they count only where the kernel cannot tell them apart.
+        memory_kib = sum(_field(status, "RssAnon") or _field(status, "VmRSS") for status in statuses)
+        return Footprint(memory_kib / 1024, _shared_bytes(maps) / _MIB)
+
+
+def _shared_bytes(maps: str) -> int:
+    """From the mappings, since other programs use /dev/shm too. Each file counts once, as far as it is mapped."""
+    ends: dict[str, int] = {}
+    for start, end, offset, file in re.findall(r"^(\w+)-(\w+) \S+ (\w+) .* (/dev/shm/\S+)", maps, re.MULTILINE):
+        ends[file] = max(ends.get(file, 0), int(offset, 16) + int(end, 16) - int(start, 16))
+    return sum(ends.values())
+
+
+def _of_each_process(name: str) -> Iterator[tuple[Path, str]]:
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            yield folder, (folder / name).read_text(errors="replace")
+
+
+def _field(status: str, name: str) -> int:
+    match = re.search(rf"^{name}:\s*(\d+)", status, re.MULTILINE)
+    return int(match[1]) if match else 0
