@@ -1,6 +1,4 @@
 // The CUDA side of torch.ops.trtllm, on PyTorch's stable ABI. draftline_ops/registration.py has the schemas.
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
-#include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -9,35 +7,12 @@
 
 #include "checks.h"
 #include "kernels.h"
+#include "torch_glue.h"
 
 namespace draftline {
 namespace {
 
 using TensorPair = std::tuple<Tensor, Tensor>;
-
-// Makes a GPU current for one call and finds PyTorch's stream on it.
-class DeviceScope {
- public:
-  explicit DeviceScope(int32_t device) : guard_(device) {
-    if (aoti_torch_get_current_cuda_stream(device, &stream_) != AOTI_TORCH_SUCCESS) {
-      fail("cannot get the current stream of cuda:", device);
-    }
-  }
-
-  cudaStream_t stream() const { return static_cast<cudaStream_t>(stream_); }
-
- private:
-  torch::stable::accelerator::DeviceGuard guard_;
-  void* stream_ = nullptr;
-};
-
-FloatType float_type(const Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case ScalarType::Half: return FloatType::kFloat16;
-    case ScalarType::BFloat16: return FloatType::kBFloat16;
-    default: return FloatType::kFloat32;
-  }
-}
 
 TensorPair accept_greedy(const Tensor& logits, const Tensor& draft_tokens, const Tensor& target_tokens,
                          int64_t num_drafts, int64_t batch_size, int64_t num_context, int64_t vocab_size) {

@@ -31,9 +31,11 @@ class Schedule(NamedTuple):
 def choose_schedule(layout: Layout, group: int, kv_heads: int) -> Schedule:
     tile_rows = max(min(triton.next_power_of_2(layout.runs.longest * group), 64), triton.next_power_of_2(group), 16)
     programs = len(layout.runs.lengths) * kv_heads
-    if layout.runs.longest * group > 64 or programs >= 96:
+    if tile_rows > 16 and (programs >= 96 or layout.runs.longest * group > 64):
         return Schedule(tile_rows, 1, 4, 3)
-    return Schedule(tile_rows, min(16, 256 // programs), 4, 1)
+    if programs >= 192:
+        return Schedule(tile_rows, 1, 8, 4)
+    return Schedule(tile_rows, 16 if programs < 64 else 4, 4, 1)
 
 
 def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float) -> torch.Tensor:
@@ -59,7 +61,7 @@ def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     if partials is not None:
         _fold_partials[(count, heads)](
             partials, out, layout.rows.positions, nodes, depths, max_spans, head_size, block_d, span,
-            num_warps=1, **options,
+            num_warps=max(block_d // 32, 1), **options,
         )  # fmt: skip
     return out
 

@@ -16,7 +16,11 @@ PAGE = tl.constexpr(records.PAGE)
 
 
 def _launch(kernel: Any, rows: torch.Tensor, layer: Linear, *arguments: Any) -> None:
+    """Few rows go to the kernel's twin in CUDA, which has the same name, arguments and bits."""
     count = len(rows)
+    if thin_tile := tiles.choose_thin_tile(count, layer.weight):
+        getattr(torch.ops.draftline, f"thin{kernel.__name__}").default(rows, *layer, *thin_tile, *arguments)
+        return
     width, depth = layer.weight.shape
     tile = tiles.choose_tile(count, layer.weight)
     # Row tiles vary fastest, so that programs which share weights run together.
@@ -119,9 +123,7 @@ def _add_projection(
     if gain is not None:
         gains = tl.load(gain + columns, columns < N, 0.0)
     wait_for_inputs(OVERLAP)
-    total = _product(x, weight, None, None, 0.0, count, rows, columns, N, K, BK)
-    if bias is not None:
-        total += tl.load(bias + columns, columns < N, 0.0)[None, :]
+    total = _product(x, weight, bias, None, 0.0, count, rows, columns, N, K, BK)
     if old_residual is not None:
         total += tl.load(old_residual + cells, inside, 0.0)
     tl.store(residual + cells, total, inside)
@@ -168,7 +170,8 @@ def _turns_and_cells(
 def _rotate_and_store(
     tile, turns, cells, rows, columns, inside, queries, keys, values, Q: tl.constexpr, KV: tl.constexpr
 ):
-    (first, second), (cosine, sine) = _pairs(tile), _pairs(turns)
+    first, second = _pairs(tile)
+    cosine, sine = _pairs(turns)
     turned = tl.reshape(tl.join(first * cosine - second * sine, second * cosine + first * sine), tile.shape)
     columns = columns[None, :]
     result = tl.where(columns < Q + KV, turned, tile).to(queries.dtype.element_ty)
@@ -181,7 +184,8 @@ def _rotate_and_store(
 @triton.jit(do_not_specialize=["count", "blocks"], do_not_specialize_on_alignment=["slots", "positions", "rope_rows"])
 def _project_qkv(
     x, weight, bias, count, squares, eps,
-    slots, positions, rope_rows, rope_table, block_table, blocks, queries, keys, values, KV: tl.constexpr, D: tl.constexpr,
+    slots, positions, rope_rows, rope_table, block_table, blocks, queries, keys, values,
+    KV: tl.constexpr, D: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     rows, columns = _begin(weight, N, K, BM, BN, OVERLAP)
@@ -203,7 +207,8 @@ def _project_qkv(
 @triton.jit(do_not_specialize=["count", "blocks"], do_not_specialize_on_alignment=["slots", "positions", "rope_rows"])
 def _norm_heads(
     heads, count, query_gain, key_gain, eps,
-    slots, positions, rope_rows, rope_table, block_table, blocks, queries, keys, values, KV: tl.constexpr, D: tl.constexpr,
+    slots, positions, rope_rows, rope_table, block_table, blocks, queries, keys, values,
+    KV: tl.constexpr, D: tl.constexpr,
     N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     rows, features = tl.program_id(0) * 16 + tl.arange(0, 16), tl.arange(0, BLOCK_D)

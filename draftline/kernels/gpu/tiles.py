@@ -1,10 +1,18 @@
 """Tile shapes for matrix products. They decide speed alone: every choice gives the same bits."""
 
+import json
+import math
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import triton
+
+import draftline_ops
+
+TUNED_TILES = Path(__file__).with_name("tiles.json")
+"""The fastest tile on an H100 by weight shape and row count, from `scripts/benchmarks/tune_tiles.py`."""
+ROW_CLASSES = (16, 32, 64, 128, 256, 512, 2048)
 
 
 class Tile(NamedTuple):
@@ -14,30 +22,59 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * self.depth * 2
+
 
 def choose_tile(rows: int, weight: torch.Tensor) -> Tile:
-    return _choose(min(max(triton.next_power_of_2(rows), 16), 1024), *weight.shape, weight.dtype, weight.device)
+    row_class = next((size for size in ROW_CLASSES if rows <= size), ROW_CLASSES[-1])
+    return _choose(row_class, *weight.shape, weight.dtype, weight.device)
 
 
 @cache
-def _choose(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> Tile:
+def _choose(row_class: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> Tile:
     if dtype == torch.float32 or device.type == "cpu":
         return Tile(16, 32, 32, 4, 2)
+
+    def distance(name: str) -> float:
+        tuned_columns, tuned_depth = map(int, name.split("x"))
+        return 2 * abs(math.log(columns / tuned_columns)) + abs(math.log(depth / tuned_depth))
+
+    tuned = json.loads(TUNED_TILES.read_text())
+    tile = Tile(*tuned[min(tuned, key=distance)][str(row_class)])
+    # Given a loop of one turn, the compiler would start the accumulator from whatever is added next.
+    tile = tile._replace(depth=min(tile.depth, max(1 << (depth - 1).bit_length() - 1, 16)))
+    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return tile._replace(stages=min(tile.stages, room // tile.stage_bytes))
+
+
+class ThinTile(NamedTuple):
+    """For the CUDA kernel in `ops/csrc/thin_product.cu`."""
+
+    warps: int
+    depth: int
+    stages: int
+
+
+def choose_thin_tile(rows: int, weight: torch.Tensor) -> ThinTile | None:
+    """None where that kernel does not apply."""
+    return _choose_thin(rows, *weight.shape, weight.dtype, weight.device) if rows <= 32 else None
+
+
+@cache
+def _choose_thin(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> ThinTile | None:
+    if device.type == "cpu" or dtype == torch.float32 or depth % 64 or columns % 2:
+        return None
     properties = torch.cuda.get_device_properties(device)
-    tile = _tuned_on_h100(rows, columns, properties.multi_processor_count)
-    stage_bytes = (tile.rows + tile.columns) * tile.depth * dtype.itemsize
-    return tile._replace(stages=min(tile.stages, properties.shared_memory_per_block_optin // stage_bytes))
-
-
-def _tuned_on_h100(rows: int, columns: int, processors: int) -> Tile:
-    """The largest tile that still gives nearly every processor a program."""
-    if rows <= 32:
-        tiles = [Tile(rows, 64, 128, 4, 4), Tile(rows, 32, 256, 4, 4), Tile(16, 16, 256, 2, 5)]
-    elif rows <= 64:
-        tiles = [Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 5), Tile(32, 32, 256, 4, 4), Tile(16, 32, 256, 4, 4)]
-    else:
-        tiles = [Tile(128, 128, 64, 8, 4), Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 5), Tile(32, 32, 256, 4, 4)]
-    for tile in tiles:
-        if triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns) >= 0.9 * processors:
-            return tile
-    return tiles[-1]
+    if properties.major != 9:
+        return None
+    draftline_ops.load_cuda_library()
+    warps = min(math.ceil(columns / 16 / properties.multi_processor_count), 4)
+    # A small product takes half a processor's shared memory, so that the next can load its weights beside it.
+    # A large one takes all: else two of its blocks may land on one processor, and finish late.
+    is_large = columns * depth * dtype.itemsize > 2**24
+    room = (220 if is_large else 110) * 1024
+    lines = 16 * warps + max(1 << (rows - 1).bit_length(), 8)
+    tile_depth = 256 if is_large or 3 * lines * 512 * dtype.itemsize > room else 512
+    return ThinTile(warps, tile_depth, room // (lines * tile_depth * dtype.itemsize))
