@@ -19,7 +19,7 @@ from draftline.training.options import GenerationOptions
 from draftline.training.sources import PromptFile, split_images
 
 _MAX_CONTEXT = 8192
-_KV_SHARE = 0.7
+_KV_SHARE = 0.65
 """Of a GPU's free memory, for all workers' KV pools together."""
 
 
