@@ -94,7 +94,7 @@ class Client(Generator):
 
     def close(self) -> None:
         if self._regions:
-            self._regions.release()
+            self._regions.close()
         self._channel.close()
 
     def _exchange(self, inputs: Arrays, outputs: list[str]) -> "_Call":

@@ -59,7 +59,7 @@ def _prompt_values(prompt: str | None, options: Mapping[str, Any]) -> dict[str, 
         raise TypeError(f"unknown option {name!r}; did you mean {nearest!r}?")
     values = {name: value for name, value in {"text_input": prompt, **options}.items() if value is not None}
     if "messages" in values:
-        values["messages"] = json.dumps(values["messages"])
+        values["messages"] = _json(values["messages"], "messages")
     if "images" in values:
         values |= _image_values(values.pop("images"))
     dtype = str(getattr(values.get("input_embeds"), "dtype", "")).removeprefix("torch.")
@@ -83,7 +83,14 @@ def _settle_guide(values: dict[str, Any]) -> None:
     for option, guide in guides.items():
         values["guided_decoding_guide_type"] = _GUIDES[option]
         if option != "json":
-            values["guided_decoding_guide"] = guide if isinstance(guide, str) else json.dumps(guide)
+            values["guided_decoding_guide"] = guide if isinstance(guide, str) else _json(guide, option)
+
+
+def _json(value: Any, name: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"{name} must be plain JSON values: {error}") from error
 
 
 def _image_values(images: Sequence[Image]) -> dict[str, list[Any]]:
@@ -119,9 +126,9 @@ def _image_bytes(image: Image) -> bytes:
         return bytes(image)
     if not hasattr(image, "save"):
         raise InvalidRequestError(f"an image must be bytes, a path, a URL or a PIL image, got {type(image)}")
-    file = io.BytesIO()
+    file, exif = io.BytesIO(), image.getexif()
     image = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image
-    image.save(file, "PNG", compress_level=1, exif=image.getexif())
+    image.save(file, "PNG", compress_level=1, exif=exif)
     return file.getvalue()
 
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from contextlib import suppress
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from draftline_client.inputs import Arrays
 from draftline_client.messages import add_input
 
 _WORTH_SHARING = 2**16
+_TRIES_AT_CLOSE = 30
 
 
 def is_worth_sharing(array: np.ndarray) -> bool:
@@ -56,7 +57,23 @@ class SharedRegions:
         """The server holds on to a cancelled request's region for a moment; the next call retries those."""
         self._finished.update(regions)
         for region in list(self._finished):
-            with suppress(grpc.RpcError, ValueError):  # ValueError: the channel is closed.
-                request = service_pb2.SystemSharedMemoryUnregisterRequest(name=region)
-                self._service.SystemSharedMemoryUnregister(request, timeout=5)
+            if self._unregister(region):
                 self._finished.discard(region)
+
+    def close(self) -> None:
+        for _ in range(_TRIES_AT_CLOSE):
+            self.release()
+            if not self._finished:
+                return
+            time.sleep(0.1)
+
+    def _unregister(self, region: str) -> bool:
+        """False if it is worth trying again."""
+        try:
+            request = service_pb2.SystemSharedMemoryUnregisterRequest(name=region)
+            self._service.SystemSharedMemoryUnregister(request, timeout=5)
+        except grpc.RpcError as error:
+            return error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+        except ValueError:  # The channel is closed.
+            pass
+        return True

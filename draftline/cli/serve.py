@@ -23,6 +23,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "server.http_port": (int, "PORT", "default: 8000"),
     "server.metrics_port": (int, "PORT", "default: 8002"),
     "server.openai_port": (int, "PORT", "also serve the OpenAI API"),
+    "server.health_port": (int, "PORT", "also answer GET /ready and GET /live"),
 }
 
 

@@ -20,6 +20,8 @@ class ServerSettings(Section):
     """Triton's Prometheus port."""
     openai_port: Port | None = None
     """Port of the OpenAI gateway. Unset starts none."""
+    health_port: Port | None = None
+    """Port on which the launcher answers `GET /ready` and `GET /live`. Unset opens none."""
 
     tls_cert: Location | None = None
     """PEM certificate; with `tls_key`, it puts TLS on the gRPC port."""
@@ -55,12 +57,17 @@ class ServerSettings(Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        ports = [self.grpc_port, self.http_port, self.metrics_port, self.openai_port]
+        ports = list(self.ports.values())
         if len(set(ports)) < len(ports):
-            raise ValueError(f"each port must differ from the others, got {[port for port in ports if port]}")
+            raise ValueError(f"each port must differ from the others, got {ports}")
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise ValueError("TLS needs both tls_cert and tls_key")
         return self
+
+    @property
+    def ports(self) -> dict[str, int]:
+        """Those in use, by the names of their settings."""
+        return {name: value for name, value in self if name.endswith("_port") and value}
 
     def address(self, port: int) -> str:
         """`host:port`, as a client on this machine writes it."""

@@ -1,5 +1,6 @@
 """Calls from one model to another. Any thread may make them, once the server has loaded all models."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ import triton_python_backend_utils as pb_utils
 from draftline.errors import DraftlineError
 from draftline.serving.channel import ERRORS_BY_STATUS
 from draftline.serving.rows import Values
-from draftline.serving.wire import read_tensors, write_tensors
+from draftline.serving.wire import TritonChannel, read_tensors, write_tensors
 from draftline_client.errors import split_status
+
+_kept_iterators: deque[Any] = deque(maxlen=256)
 
 
 def call(model: str, inputs: Values, outputs: Sequence[str]) -> Values:
@@ -20,12 +23,19 @@ def call(model: str, inputs: Values, outputs: Sequence[str]) -> Values:
     return read_tensors(_outputs(model, request.exec()))
 
 
-def call_decoupled(model: str, tensors: list[Any], outputs: Sequence[str], request_id: str) -> list[Any]:
-    """Passes Triton's tensors on as they are, and returns those of all responses."""
+def call_decoupled(
+    model: str, tensors: list[Any], outputs: Sequence[str], request_id: str, caller: TritonChannel | None = None
+) -> list[Any]:
+    """Passes Triton's tensors on as they are, and returns those of all responses. `caller` must be unanswered."""
     request = pb_utils.InferenceRequest(
         model_name=model, inputs=tensors, requested_output_names=list(outputs), request_id=request_id
     )
-    responses = list(request.exec(decoupled=True))
+    iterator = request.exec(decoupled=True)
+    responses = list(iterator)
+    # A thread of Triton 2.51 drops its reference to the iterator without the GIL, so ours must be the later one.
+    # That thread also carries `is_cancelled`, in order: a fresh answer of False proves that it is done.
+    if caller is None or caller.is_cancelled():
+        _kept_iterators.append(iterator)
     return [tensor for response in responses for tensor in _outputs(model, response)]
 
 

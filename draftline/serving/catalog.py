@@ -1,7 +1,7 @@
 """The models of the repository and the tensors that each takes and gives."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from draftline_client import tensors
 from draftline_client.tensors import INPUTS, OUTPUTS, Tensor, name_in_encode, scalar
@@ -67,7 +67,7 @@ class Model:
     decoupled: bool = False
     batched: bool = True
     takes_gpu_tensors: bool = False
-    steps: tuple[Step, ...] = field(default=())
+    steps: tuple[Step, ...] = ()
 
 
 def _same(items: Iterable[Tensor]) -> dict[str, str]:
@@ -79,7 +79,9 @@ def _given(items: Iterable[Tensor]) -> dict[str, str]:
 
 
 _ALL_INPUTS, _ALL_OUTPUTS = tuple(INPUTS.values()), tuple(OUTPUTS.values())
-_SOURCES = (*tensors.PROMPT, tensors.FROM_MESSAGES, *tensors.IMAGES)
+# Triton fails a step that gets no input at all, before its model can say that the prompt is missing.
+_ANY_INPUT = replace(INPUTS["max_tokens"], aliases=())
+_SOURCES = (*tensors.PROMPT, tensors.FROM_MESSAGES, *tensors.IMAGES, _ANY_INPUT)
 _ENCODE_INPUTS = (*_SOURCES, *tensors.FUSING, *tensors.EDITS)
 _ENCODE_OUTPUTS = (*_ENCODED, tensors.FROM_MESSAGES)
 _ANSWER = tuple(tensor for tensor in _ALL_OUTPUTS if tensor.name != "status")
@@ -89,7 +91,7 @@ _PREPARED_NAMES = {tensor.name: f"prepared_{tensor.name}" for tensor in _IDS}
 _ENCODE_STEPS = (
     Step(
         "preprocessing",
-        _given((*_SOURCES, *tensors.FUSING[:1])),
+        _given(_SOURCES),
         _PREPARED_NAMES | _same((_PIXELS, _LAYOUT, tensors.FROM_MESSAGES)),
     ),
     Step("vision_encoder", _same((_PIXELS, _LAYOUT)), _same([_VISION_FEATURES])),
@@ -135,7 +137,7 @@ _MODELS = (
     Model(
         "ensemble",
         "The declared pipeline: `encode`, then the orchestrator",
-        (*_ENCODE_INPUTS, *tensors.DECODING),
+        tuple(tensor for tensor in _ALL_INPUTS if tensor not in tensors.CONTROL),
         _ANSWER,
         steps=_ENSEMBLE_STEPS,
     ),
@@ -158,7 +160,7 @@ _MODELS = (
     Model(
         "preprocessing",
         "Text and images to ids and pixels",
-        (*_SOURCES, *tensors.FUSING[:1], *_QUERY_INPUTS),
+        (*_SOURCES, *_QUERY_INPUTS),
         (*_IDS, _PIXELS, _LAYOUT, tensors.FROM_MESSAGES, *_QUERY_OUTPUTS),
     ),
     Model(

@@ -1,17 +1,23 @@
 """The checked-in files that follow from the tensor table and the settings. Run it to rewrite them."""
 
+import re
 from pathlib import Path
 
 from draftline.serving.catalog import MODELS
 from draftline.serving.model_configs import render_config
+from draftline.serving.reference_tables import tables
 
-CHECKOUT = Path(__file__).resolve().parents[2]
+_CHECKOUT = Path(__file__).resolve().parents[2]
+_PAGES = ("tensors.md", "configuration.md")
+_MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def generated_files() -> dict[Path, str]:
-    return {
-        CHECKOUT / "model_repository" / name / "config.pbtxt": render_config(model) for name, model in MODELS.items()
-    }
+    files = {_CHECKOUT / "model_repository" / name / "config.pbtxt": render_config(MODELS[name]) for name in MODELS}
+    current = tables()
+    for page in (_CHECKOUT / "docs" / name for name in _PAGES):
+        files[page] = _MARKED.sub(lambda match: f"{match[1]}{current[match[2]]}\n{match[3]}", page.read_text())
+    return files
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ class ImageFetcher:
             raise InvalidRequest(
                 f"image_url_input must be a data URL, or an http(s) URL with no user name; got {url!r:.200}"
             )
-        if not any(_matches(parts, entry) for entry in self._server.image_url_hosts):
+        if not is_listed(url, self._server.image_url_hosts):
             raise InvalidRequest(
                 f"image_url_input names {parts.netloc:.200}, which server.image_url_hosts does not list; "
                 "send the file instead"
@@ -92,6 +92,10 @@ class ImageFetcher:
             seconds = self._server.image_url_seconds
             raise InvalidRequest(f"image_url_input took longer than server.image_url_seconds ({seconds:g})")
         return left
+
+
+def is_listed(url: str, hosts: Sequence[str]) -> bool:
+    return any(_matches(urlsplit(url), entry) for entry in hosts)
 
 
 def _port(url: SplitResult) -> int:

@@ -1,6 +1,7 @@
 """Runs `draftline serve` on free loopback ports, and calls its models with plain tritonclient."""
 
 import json
+import os
 import queue
 import signal
 import socket
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -42,9 +43,11 @@ class Server:
     """`with Server(model, draft, engine__max_batch_size=4) as server:` sets `engine.max_batch_size`.
 
     It runs on the CPU unless told otherwise. `openai=True` adds the gateway, and `prefix` goes before the command.
+    Tiny models are quickest on one thread; `threads=None` leaves the choice to the launcher.
     """
 
-    def __init__(self, model, draft="none", *, openai=False, prefix=(), **settings):
+    def __init__(self, model, draft="none", *, openai=False, prefix=(), threads=1, **settings):
+        self._threads = threads
         self.grpc_port, self.http_port, self.metrics_port, self.openai_port = free_ports(4)
         self.url, self.http_url = f"127.0.0.1:{self.grpc_port}", f"http://127.0.0.1:{self.http_port}"
         ports = ["grpc_port", "http_port", "metrics_port"] + ["openai_port"] * openai
@@ -62,7 +65,8 @@ class Server:
         return Path(self._log.name).read_text()
 
     def launch(self):
-        self.process = subprocess.Popen(self.command, stdout=self._log, stderr=subprocess.STDOUT)
+        environment = os.environ | ({"OMP_NUM_THREADS": str(self._threads)} if self._threads else {})
+        self.process = subprocess.Popen(self.command, stdout=self._log, stderr=subprocess.STDOUT, env=environment)
         return self
 
     def wait_until_ready(self, starts=1):
@@ -107,6 +111,19 @@ class Server:
             if isinstance(result, Exception):
                 raise result
         return [_arrays(result) for result in results]
+
+    def descendants(self):
+        """The command lines of all processes under the launcher, by process id."""
+        parents, commands = {}, {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                commands[int(folder.name)] = (folder / "cmdline").read_text(errors="replace")
+                parents[int(folder.name)] = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[1])
+
+        def is_below(pid):
+            return pid in parents and (parents[pid] == self.process.pid or is_below(parents[pid]))
+
+        return {pid: command for pid, command in commands.items() if is_below(pid)}
 
     def metrics(self):
         with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}/metrics") as response:

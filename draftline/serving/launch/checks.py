@@ -28,9 +28,7 @@ def check_numpy(numpy_version: str) -> None:
 
 
 def check_ports(server: ServerSettings) -> None:
-    for name in ("grpc_port", "http_port", "metrics_port", "openai_port"):
-        if (port := getattr(server, name)) is None:
-            continue
+    for name, port in server.ports.items():
         try:
             family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
             socket.create_server((server.host, port), family=family).close()

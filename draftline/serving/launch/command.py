@@ -50,7 +50,6 @@ def triton_command(settings: Settings, triton: Installation, repository: Path, s
         f"--model-load-thread-count={len(MODELS)}",
         "--disable-auto-complete-config",  # It would start every model's process twice.
         "--log-info=false",
-        "--exit-timeout-secs=2",  # The launcher has drained the server by then.
         f"--grpc-address={f'[{server.host}]' if ':' in server.host else server.host}",
         f"--http-address={f'ipv6:{server.host}' if ':' in server.host else server.host}",
         f"--grpc-port={server.grpc_port}",

@@ -3,18 +3,19 @@
 import signal
 import sys
 import time
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from draftline.config import Settings
 from draftline.errors import SetupError
 from draftline.serving.launch.checks import check_host
 from draftline.serving.launch.downloads import download_checkpoints
+from draftline.serving.launch.health import serve_health
 from draftline.serving.launch.instance import Instance
 
 _SECONDS_BETWEEN_CHECKS = 0.05
 _SECONDS_BETWEEN_PROGRESS_LINES = 15
-_SECONDS_TO_EXIT = 5
+_SECONDS_TO_EXIT = 3
 _RESTART_PAUSES = (0, 2, 10)
 """Seconds before each try at coming back. When all fail, the fault is not a passing one."""
 
@@ -23,18 +24,18 @@ class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._signals: list[int] = []
+        self._is_serving = False
 
     def run(self) -> None:
         """SIGTERM lets running requests finish; Ctrl-C, or a second signal, does not."""
         check_host(self._settings)
+        serve_health(self._settings.server, lambda: self._is_serving and not self._signals)
         download_checkpoints(self._settings)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, self._note_signal)
-        _say(f"loading {self._settings.model}")
-        self._live()
-        while not self._signals:
-            self._come_back()
+        with self._noting_signals():
+            _say(f"loading {self._settings.model}")
+            self._live()
+            while not self._signals:
+                self._come_back()
 
     def _come_back(self) -> None:
         for attempt, pause in enumerate(_RESTART_PAUSES, start=1):
@@ -56,6 +57,7 @@ class Supervisor:
             if not self._await_readiness(instance):
                 return
             self._wait(lambda: bool(self._signals or instance.fault()))
+            self._is_serving = False
             if not self._signals:
                 _say(f"{instance.fault()}; restarting")
             elif self._may_drain():
@@ -76,10 +78,8 @@ class Supervisor:
             raise SetupError(fault)
         instance.watch_models()
         server = self._settings.server
-        ports = {"gRPC": server.grpc_port, "HTTP": server.http_port, "metrics": server.metrics_port}
-        addresses = [
-            f"{name} {server.address(port)}" for name, port in (ports | {"OpenAI": server.openai_port}).items() if port
-        ]
+        self._is_serving = True
+        addresses = [f"{name.removesuffix('_port')} {server.address(port)}" for name, port in server.ports.items()]
         _say(f"ready in {time.monotonic() - started:.0f} s: {', '.join(addresses)}")
         return True
 
@@ -96,8 +96,16 @@ class Supervisor:
     def _may_drain(self) -> bool:
         return self._signals == [signal.SIGTERM]
 
-    def _note_signal(self, number: int, _: FrameType | None) -> None:
-        self._signals.append(number)
+    @contextmanager
+    def _noting_signals(self) -> Iterator[None]:
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
+        before = {number: signal.signal(number, lambda got, _: self._signals.append(got)) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
     @staticmethod
     def _wait(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:

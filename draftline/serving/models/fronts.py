@@ -60,7 +60,8 @@ class UnaryFront(Model):
         tensors = {tensor.name(): tensor for tensor in request.inputs()}
         if "stop" in tensors and tensors["stop"].as_numpy().any():
             for call in list(self._calls):
-                call.is_stopped |= bool(call.callers_id) and call.callers_id == request.request_id()
+                if call.callers_id and call.callers_id == request.request_id():
+                    call.is_stopped = True
             channel.send(empty_answer(), is_last=True)
             return
         depth = self.settings.limits.max_queue_depth
@@ -77,7 +78,7 @@ class UnaryFront(Model):
             if call.is_stopped:
                 raise Cancelled("the request was cancelled")
             call.is_sent = True
-            outputs = bls.call_decoupled("orchestrator", tensors, list(call.channel.wanted), call.own_id)
+            outputs = bls.call_decoupled("orchestrator", tensors, list(call.channel.wanted), call.own_id, call.channel)
         except Exception as error:
             self._calls.discard(call)
             call.channel.fail(error)
@@ -89,7 +90,8 @@ class UnaryFront(Model):
         """Triton does not cancel calls between models. A stop may overtake its call, so it is repeated."""
         while not self._stopping.wait(_SECONDS_BETWEEN_POLLS):
             for call in list(self._calls):
-                call.is_stopped |= call.channel.is_cancelled()
+                if call.channel.is_cancelled():
+                    call.is_stopped = True
                 if call.is_stopped and call.is_sent:
                     stop = list(_scalars({"stop": True}, row_count=1).values())
                     with suppress(DraftlineError):  # The server is stopping, which ends the call too.

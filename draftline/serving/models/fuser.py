@@ -4,6 +4,8 @@ import numpy as np
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
+from draftline.models.language import LanguageCheckpoint
+from draftline.prompts.checks import InputChecks
 from draftline.prompts.fuser import Fuser, FuserInput
 from draftline.serving.models.base import CallModel
 from draftline.serving.prompt_inputs import PromptReader
@@ -13,6 +15,7 @@ from draftline.serving.rows import Row, Values, split_rows, stack_rows
 class FuserModel(CallModel):
     def load(self, settings: Settings) -> None:
         self._fuser = Fuser(settings)
+        self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
         self._reader = PromptReader(settings)
 
     def answer(self, inputs: Values) -> Values:
@@ -21,6 +24,7 @@ class FuserModel(CallModel):
     def _fuse(self, row: Row) -> Values:
         _take_projected_features(row)
         given = self._reader.read(row)
+        self._checks.sources(given)
         prompt = self._fuser(
             FuserInput(
                 input_ids=given.input_ids,

@@ -48,6 +48,8 @@ class PreprocessingModel(Model):
             channel.fail(error)
 
     def _prompts(self, rows: list[Row]) -> Values:
+        if others := sorted(name for name in rows[0] if name.isupper()):
+            raise InvalidRequest(f"{others[0]} must come with QUERY, got none")
         return stack_rows([self._prompt(row) for row in rows], {"input_ids": -1})
 
     def _prompt(self, row: Row) -> Values:
