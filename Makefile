@@ -1,7 +1,7 @@
 # Every target sets up what it needs. PYTHON=... picks the interpreter; ARGS=... goes to the command.
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # For the kernels' interpreter tests beside a CPU build of torch. A CUDA build brings its own version.
 TRITON_BESIDE_CPU_TORCH := triton==3.6.0
 
@@ -38,6 +38,7 @@ $(VENV)/pyvenv.cfg:
 	PYTHON="$(PYTHON)" scripts/make_venv.sh $(VENV)
 
 $(VENV)/.runtime: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	@echo 'Installing Draftline; the first time, torch takes some minutes'
 	$(INSTALL) --editable .
 	@touch $@
 
