@@ -4,6 +4,7 @@ Exits with 1 on any difference in token ids or any failed request. Takes TensorR
 """
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -139,4 +140,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Answers hold any character, whatever the locale.
     sys.exit(main())
