@@ -1,6 +1,6 @@
 """One decoder layer of the Llama family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,8 @@ class Block:
     """The norm before attention is not here: whatever feeds the layer applies it."""
 
     def __init__(self, weights: Weights, prefix: str, input_size: int | None = None) -> None:
-        config = weights.config
+        self._kernels = kernels_for(weights.device)
+        config, prepare = weights.config, self._kernels.prepare
         hidden, inner, head_size = config.hidden_size, config.intermediate_size, head_size_of(config)
         query_size, kv_size = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
         attention, inputs = f"{prefix}self_attn.", input_size or hidden
@@ -67,13 +68,12 @@ class Block:
             weights.linear(f"{attention}v_proj", kv_size, inputs),
         )
         gate_and_up = [weights.linear(f"{prefix}mlp.{name}_proj", inner, hidden) for name in ("gate", "up")]
-        self._inputs = AttentionInputs(_merge(qkv, torch.cat), head_norm("q_norm"), head_norm("k_norm"))
-        self._output = weights.linear(f"{attention}o_proj", hidden, query_size)
+        self._inputs = AttentionInputs(prepare(_merge(qkv, torch.cat)), head_norm("q_norm"), head_norm("k_norm"))
+        self._output = prepare(weights.linear(f"{attention}o_proj", hidden, query_size))
         self._mlp_norm = weights.norm(f"{prefix}post_attention_layernorm")
-        self._gate_up = _merge(gate_and_up, lambda parts: torch.stack(parts, dim=1).flatten(0, 1))
-        self._down = weights.linear(f"{prefix}mlp.down_proj", hidden, inner)
+        self._gate_up = prepare(_merge(gate_and_up, lambda parts: torch.stack(parts, dim=1).flatten(0, 1)))
+        self._down = prepare(weights.linear(f"{prefix}mlp.down_proj", hidden, inner))
         self._scale = head_size**-0.5
-        self._kernels = kernels_for(weights.device)
 
     def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
         kernels = self._kernels
@@ -83,6 +83,6 @@ class Block:
         return kernels.add_projection(stream, kernels.gated(stream, self._gate_up), self._down, next_norm)
 
 
-def _merge(layers: Any, join: Callable[[list[torch.Tensor]], torch.Tensor]) -> Linear:
+def _merge(layers: Sequence[Linear], join: Callable[[list[torch.Tensor]], torch.Tensor]) -> Linear:
     weights, biases = zip(*layers, strict=True)
     return Linear(join(list(weights)), None if biases[0] is None else join(list(biases)))

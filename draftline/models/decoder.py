@@ -38,6 +38,7 @@ class LlamaDecoder:
         self._norms = [weights.norm(f"{layer}input_layernorm") for layer in layers]
         self._final_norm = weights.norm("norm")
         self._kernels = kernels_for(device)
+        self._prepared_output = self._kernels.prepare(self.output)
 
     def make_rope(self, positions: int) -> Rope:
         return Rope(self._config, self.cache_shape.head_size, positions, self.table.device)
@@ -55,7 +56,7 @@ class LlamaDecoder:
         return [*states, self._kernels.rms_norm(stream.residual, self._final_norm, rows.dtype)]
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        return self._kernels.linear(hidden, self.output, out)
+        return self._kernels.linear(hidden, self._prepared_output, out)
 
 
 def load_table_and_output(

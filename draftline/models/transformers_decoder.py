@@ -23,10 +23,12 @@ class _NoRope(NamedTuple):
 
 
 class TransformersDecoder:
+    cache_shape: CacheShape
+
     def __init__(self, language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         self._config = language.config
         self._model = language.transformers_model(torch.float32, attn_implementation="eager").requires_grad_(False)
-        self._padding = None
+        self._padding: torch.Tensor | None = None
         self.table = self._model.get_input_embeddings()(torch.arange(language.vocab_size))
         self._adopt_attention()
         for parameter in self._model.to(device).parameters():  # Buffers, such as RoPE's, stay in float32.

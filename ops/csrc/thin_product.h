@@ -1,5 +1,5 @@
 // x @ weight.T for the few rows of a decoding round, on Hopper. Each epilogue is the twin, bit for bit, of a
-// kernel in draftline/kernels/gpu/projections.py, which takes over when there are more rows.
+// kernel in draftline/kernels/gpu, which takes over when there are more rows.
 #pragma once
 
 #include <variant>

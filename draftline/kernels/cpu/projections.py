@@ -6,9 +6,26 @@ from torch.nn import functional
 from draftline.kernels.cpu.rows import enter, norm_pair, rms_norm
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Linear, Norm, Stream, cache_cells
 
+_TYPICAL_ROWS = 6
+_ONEDNN_SUPPORTS = {
+    torch.float32: lambda: True,
+    torch.bfloat16: lambda: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    torch.float16: lambda: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+}
+
+
+def prepare(layer: Linear) -> Linear:
+    """Packs the weight for oneDNN, where a few rows cost about what one does. With BLAS they cost twice that."""
+    if not torch.backends.mkldnn.is_available() or not _ONEDNN_SUPPORTS[layer.weight.dtype]():
+        return layer
+    return layer._replace(weight=torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS))
+
 
 def linear(rows: torch.Tensor, layer: Linear, out: torch.Tensor | None = None) -> torch.Tensor:
-    product = functional.linear(rows, layer.weight)
+    if layer.weight.is_mkldnn:
+        product = torch.ops.mkldnn._linear_pointwise.default(rows, layer.weight, None, "none", [], "")
+    else:
+        product = functional.linear(rows, layer.weight)
     if out is not None:
         product = out.copy_(product)
     return product if layer.bias is None else product.add_(layer.bias)

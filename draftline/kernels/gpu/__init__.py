@@ -7,7 +7,8 @@ a multiply with an add, since it would choose differently for different tiles.
 
 from draftline.kernels.gpu.attention import attend
 from draftline.kernels.gpu.history import commit, locate, pick_drafts
-from draftline.kernels.gpu.projections import add_projection, gated, linear, project_pair, project_qkv
+from draftline.kernels.gpu.projections import add_projection, gated, linear, prepare, project_pair
+from draftline.kernels.gpu.qkv import project_qkv
 from draftline.kernels.gpu.rows import enter, lookup, norm_pair, rms_norm
 from draftline.kernels.gpu.sampling import perturb
 
@@ -23,6 +24,7 @@ __all__ = [
     "norm_pair",
     "perturb",
     "pick_drafts",
+    "prepare",
     "project_pair",
     "project_qkv",
     "rms_norm",

@@ -67,7 +67,10 @@ def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
 
 
 @triton.jit
-def _fold(peak, mass, total, span_peak, span_mass, span_total):
+def _fold(
+    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, span_peak: tl.tensor, span_mass: tl.tensor,
+    span_total: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """A span that the row sees nothing of leaves all three exactly as they are."""
     new_peak = tl.maximum(peak, span_peak)
     old, new = tl.exp2(peak - new_peak), tl.exp2(span_peak - new_peak)
@@ -75,12 +78,14 @@ def _fold(peak, mass, total, span_peak, span_mass, span_total):
 
 
 @triton.jit
-def _finish(mass, total):
+def _finish(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
     return total * (1.0 / tl.maximum(mass, 1.0))[:, None]  # The mass is at least 1, or 0 for padding.
 
 
 @triton.jit
-def _logical_positions(positions, nodes, depths, rows, live):
+def _logical_positions(
+    positions: tl.tensor, nodes: tl.tensor, depths: tl.tensor, rows: tl.tensor, live: tl.tensor
+) -> tl.tensor:
     position = tl.load(positions + rows, live, -1)
     if nodes is not None:
         node = tl.load(nodes + rows, live, 0)
@@ -89,7 +94,9 @@ def _logical_positions(positions, nodes, depths, rows, live):
 
 
 @triton.jit
-def _cells(key_positions, last, table_row, path, depth):
+def _cells(
+    key_positions: tl.tensor, last: tl.tensor, table_row: tl.tensor, path: tl.tensor, depth: tl.tensor
+) -> tl.tensor:
     stored = key_positions
     if path is not None:
         root = last - depth
@@ -100,11 +107,12 @@ def _cells(key_positions, last, table_row, path, depth):
 
 @triton.jit(do_not_specialize=["blocks", "max_spans"], do_not_specialize_on_alignment=["slots", "positions"])
 def _attend(
-    queries, keys, values, out, partials, tile_starts, slots, positions,
-    block_table, visible, nodes, depths, ancestors, scale, blocks, max_spans,
-    PATH: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
-    BM: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor,
+    tile_starts: tl.tensor, slots: tl.tensor, positions: tl.tensor, block_table: tl.tensor, visible: tl.tensor,
+    nodes: tl.tensor, depths: tl.tensor, ancestors: tl.tensor, scale: tl.tensor, blocks: tl.tensor,
+    max_spans: tl.tensor, PATH: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
+    BLOCK_D: tl.constexpr, BM: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     first, kv_head = tl.load(tile_starts + tl.program_id(0)), tl.program_id(1)
     rows = first + tl.arange(0, BM) // GROUP
     live = rows < tl.load(tile_starts + tl.program_id(0) + 1)
@@ -162,9 +170,9 @@ def _attend(
 
 @triton.jit(do_not_specialize=["max_spans"], do_not_specialize_on_alignment=["positions"])
 def _fold_partials(
-    partials, out, positions, nodes, depths, max_spans,
-    D: tl.constexpr, BLOCK_D: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    partials: tl.tensor, out: tl.tensor, positions: tl.tensor, nodes: tl.tensor, depths: tl.tensor,
+    max_spans: tl.tensor, D: tl.constexpr, BLOCK_D: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0)
     head, features = row * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1), tl.arange(0, BLOCK_D)[None, :]
     spans = (tl.maximum(_logical_positions(positions, nodes, depths, row, True), -1) + SPAN) // SPAN

@@ -10,9 +10,10 @@ from draftline.kernels.records import History, RowIndex, Rows
 
 @triton.jit(do_not_specialize=["capacity", "count", "id_shift"], do_not_specialize_on_alignment=["batch"])
 def _locate(
-    tokens, capacity, lengths, rope_shift, batch, sequences, offsets, logical_offsets, count, id_shift,
-    slots, positions, rope_rows, ids, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, rope_shift: tl.tensor, batch: tl.tensor,
+    sequences: tl.tensor, offsets: tl.tensor, logical_offsets: tl.tensor, count: tl.tensor, id_shift: tl.tensor,
+    slots: tl.tensor, positions: tl.tensor, rope_rows: tl.tensor, ids: tl.tensor, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     rows = tl.program_id(0) * 128 + tl.arange(0, 128)
     live = rows < count
     wait_for_inputs(OVERLAP)
@@ -42,9 +43,10 @@ def locate(history: History, lengths: torch.Tensor, batch: torch.Tensor, index: 
     do_not_specialize_on_alignment=["batch", "accepted", "counts", "report"],
 )
 def _commit(
-    tokens, capacity, lengths, previous_lengths, batch, accepted, accepted_width, counts, drafts, report,
+    tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, previous_lengths: tl.tensor, batch: tl.tensor,
+    accepted: tl.tensor, accepted_width: tl.tensor, counts: tl.tensor, drafts: tl.tensor, report: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row, places = tl.program_id(0), tl.arange(0, BLOCK)
     wait_for_inputs(OVERLAP)
     slot, count = tl.load(batch + row), tl.load(counts + row)
@@ -81,9 +83,10 @@ def commit(
 
 @triton.jit(do_not_specialize=["capacity", "step"], do_not_specialize_on_alignment=["batch"])
 def _pick_drafts(
-    tokens, capacity, lengths, draft_limit, batch, logits, token_ids, step, out,
-    V: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, draft_limit: tl.tensor, batch: tl.tensor,
+    logits: tl.tensor, token_ids: tl.tensor, step: tl.tensor, out: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0)
     wait_for_inputs(OVERLAP)
     slot = tl.load(batch + row)

@@ -16,7 +16,7 @@ def launch_options(device: torch.device, overlap: bool = True) -> dict[str, Any]
 
 
 @triton.jit
-def wait_for_inputs(OVERLAP: tl.constexpr):
+def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
     """Before this call a kernel may write nothing, and read only weights and the pass's layout."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
@@ -24,7 +24,7 @@ def wait_for_inputs(OVERLAP: tl.constexpr):
 
 
 @triton.jit
-def prefetch(pointers):
+def prefetch(pointers: tl.tensor) -> None:
     """Starts moving each pointer's 128-byte line into L2."""
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1

@@ -13,17 +13,17 @@ FLOAT16_MAX = tl.constexpr(65504.0)
 
 
 @triton.jit
-def fixed_point_squares(values):
+def fixed_point_squares(values: tl.tensor) -> tl.tensor:
     return (values * values * SQUARE_UNIT + 0.5).to(tl.int64)
 
 
 @triton.jit
-def inverse_rms(squares, eps, WIDTH: tl.constexpr):
+def inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(squares.to(tl.float32) * (1.0 / (SQUARE_UNIT * WIDTH)) + eps)
 
 
 @triton.jit
-def narrow(values, dtype: tl.constexpr):
+def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rows that are not yet divided by their root mean square can pass float16's range."""
     if dtype == tl.float16:
         values = tl.minimum(tl.maximum(values, -FLOAT16_MAX), FLOAT16_MAX)
@@ -31,7 +31,10 @@ def narrow(values, dtype: tl.constexpr):
 
 
 @triton.jit
-def _lookup(table, ids, out, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def _lookup(
+    table: tl.tensor, ids: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     wait_for_inputs(OVERLAP)
     token = tl.load(ids + row).to(tl.int64)
@@ -49,7 +52,10 @@ def lookup(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
-def _store_normed(source, gain, eps, destination, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _store_normed(
+    source: tl.tensor, gain: tl.tensor, eps: tl.tensor, destination: tl.tensor, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     values = tl.load(source + columns, columns < WIDTH, 0.0).to(tl.float32)
     if gain is not None:
@@ -59,7 +65,10 @@ def _store_normed(source, gain, eps, destination, WIDTH: tl.constexpr, BLOCK: tl
 
 
 @triton.jit
-def _rms_norm(rows, gain, eps, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def _rms_norm(
+    rows: tl.tensor, gain: tl.tensor, eps: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     start = tl.program_id(0).to(tl.int64) * WIDTH
     wait_for_inputs(OVERLAP)
     _store_normed(rows + start, gain, eps, out + start, WIDTH, BLOCK)
@@ -77,9 +86,9 @@ def rms_norm(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> torch
 
 @triton.jit
 def _norm_pair(
-    left, left_gain, right, right_gain, eps, out, zeros,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    left: tl.tensor, left_gain: tl.tensor, right: tl.tensor, right_gain: tl.tensor, eps: tl.tensor, out: tl.tensor,
+    zeros: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     wait_for_inputs(OVERLAP)
     if tl.program_id(1) == 0:
@@ -108,8 +117,9 @@ def norm_pair(left: torch.Tensor, right: torch.Tensor, norms: tuple[Norm, Norm] 
 
 @triton.jit
 def _enter(
-    rows, gain, residual, values, squares, zeros, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-):  # fmt: skip
+    rows: tl.tensor, gain: tl.tensor, residual: tl.tensor, values: tl.tensor, squares: tl.tensor, zeros: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     cells, inside = row * WIDTH + columns, columns < WIDTH
     wait_for_inputs(OVERLAP)

@@ -33,7 +33,9 @@ def perturb(
 
 
 @triton.jit
-def _weight_within(row, peak, reach, decay, V: tl.constexpr, BLOCK: tl.constexpr):
+def _weight_within(
+    row: tl.tensor, peak: tl.tensor, reach: tl.tensor, decay: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """Over logits at most `reach` below the peak, sums exp(-distance * decay); with no decay, counts them."""
     total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, V, BLOCK):
@@ -44,7 +46,9 @@ def _weight_within(row, peak, reach, decay, V: tl.constexpr, BLOCK: tl.constexpr
 
 
 @triton.jit
-def _least_reach(row, peak, wanted, decay, V: tl.constexpr, BLOCK: tl.constexpr):
+def _least_reach(
+    row: tl.tensor, peak: tl.tensor, wanted: tl.tensor, decay: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """Bisects on the bits of the reach, which order as positive floats do."""
     low, high = tl.full((), 0, tl.int32), tl.full((), INFINITY_BITS, tl.int32)
     while low < high:
@@ -56,8 +60,9 @@ def _least_reach(row, peak, wanted, decay, V: tl.constexpr, BLOCK: tl.constexpr)
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
 def _find_bounds(
-    logits, slots, temperatures, top_ks, top_ps, bounds, V: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-):  # fmt: skip
+    logits: tl.tensor, slots: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
+    bounds: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * V
     wait_for_inputs(OVERLAP)
@@ -78,7 +83,7 @@ def _find_bounds(
 
 
 @triton.jit
-def _absorb(state, counter):
+def _absorb(state: tl.tensor, counter: tl.tensor) -> tl.tensor:
     state += (counter + 1).to(tl.uint64) * GOLDEN
     state = (state ^ (state >> 30)) * FIRST_MULTIPLIER
     state = (state ^ (state >> 27)) * SECOND_MULTIPLIER
@@ -87,9 +92,9 @@ def _absorb(state, counter):
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _add_noise(
-    logits, slots, positions, token_ids, temperatures, noise_keys, bounds,
-    V: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, slots: tl.tensor, positions: tl.tensor, token_ids: tl.tensor, temperatures: tl.tensor,
+    noise_keys: tl.tensor, bounds: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     index, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     cells = logits + index.to(tl.int64) * V + columns
     wait_for_inputs(OVERLAP)

@@ -45,7 +45,7 @@ def _choose(row_class: int, columns: int, depth: int, dtype: torch.dtype, device
     tile = Tile(*tuned[min(tuned, key=distance)][str(row_class)])
     # Given a loop of one turn, the compiler would start the accumulator from whatever is added next.
     tile = tile._replace(depth=min(tile.depth, max(1 << (depth - 1).bit_length() - 1, 16)))
-    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
     return tile._replace(stages=min(tile.stages, room // tile.stage_bytes))
 
 

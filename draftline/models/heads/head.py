@@ -34,7 +34,7 @@ class DraftHead:
         self.table = self._own_table(table)
         self.token_ids = self._token_ids(live_vocab, len(table))
         """The target's id for each column of the logits; None if they are the same."""
-        self._outputs = [self._output(prefix, target_output, live_vocab) for prefix in spec.prefixes]
+        self._outputs = [self._kernels.prepare(self._output(p, target_output, live_vocab)) for p in spec.prefixes]
         width, features = config.hidden_size, len(spec.feature_layers)
         fuse_name = "fc" if spec.format == "eagle3" else "fuse"
         self._fuse = self._weights.linear(fuse_name, width, features * width) if features > 1 else None

@@ -1,0 +1,74 @@
+"""The core of every matrix product, and its launch."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from draftline.kernels.gpu import tiles
+from draftline.kernels.gpu.launch import launch_options, prefetch
+from draftline.kernels.gpu.rows import inverse_rms
+from draftline.kernels.records import Linear
+
+
+def launch_product(kernel: Any, rows: torch.Tensor, layer: Linear, *arguments: Any) -> None:
+    """Few rows go to the kernel's twin in CUDA, which has the same name, arguments and bits."""
+    count = len(rows)
+    if thin_tile := tiles.choose_thin_tile(count, layer.weight):
+        getattr(torch.ops.draftline, f"thin{kernel.__name__}").default(rows, *layer, *thin_tile, *arguments)
+        return
+    width, depth = layer.weight.shape
+    tile = tiles.choose_tile(count, layer.weight)
+    # Row tiles vary fastest, so that programs which share weights run together.
+    grid = (-(-count // tile.rows), -(-width // tile.columns))
+    kernel[grid](
+        rows, *layer, count, *arguments, width, depth, *tile[:3],
+        num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def begin(
+    weight: tl.tensor, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, OVERLAP: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Returns the program's rows and columns, with its first weights on their way to L2."""
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)
+    columns = tl.program_id(1) * BN + tl.arange(0, BN)
+    if OVERLAP and BM <= 64:
+        lines = tl.minimum(tl.arange(0, 1024 // BN) * 64, K - 1)
+        prefetch(weight + tl.minimum(columns, N - 1).to(tl.int64)[:, None] * K + lines[None, :])
+    return rows, columns
+
+
+@triton.jit
+def product(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, squares: tl.tensor, eps: tl.tensor, count: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, N: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The tile of x @ weight.T + bias in float32, x being divided by its root mean square if that is due."""
+    steps = tl.arange(0, BK)
+    live = rows < count
+    if squares is not None:
+        row_squares = tl.load(squares + rows, live, 0)
+    left = x + rows[:, None] * K + steps[None, :]
+    right = weight + tl.minimum(columns, N - 1).to(tl.int64)[None, :] * K + steps[:, None]
+    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for start in range(0, K, BK):
+        if K % BK == 0:
+            a, b = tl.load(left + start, live[:, None], 0.0), tl.load(right + start)
+        else:
+            inside = steps < K - start
+            a = tl.load(left + start, live[:, None] & inside[None, :], 0.0)
+            b = tl.load(right + start, inside[:, None], 0.0)
+        total = tl.dot(a, b, total, input_precision="ieee")
+    if squares is not None:
+        total *= inverse_rms(row_squares, eps, K)[:, None]
+    if bias is not None:
+        total += tl.load(bias + columns, columns < N, 0.0)[None, :]
+    return total
+
+
+@triton.jit
+def pairs(tile: tl.tensor) -> tuple[tl.tensor, ...]:
+    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
