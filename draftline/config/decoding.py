@@ -10,7 +10,7 @@ from draftline.config.section import Location, Section
 class RelaxedSettings(Section):
     top_k: PositiveInt = 10
     """A draft passes only if it is among this many likeliest tokens..."""
-    delta: float = Field(0.6, ge=0, le=1)
+    delta: float = Field(default=0.6, ge=0, le=1)
     """...and its probability is within this much of the best one's."""
     begin_token: NonNegativeInt | None = None
     """The id that turns relaxed acceptance on. Unset relaxes throughout."""
@@ -27,7 +27,7 @@ class RelaxedSettings(Section):
 class SpeculationSettings(Section):
     num_draft_tokens: NonNegativeInt | None = None
     """Draft length for requests that do not say. Unset chooses one each round."""
-    max_draft_tokens: int = Field(8, ge=1, le=31)
+    max_draft_tokens: int = Field(default=8, ge=1, le=31)
     """The most that a request may ask for."""
     mtp_mode: Literal["auto", "vanilla", "eagle"] = "auto"
     """`vanilla` runs one module per draft, `eagle` reuses one. `auto` is `eagle` for a lone module."""

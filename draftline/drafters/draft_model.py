@@ -1,5 +1,7 @@
 """Drafts with a separate language model."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 
@@ -59,7 +61,7 @@ class ModelDrafter(NetworkDrafter):
     def _given(self, shape: Shape) -> torch.Tensor:
         starts = self._board.index(shape).starts
         own, following = self._board.given_index[:, : shape.rows]
-        prompts = zip(starts, starts[1 : len(shape.chunks) + 1], strict=False)
+        prompts = pairwise(starts[: len(shape.chunks) + 1])
         parts = [part for start, end in prompts for part in (own[start, None], following[start:end])]
         return torch.cat([*parts, following[shape.context_rows :]])
 

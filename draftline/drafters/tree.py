@@ -30,12 +30,12 @@ class TreeDrafter(EagleDrafter):
         root, readout = self._module.finish(output)
         hidden = root[:, None].expand(-1, tree.size + 1, -1)
         columns = torch.zeros(count, tree.size + 1, dtype=torch.int64, device=board.device)
-        for level, tables in enumerate(self._levels):
+        for level, (gather, top_k) in enumerate(self._levels):
             best = self._best_children(shape, readout, tree.depths if level else (0,)).view(count, -1, tree.max_top_k)
             if level:
                 best = functional.pad(best, (0, 0, 0, 1))
             draftline_ops.extract_tree_tokens(
-                best, columns, *tables, self._cumsum, level, count, tree.depth, tree.size, tree.max_top_k
+                best, columns, gather, top_k, self._cumsum, level, count, tree.depth, tree.size, tree.max_top_k
             )
             if level + 1 < tree.depth:
                 nodes, readout = self._module.finish(self._run_nodes(shape, columns, hidden))

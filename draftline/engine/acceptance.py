@@ -5,6 +5,7 @@ import torch
 
 import draftline_ops
 from draftline.engine.relaxed import RelaxedAcceptance
+from draftline.engine.sequence import Sequence
 from draftline.engine.windows import Windows
 from draftline.rounds.board import Board
 from draftline.rounds.shape import Shape
@@ -12,9 +13,15 @@ from draftline.rounds.shape import Shape
 
 class Acceptor:
     def __init__(self, board: Board, relaxed: RelaxedAcceptance | None, windows: Windows | None) -> None:
-        self._board, self.relaxed, self.windows = board, relaxed, windows
+        self._board, self._relaxed, self._windows = board, relaxed, windows
         self._chosen = torch.zeros(len(board.logits), dtype=torch.int32, device=board.device)
         """The target's own token for each row of logits."""
+
+    def admit(self, sequence: Sequence) -> None:
+        if self._relaxed:
+            self._relaxed.admit(sequence)
+        if self._windows:
+            self._windows.admit(sequence)
 
     def accept(self, shape: Shape) -> None:
         self._board.graphs.run("accept", shape, self._accept)
@@ -32,10 +39,10 @@ class Acceptor:
         if shape.tree and shape.generating:
             self._follow_trees(shape, drafts.view(shape.generating, -1), accepted, counts)
         done = slice(shape.unfinished, shape.batch_size)
-        if self.relaxed and not shape.strict and shape.unfinished < shape.batch_size:
-            self.relaxed.accept(shape, logits, drafts, accepted[done], counts[done])
-        if self.windows and shape.proposals:
-            self.windows.advance(shape, accepted, counts)
+        if self._relaxed and not shape.strict and shape.unfinished < shape.batch_size:
+            self._relaxed.accept(shape, logits, drafts, accepted[done], counts[done])
+        if self._windows and shape.proposals:
+            self._windows.advance(shape, accepted, counts)
         if shape.unfinished < shape.batch_size:
             board.kernels.commit(
                 board.history, board.batch[done], accepted[done], counts[done], shape.drafts, board.report[done]
@@ -44,10 +51,11 @@ class Acceptor:
     def _follow_trees(self, shape: Shape, drafts: torch.Tensor, accepted: torch.Tensor, counts: torch.Tensor) -> None:
         """Replaces the chain verdict with the deepest node whose whole path the target would have chosen."""
         board, index, contexts = self._board, self._board.index(shape), len(shape.chunks)
-        assert index.tree_rows and board.spec.tree
+        tree = board.spec.tree
+        assert tree and index.tree_rows
         _, depths, ancestors = index.tree_rows
         chosen = self._chosen[contexts : shape.logit_rows].view(shape.generating, shape.width)
-        parents = index.constant("parents", lambda: np.add(board.spec.tree.parents, 1))
+        parents = index.constant("parents", lambda: np.add(tree.parents, 1))
         agrees = torch.nn.functional.pad(drafts == chosen[:, parents], (1, 0), value=True)
         depth, deepest = (agrees[:, ancestors].all(dim=2) * depths).max(dim=1)
         paths, steps = ancestors[deepest], ancestors.shape[1]

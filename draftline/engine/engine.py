@@ -102,7 +102,8 @@ class Engine:
         """Plain decoding by the draft model alone, on the weights that are already loaded."""
         if self.parts.choice.kind != "model":
             raise InvalidRequest(
-                f"there is no draft model to serve: the drafter is {self.parts.choice.kind!r}; start with --draft ID_OR_DIR"
+                f"there is no draft model to serve: the drafter is {self.parts.choice.kind!r}; "
+                "start the server with --draft ID_OR_DIR"
             )
         with self._draft_lock:
             if self._draft_engine is None:

@@ -17,11 +17,11 @@ class GuideState:
         self._matcher, self._words = matcher, -(-vocab_size // 32)
         self._drafts: list[int] = []
 
-    def advance(self, tokens: list[int], drafts: list[int]) -> None:
+    def advance(self, tokens: list[int], drafts: list[int], has_ended: bool = False) -> None:
         """Takes a round's tokens, and the drafts that the next will verify."""
         self._drafts = drafts
-        if not self._matcher.consume_tokens(tokens):
-            reason = self._matcher.get_error().splitlines()[0]
+        if not self._matcher.consume_tokens(tokens) or (has_ended and not self._matcher.is_accepting()):
+            reason = (self._matcher.get_error() or "the answer ended before it was complete").splitlines()[0]
             raise InvalidRequest(f"guided_decoding_guide cannot be followed any further: {reason}")
 
     def allowed(self, ancestors: np.ndarray, depths: np.ndarray) -> np.ndarray:

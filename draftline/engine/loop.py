@@ -82,7 +82,9 @@ class Loop:
             scores.fill(update)
         try:
             if sequence.guide:
-                sequence.guide.advance(tokens, launched.guide_tails[place][len(accepted) :].tolist())
+                has_ended = reason == "stop" and not sequence.end_ids.isdisjoint(accepted[len(tokens) :][:1])
+                drafts = launched.guide_tails[place][len(accepted) :].tolist()
+                sequence.guide.advance(tokens, drafts, has_ended)
         except InvalidRequest as error:
             self.scheduler.finish(sequence)
             sequence.listener(error)

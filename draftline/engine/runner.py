@@ -73,8 +73,7 @@ class Runner:
         launched = Launched(plan, shape, next(self._mailboxes), time.perf_counter(), asked)
         self._stager.stage(plan, shape)
         for sequence in plan.admitted:
-            for keeper in filter(None, (self._acceptor.relaxed, self._acceptor.windows)):
-                keeper.admit(sequence)
+            self._acceptor.admit(sequence)
         for sequence in plan.sequences:
             sequence.proposed = shape.proposals or 0
         special = {place: s for place, s in enumerate(plan.sequences) if s.is_scored or s.is_controlled}

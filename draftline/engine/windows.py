@@ -28,7 +28,8 @@ class Windows:
             accepted[: shape.unfinished, 0] = board.locate(index.choices).ids[: shape.unfinished]
         ids, features = board.locate(index.rows).ids, board.features[: shape.rows]
         lengths = index.constant("lengths", lambda: index.lengths)
-        addresses = [table[board.batch[: shape.batch_size]] for table in self._addresses]
+        slots = board.batch[: shape.batch_size]
+        addresses = self._addresses[0][slots], self._addresses[1][slots]
         sizes = self._length, shape.batch_size, len(shape.chunks), features.shape[1]
         next_ids, hidden = torch.empty_like(ids), torch.empty_like(features)
         draftline_ops.update_windows(ids, lengths, features, *addresses, counts, *sizes)

@@ -26,7 +26,7 @@ def shape_from(values: list[Any]) -> Shape:
 
 
 def spec_from(values: dict[str, Any]) -> BoardSpec:
-    tuples = {
+    tuples: dict[str, Any] = {
         "feature_layers": tuple(values["feature_layers"]),
         "tree_choices": tuple(map(tuple, values["tree_choices"])),
     }

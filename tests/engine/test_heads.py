@@ -1,0 +1,170 @@
+"""Holds each head's drafts against a plain forward pass. Equal answers would prove nothing about a drafter."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from draftline.engine.request import Sampling
+from draftline.errors import SetupError
+from draftline.kernels.noise import gumbel, noise_key
+from draftline.models.heads.spec import find_head
+from draftline.models.language import LanguageCheckpoint
+from draftline.prompts.prompt import Prompt
+from draftline_ops.tree import DraftTree
+from tests.engine.conftest import TREE
+from tests.support.engine import random_ids, run, start_engine
+from tests.support.tiny_heads import TinyHead
+from tests.support.tiny_models import save_tiny_model
+
+DRAFTS = 3
+# Hot enough that a random head is right about half the time, and cool enough that its logits matter.
+TEMPERATURE = 4.0
+
+
+class Recorded:
+    """One seeded answer, with the text's length and the drafts after every round."""
+
+    def __init__(self, head, tmp_path, device, prompt_length, as_rows=False, drafts=DRAFTS, **settings):
+        draft = head.save(tmp_path / "target", tmp_path / "head")
+        ids = random_ids(prompt_length)
+        rows = torch.randn(prompt_length, 64) / 4 if as_rows else head.embed(ids)
+        prompt = Prompt(np.full(prompt_length, -1, dtype=np.int32), rows) if as_rows else ids
+        self.head, self.rounds = head, []
+        settings |= {"target_device": device, "dtype": "float32", "engine__cuda_graphs": False}
+        with start_engine(tmp_path / "target", draft, **settings) as engine:
+            for stage in (engine.parts.target, engine.parts.drafter):
+                stage.cache.entries.fill_(float("nan"))
+            self._watch(engine.parts.drafter, engine.parts.board, drafts)
+            answer = run(engine, prompt, 60, sampling=Sampling(TEMPERATURE), num_draft_tokens=DRAFTS)
+        self.embedded = torch.cat([rows, head.embed(answer.ids)])
+        self.hidden = head.features(self.embedded)
+        self.rounds = [(length, drafts) for length, drafts in self.rounds if length <= len(self.embedded)]
+        self.steps = set(np.diff([length for length, _ in self.rounds]).tolist())
+
+    def _watch(self, drafter, board, count):
+        def propose(shape, original=drafter.propose):
+            original(shape)
+            if not shape.unfinished:
+                length = int(board.history.lengths[0])
+                self.rounds.append((length, board.tokens[0, length : length + count].tolist()))
+
+        drafter.propose = propose
+
+    def ranked(self, logits, position):
+        noise = gumbel(torch.tensor([noise_key(0, 0)]), torch.tensor([position]), torch.arange(len(logits)))[0]
+        return (logits / TEMPERATURE + noise).topk(3).indices.tolist()
+
+    def after(self, length, path):
+        """The reused module's best tokens after the text's first `length` tokens and then `path`."""
+        embedded, hidden = self.embedded[1:length], self.hidden[: length - 1]
+        for token in path:
+            carried, _ = self.head.step(0, embedded, hidden)
+            embedded, hidden = torch.cat([embedded, self.head.embed([token])]), torch.cat([hidden, carried[None]])
+        return self.ranked(self.head.step(0, embedded, hidden)[1], length + len(path))
+
+
+@pytest.fixture
+def target(tmp_path):
+    return save_tiny_model(tmp_path / "target", num_hidden_layers=6, initializer_range=0.15)
+
+
+@pytest.mark.parametrize(
+    ("style", "options"),
+    [
+        *((style, {}) for style in ("deepseek", "mimo", "qwen", "eagle", "eagle3")),
+        ("eagle3", {"normed_residual": True}),
+        ("draftline", {}),
+    ],
+)
+@pytest.mark.parametrize("as_rows", [False, True])
+def test_a_reused_module_drafts_as_its_plain_forward_does(target, tmp_path, device, style, options, as_rows):
+    recorded = Recorded(TinyHead(style, target, **options), tmp_path, device, 21, as_rows, engine__max_batch_tokens=8)
+    assert {1, 2} <= recorded.steps
+    for length, drafts in recorded.rounds:
+        assert drafts == [recorded.after(length, drafts[:step])[0] for step in range(DRAFTS)]
+
+
+@pytest.mark.parametrize("style", ["eagle3", "draftline"])
+def test_a_tree_holds_each_nodes_best_children(target, tmp_path, device, style):
+    tree = DraftTree.from_choices(TREE)
+    recorded = Recorded(TinyHead(style, target), tmp_path, device, 21, drafts=tree.size, speculation__tree=TREE)
+    assert {1, 2, 3} <= recorded.steps
+    for length, drafts in recorded.rounds[:12]:
+        token_at = dict(zip(tree.choices, drafts, strict=True))
+        for choice, token in token_at.items():
+            path = [token_at[choice[:depth]] for depth in range(1, len(choice))]
+            assert token == recorded.after(length, path)[choice[-1]]
+
+
+@pytest.mark.parametrize(
+    ("style", "modules", "prompt_length", "as_rows"),
+    [("deepseek", 3, 21, False), ("mimo", 2, 1, False), ("draftline", 3, 2, True), ("qwen", 1, 21, True)],
+)
+def test_vanilla_modules_draft_as_their_plain_forward_does(
+    target, tmp_path, device, style, modules, prompt_length, as_rows
+):
+    """Each module's inputs are kept by position, as its cache keeps what it made of them."""
+    head = TinyHead(style, target, modules)
+    settings = {"speculation__mtp_mode": "vanilla", "speculation__num_draft_tokens": DRAFTS}
+    recorded = Recorded(head, tmp_path, device, prompt_length, as_rows, **settings)
+    assert {1, DRAFTS + 1} <= recorded.steps
+    kept, previous = [torch.empty(0, 2, 64)] * DRAFTS, 1
+    for length, drafts in recorded.rounds:
+        first = max(min(length - 1 - DRAFTS, previous - 1), 0)
+        pairs = torch.stack([recorded.embedded[first + 1 : length], recorded.hidden[first : length - 1]], dim=1)
+        for step, draft in enumerate(drafts):
+            kept[step] = torch.cat([kept[step][:first], pairs])
+            carried, logits = head.step(step % modules, *kept[step].unbind(1))
+            assert draft == recorded.ranked(logits, length + step)[0]
+            pairs = torch.cat([pairs[1:], torch.stack([head.embed([draft])[0], carried])[None]])
+        previous = length
+
+
+@pytest.mark.parametrize(
+    ("style", "other", "mismatch"),
+    [
+        ("draftline", {"hidden_size": 32}, "hidden_size is 32, not 64"),
+        ("draftline", {"num_hidden_layers": 6, "seed": 1}, "embedding table differs"),
+        ("eagle", {"hidden_size": 32}, "hidden_size 64, but the target's is 32"),
+        ("eagle3", {}, r"reads layers \[2, 1, -1\], but the target has 2"),
+    ],
+)
+def test_a_head_for_another_target_is_refused(target, tmp_path, style, other, mismatch):
+    draft = TinyHead(style, target).save(tmp_path / "target", tmp_path / "head")
+    save_tiny_model(tmp_path / "other", **other)
+    with pytest.raises(SetupError, match=mismatch):
+        start_engine(tmp_path / "other", draft)
+
+
+def test_a_module_of_the_wrong_size_is_refused(target, tmp_path):
+    save_tiny_model(tmp_path / "other", num_hidden_layers=6, intermediate_size=128)
+    TinyHead("mimo", target).save(tmp_path / "other", None)
+    with pytest.raises(SetupError, match=r"does not fit .*gate_proj.* \[96, 64\], expected \[128, 64\]"):
+        start_engine(tmp_path / "other", "mtp")
+
+
+def test_a_later_format_version_is_refused(target, tmp_path):
+    draft = TinyHead("draftline", target).save(tmp_path / "target", tmp_path / "head")
+    config = tmp_path / "head" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"version": 2}))
+    with pytest.raises(SetupError, match="format version 2"):
+        start_engine(tmp_path / "target", draft)
+
+
+def test_asking_for_a_head_that_is_not_there_names_the_remedy(tiny):
+    with pytest.raises(SetupError, match="train-head"):
+        start_engine(tiny.folder, "mtp")
+    with start_engine(tiny.folder, "auto") as engine:
+        assert engine.parts.choice.kind == "ngram"
+
+
+@pytest.mark.real_weights
+def test_the_bundled_head_drafts_well_for_the_default_model():
+    model = "HuggingFaceTB/SmolVLM-500M-Instruct"
+    assert (find_head(LanguageCheckpoint(model)).checkpoint.folder / "model.safetensors").stat().st_size <= 25e6
+    with start_engine(model, "auto") as engine:
+        text = "<|im_start|>User: Explain how a rainbow forms.<end_of_utterance>\nAssistant:"
+        usage = run(engine, engine.tokenizer.encode(text), 32, num_draft_tokens=5).usage
+    assert usage.rounds <= 16
