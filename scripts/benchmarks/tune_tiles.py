@@ -8,7 +8,7 @@ import json
 import multiprocessing
 import statistics
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any
 from unittest import mock
@@ -49,8 +49,8 @@ class Layers:
     """A few random layers and an output head."""
 
     def __init__(self, shape: dict[str, Any], count: int) -> None:
-        config = LlamaConfig(**shape)
-        weights = Weights(lambda *named: random_weight(*named, DEVICE), lambda _: False, config, DEVICE, torch.bfloat16)
+        config: Any = LlamaConfig(**shape)
+        weights = Weights(partial(random_weight, device=DEVICE), lambda _: False, config, DEVICE, torch.bfloat16)
         self.blocks, self.norm = [Block(weights, f"{layer}.") for layer in range(count)], weights.norm("norm")
         self.output: Linear = weights.linear("lm_head", config.vocab_size, config.hidden_size)
         self.cache = KVCache(
