@@ -27,12 +27,12 @@ LOGITS = {"returns": Returns(generation_logits=True)}
 @pytest.fixture(scope="module", params=["smolvlm-bfloat16", "smolvlm-float16", "8b-bfloat16"])
 def start(request, tmp_path_factory):
     model, dtype = request.param.split("-")
-    settings = {"target_device": "cuda", "dtype": dtype, "engine__kv_cache_gib": 6, "engine__max_batch_size": 64}
+    settings = {"target_device": "cuda", "dtype": dtype, "engine__kv_cache_gib": 2, "engine__max_batch_size": 64}
     folder, head = SMOLVLM, "mtp"
     if model == "8b":
         folder = write_shape(tmp_path_factory.mktemp("8b"), LLAMA_8B, locate(SMOLVLM))
         head = write_head_shape(tmp_path_factory.mktemp("head"), LLAMA_8B, 32768)
-        settings["engine__random_weights"] = True
+        settings |= {"engine__random_weights": True, "engine__kv_cache_gib": 4}
     return lambda draft=head, **changes: start_engine(
         folder, draft, speculation__num_draft_tokens=0, **settings | changes
     )
