@@ -80,7 +80,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     if device.type == "cuda":
         log.info("compiling kernels and capturing CUDA graphs; the first start takes longest")
         loop.warm_up(with_drafter=draft_device(settings).type == "cuda")
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()
         log.info("CUDA ops library loaded; %d CUDA graphs captured in this process", len(board.graphs.captured))
     return Parts(
         loop, Intake(settings, spec, choice, tokenizer, max_context), board, target, drafter, choice, max_context

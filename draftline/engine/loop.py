@@ -39,7 +39,7 @@ class Loop:
         plan, shape, policy = launched.plan, launched.shape, self._shaper.policy
         report = launched.mailbox.wait()[: len(plan.sequences)].tolist()
         now, now_ns = time.perf_counter(), time.monotonic_ns()
-        if shape.is_static and shape.proposals is not None:
+        if not shape.chunks and shape.proposals is not None:
             policy.record_cost(size_class(len(report)), shape.drafts, now - max(launched.start, self._last_arrival))
         self._last_arrival = now
         for scores in launched.scores.values():

@@ -1,10 +1,30 @@
 """Capture and replay of CUDA graphs."""
 
-from collections.abc import Callable
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from draftline.rounds.shape import Shape
+
+
+_capturing = threading.Lock()
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Freeing device memory or an old graph spoils a capture. So captures and such frees take turns here,
+    and the garbage collector waits."""
+    with _capturing:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 class Graphs:
@@ -33,7 +53,7 @@ class Graphs:
     def _capture(self, shape: Shape, stage: Callable[[Shape], None]) -> torch.cuda.CUDAGraph:
         # Not torch.cuda.graph, which would also drain the device and empty the allocator each time.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with undisturbed(), torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 stage(shape)

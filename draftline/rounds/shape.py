@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from draftline.kernels.records import PAGE
+
 
 class Chunk(NamedTuple):
     length: int
@@ -34,8 +36,9 @@ class Shape(NamedTuple):
 
     @property
     def is_static(self) -> bool:
-        """Whether it recurs, and so is worth a CUDA graph."""
-        return not self.chunks and not self.given
+        """Whether it recurs, and so is worth a CUDA graph: decoding does, and the tail of a cached prompt."""
+        is_lone_tail = self.batch_size == 1 and self.rows <= PAGE and not self.unfinished
+        return is_lone_tail or not (self.chunks or self.given)
 
     @property
     def width(self) -> int:

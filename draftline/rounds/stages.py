@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from draftline.rounds.board import Board
+from draftline.rounds.graphs import undisturbed
 from draftline.rounds.shape import Shape
 
 
@@ -17,7 +18,8 @@ class CacheCost(NamedTuple):
     def on(cls, device: torch.device, block_bytes: int) -> "CacheCost":
         if device.type == "cpu":
             return cls("cpu", block_bytes, 0)
-        torch.cuda.empty_cache()
+        with undisturbed():
+            torch.cuda.empty_cache()
         return cls(str(device), block_bytes, torch.cuda.mem_get_info(device)[0])
 
 

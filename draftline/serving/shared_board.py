@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from draftline.errors import SetupError
+from draftline.rounds.graphs import undisturbed
 
 _LAZY_PEER_ACCESS = 1
 
@@ -72,7 +73,7 @@ def _libcuda() -> ctypes.CDLL:
 
 
 def _driver(device: torch.device, function: str, *arguments: Any) -> None:
-    with torch.cuda.device(device):
+    with undisturbed(), torch.cuda.device(device):
         torch.cuda.synchronize()  # Also makes the device's context current on this thread.
         if status := getattr(_libcuda(), function)(*arguments):
             raise SetupError(

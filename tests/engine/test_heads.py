@@ -29,6 +29,7 @@ class Recorded:
     def __init__(self, head, tmp_path, device, prompt_length, as_rows=False, drafts=DRAFTS, **settings):
         draft = head.save(tmp_path / "target", tmp_path / "head")
         ids = random_ids(prompt_length)
+        torch.manual_seed(0)
         rows = torch.randn(prompt_length, 64) / 4 if as_rows else head.embed(ids)
         prompt = Prompt(np.full(prompt_length, -1, dtype=np.int32), rows) if as_rows else ids
         self.head, self.rounds = head, []
@@ -81,7 +82,7 @@ def target(tmp_path):
 @pytest.mark.parametrize("as_rows", [False, True])
 def test_a_reused_module_drafts_as_its_plain_forward_does(target, tmp_path, device, style, options, as_rows):
     recorded = Recorded(TinyHead(style, target, **options), tmp_path, device, 21, as_rows, engine__max_batch_tokens=8)
-    assert {1, 2} <= recorded.steps
+    assert min(recorded.steps) == 1 < max(recorded.steps)
     for length, drafts in recorded.rounds:
         assert drafts == [recorded.after(length, drafts[:step])[0] for step in range(DRAFTS)]
 
