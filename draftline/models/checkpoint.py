@@ -1,5 +1,6 @@
 """Finds a checkpoint and reads its tensors one at a time."""
 
+import logging
 from collections.abc import KeysView
 from functools import cache, cached_property
 from pathlib import Path
@@ -14,6 +15,11 @@ from draftline.textfiles import read_json
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
+
+# SmolVLM's config sets off this warning in every process, about a default padding id that nothing reads.
+logging.getLogger("transformers.configuration_utils").addFilter(
+    lambda record: "pad_token_id" not in record.getMessage()
+)
 
 
 class Checkpoint:

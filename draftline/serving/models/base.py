@@ -1,5 +1,6 @@
 """What all the Python models share."""
 
+import logging
 import traceback
 from abc import ABC, abstractmethod
 from typing import Any
@@ -19,6 +20,7 @@ class Model(ABC):
     def initialize(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
         self.notices = Notices.from_environment()
+        _show_our_log()
         try:
             check_numpy(np.__version__)
             self.settings = settings_from_environment()
@@ -44,6 +46,13 @@ class Model(ABC):
             traceback.print_exception(error)
             line = f"{self.name} failed: {type(error).__name__}: {first_line}"
         self.notices.post("failed", line)
+
+
+def _show_our_log() -> None:
+    handler, log = logging.StreamHandler(), logging.getLogger("draftline")
+    handler.setFormatter(logging.Formatter("draftline: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
 
 
 class CallModel(Model):
