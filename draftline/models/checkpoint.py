@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
 from draftline.errors import SetupError
@@ -51,14 +52,8 @@ class Checkpoint:
 
     @cached_property
     def _files(self) -> dict[str, Any]:
-        files = [_open_weights(path) for path in self._weight_paths()]
+        files = [_open_weights(path) for path in _weight_files(self.folder)]
         return {key: file for file in files for key in file.keys()}  # noqa: SIM118 (safe_open is no mapping)
-
-    def _weight_paths(self) -> list[Path]:
-        index = self.folder / "model.safetensors.index.json"
-        if index.exists():
-            return [self.folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-        return _weight_files(self.folder)
 
 
 @cache
@@ -81,11 +76,23 @@ def locate(name: str) -> Path:
 
 
 def _download(repo_id: str, weights: str) -> Path:
+    # Each of a server's processes comes here; only a download of weights deserves a progress bar.
+    config = try_to_load_from_cache(repo_id, "config.json")
+    cached = _weight_files(Path(config).parent) if isinstance(config, str) else []
+    bar = _Silent if cached and all(file.exists() for file in cached) else None
     patterns = [*_SMALL_FILES, weights]
-    return Path(snapshot_download(repo_id, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS))
+    return Path(snapshot_download(repo_id, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS, tqdm_class=bar))
+
+
+class _Silent(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
