@@ -11,7 +11,7 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 class ServerSettings(Section):
     host: str = "127.0.0.1"
-    """Address that every port listens on."""
+    """IPv4 address or host name that every port listens on."""
     grpc_port: Port = 8001
     """Triton's gRPC port."""
     http_port: Port = 8000
@@ -57,6 +57,8 @@ class ServerSettings(Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
+        if not self.host or ":" in self.host:  # Triton's metrics port cannot listen on IPv6.
+            raise ValueError(f"host must be an IPv4 address or a host name, got {self.host!r}")
         ports = list(self.ports.values())
         if len(set(ports)) < len(ports):
             raise ValueError(f"each port must differ from the others, got {ports}")
@@ -71,5 +73,4 @@ class ServerSettings(Section):
 
     def address(self, port: int) -> str:
         """`host:port`, as a client on this machine writes it."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return f"{'127.0.0.1' if self.host == '0.0.0.0' else self.host}:{port}"

@@ -47,6 +47,8 @@ class Responder:
                 pause = max(next_visit - time.monotonic(), 0) if self._known else None
                 if (job := self._urgent.get(timeout=pause)) is None:
                     return
+                if not self._known:  # A first visit at once would only slow down the job's own start.
+                    next_visit = self._after(_SECONDS_BETWEEN_CHUNKS)
                 self._serve_now(job)
             if not self._known or time.monotonic() < next_visit:
                 continue

@@ -39,6 +39,7 @@ def test_generate_fails_in_one_line(server, tmp_path, capsys):
         (["--set", "engine.max_bach_size=2"], "did you mean 'max_batch_size'"),
         (["--set", "server.tritonserver=/no/such/server"], "server.tritonserver"),
         (["--set", "server.tls_cert=absent.pem", "--set", "server.tls_key=absent.pem"], "server.tls_cert"),
+        (["--host", "::1"], "host must be an IPv4 address"),
         (["--metrics-port", "BUSY"], "choose another --metrics-port"),
     ],
 )

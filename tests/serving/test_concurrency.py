@@ -133,7 +133,8 @@ def test_a_stream_that_is_left_behind_an_ensemble_ends_without_harm(server):
 
 def test_shared_memory_stays_flat(server):
     def ask(index):
-        image = image_file(Image.new("RGB", (20, 20), (index % 256, index // 256, 7))) if index % 10 else b"\0bad"
+        colour = (index // 8, 0, 7)  # Some pictures are new, and most are in the feature cache.
+        image = image_file(Image.new("RGB", (20, 20), colour)) if index % 10 else b"\0bad"
         try:
             return server.client.generate("Hi", images=[image], max_tokens=1).finish_reason is not None
         except InvalidRequestError:

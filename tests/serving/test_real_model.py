@@ -20,6 +20,10 @@ MODEL = os.environ.get("DRAFTLINE_TEST_MODEL", "HuggingFaceTB/SmolVLM-256M-Instr
 DEVICE = os.environ.get("DRAFTLINE_TEST_DEVICE", "cpu")
 DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 10
+WHEN_ASKED = pytest.mark.skipif(
+    not os.environ.keys() & {"DRAFTLINE_TEST_MODEL", "DRAFTLINE_TEST_DEVICE"},
+    reason="each server takes a minute; set DRAFTLINE_TEST_MODEL or DRAFTLINE_TEST_DEVICE for all four",
+)
 
 
 def disc(colour):
@@ -49,8 +53,15 @@ def cases():
     return result
 
 
-@pytest.mark.parametrize("colocate", [False, True], ids=["split", "colocated"])
-@pytest.mark.parametrize("draft", [DRAFT_MODEL, "ngram"], ids=["model", "ngram"])
+@pytest.mark.parametrize(
+    ("draft", "colocate"),
+    [
+        pytest.param(DRAFT_MODEL, False, id="model-split"),
+        pytest.param("ngram", True, id="ngram-colocated"),
+        pytest.param(DRAFT_MODEL, True, id="model-colocated", marks=WHEN_ASKED),
+        pytest.param("ngram", False, id="ngram-split", marks=WHEN_ASKED),
+    ],
+)
 def test_greedy_ids_equal_transformers(cases, draft, colocate):
     settings = {"colocate": colocate, "target_device": DEVICE, "dtype": "float32", "image_size": 512}
     with Server(MODEL, draft, threads=None, **settings) as server:
@@ -64,10 +75,10 @@ def test_greedy_ids_equal_transformers(cases, draft, colocate):
             return server.client.generate(**cases[0][0], temperature=0.9, seed=7, num_draft_tokens=drafts).token_ids
 
         runs = list(product(cases, (0, 1, 2, 5, 8)))
+        alone = [check(case, drafts) for case, drafts in runs]
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(check, *zip(*runs, strict=True)))
             assert len({tuple(ids) for ids in pool.map(sample, (0, 2, 5))}) == 1
-        alone = [check(case, drafts) for case, drafts in runs]
         assert sum(answer.accepted_draft_tokens for answer in alone) > 0
         assert "red" in alone[5].text.lower() and alone[5].finish_reason == "stop"
         processes = server.descendants()

@@ -30,8 +30,7 @@ def check_numpy(numpy_version: str) -> None:
 def check_ports(server: ServerSettings) -> None:
     for name, port in server.ports.items():
         try:
-            family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
-            socket.create_server((server.host, port), family=family).close()
+            socket.create_server((server.host, port)).close()
         except OSError as error:
             flag = f"--{name.replace('_', '-')}"
             if error.errno == errno.EADDRINUSE:

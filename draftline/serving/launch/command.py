@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import socket
 from pathlib import Path
 
 import draftline
@@ -50,8 +51,7 @@ def triton_command(settings: Settings, triton: Installation, repository: Path, s
         f"--model-load-thread-count={len(MODELS)}",
         "--disable-auto-complete-config",  # It would start every model's process twice.
         "--log-info=false",
-        f"--grpc-address={f'[{server.host}]' if ':' in server.host else server.host}",
-        f"--http-address={f'ipv6:{server.host}' if ':' in server.host else server.host}",
+        *(f"--{name}-address={socket.gethostbyname(server.host)}" for name in ("grpc", "http", "metrics")),
         f"--grpc-port={server.grpc_port}",
         f"--http-port={server.http_port}",
         f"--metrics-port={server.metrics_port}",

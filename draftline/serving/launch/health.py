@@ -1,6 +1,5 @@
 """Probes that the launcher answers. Triton's own cannot tell that the engine is starting or draining."""
 
-import socket
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
@@ -27,8 +26,5 @@ def serve_health(server: ServerSettings, is_ready: Callable[[], bool]) -> None:
         def log_message(self, *_: Any) -> None:
             """Probes come every few seconds, and would drown the log."""
 
-    class Listener(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
-
-    listener = Listener((server.host, server.health_port), Probes)
+    listener = ThreadingHTTPServer((server.host, server.health_port), Probes)
     threading.Thread(target=listener.serve_forever, name="health", daemon=True).start()

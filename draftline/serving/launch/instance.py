@@ -100,7 +100,7 @@ class Instance:
         return not self._is_muted and not line.isspace() and not any(noise in line for noise in _NOISE)
 
     def _listens(self, port: int) -> bool:
-        host = self._settings.server.address(port).rpartition(":")[0].strip("[]")
+        host = self._settings.server.address(port).rpartition(":")[0]
         try:
             socket.create_connection((host, port), timeout=1).close()
         except OSError:
