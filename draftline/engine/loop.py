@@ -50,15 +50,15 @@ class Loop:
             sequence.in_flight -= 1
             if sequence.is_done:
                 continue
-            if place >= len(shape.chunks):
-                self._count_round(sequence, drafted, count - 1)
-                if sequence.is_adaptive:
-                    outcomes.append((launched.asked[place], count - 1))
-            self._emit(launched, place, tokens[:count], now_ns)
+            if sequence.is_adaptive and place >= len(shape.chunks):
+                outcomes.append((launched.asked[place], count - 1))
+            self._emit(launched, place, tokens[:count], drafted, now_ns)
         policy.record_acceptance(outcomes)
 
-    def _count_round(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+    def _count_round(self, sequence: Sequence, drafted: int, accepted: int, kept: int) -> None:
         usage, totals = sequence.usage, self.totals
+        if kept < accepted:  # Drafts past the answer's end count neither for the drafter nor against it.
+            drafted = accepted = kept
         usage.rounds += 1
         usage.draft_tokens += drafted
         usage.accepted_draft_tokens += accepted
@@ -67,7 +67,7 @@ class Loop:
             totals.drafted_by_position[position] += 1
             totals.accepted_by_position[position] += position < accepted
 
-    def _emit(self, launched: Launched, place: int, accepted: list[int], now_ns: int) -> None:
+    def _emit(self, launched: Launched, place: int, accepted: list[int], drafted: int, now_ns: int) -> None:
         sequence = launched.plan.sequences[place]
         usage = sequence.usage
         if not usage.first_token_ns:
@@ -77,6 +77,8 @@ class Loop:
         usage.last_token_ns = now_ns
         tokens, reason = sequence.append(accepted)
         self.totals.generated_tokens += len(tokens)
+        if place >= len(launched.shape.chunks):
+            self._count_round(sequence, drafted, len(accepted) - 1, len(tokens))
         update = Update(sequence.index, tokens, usage, reason)
         if scores := launched.scores.get(place):
             scores.fill(update)

@@ -114,6 +114,8 @@ def test_an_accepted_block_never_overruns_max_tokens(engines):
     plain = run(engines("none"), random_ids(8)).ids
     answers = run_together(engines("twin"), [request(random_ids(8), cap, num_draft_tokens=5) for cap in range(1, 14)])
     assert [(a.ids, a.finish_reason) for a in answers] == [(plain[:cap], "length") for cap in range(1, 14)]
+    assert [a.usage.accepted_draft_tokens for a in answers] == [0, 1, 2, 3, 4, 5, 5, 6, 7, 8, 9, 10, 10]
+    assert all(a.usage.draft_tokens == a.usage.accepted_draft_tokens for a in answers)
 
 
 @pytest.mark.parametrize("max_tokens", [3, 50, None])
