@@ -2,16 +2,15 @@
 
 import argparse
 import signal
-import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
 from draftline import cli
+from draftline.serving.launch.ports import free_ports
 from draftline_client import Client
 
 _SAMPLE = Path(__file__).resolve().parents[1] / "examples" / "sample.png"
@@ -27,7 +26,7 @@ def main() -> int:
     if not args.image.is_file():
         parser.error(f"--image must be a file, but {args.image} is none")
 
-    grpc_port, http_port, metrics_port = _free_ports(3)
+    grpc_port, http_port, metrics_port = free_ports(3)
     url = f"127.0.0.1:{grpc_port}"
     command = [sys.executable, "-m", "draftline", "serve"]
     command += [] if torch.cuda.is_available() else ["--image-size", _ONE_TILE]
@@ -55,12 +54,6 @@ def _becomes_ready(server: subprocess.Popen[bytes], url: str) -> bool:
                 return True
             time.sleep(0.5)
     return False
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 if __name__ == "__main__":

@@ -168,5 +168,5 @@ class _Call:
 
 def _status_of(message: str) -> str:
     """For the errors that Triton raises itself while it stops, which reach a stream without their code."""
-    is_stopping = any(words in message for words in ("Server is stopping", "Server not ready"))
+    is_stopping = any(words in message for words in ("Server is stopping", "Server not ready", "no available versions"))
     return "UNAVAILABLE" if is_stopping else "INTERNAL"

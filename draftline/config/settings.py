@@ -39,9 +39,7 @@ class Settings(Section):
 
     @field_validator("draft", mode="wrap")
     @classmethod
-    def _keywords_are_not_folders(
-        cls, value: str, as_location: ValidatorFunctionWrapHandler, _: ValidationInfo
-    ) -> str:
+    def _keywords_are_not_folders(cls, value: str, as_location: ValidatorFunctionWrapHandler, _: ValidationInfo) -> str:
         return value if value in DRAFT_KEYWORDS else as_location(value)
 
     @field_validator("dtype", mode="before")

@@ -9,7 +9,6 @@ import torch
 
 from draftline.rounds.shape import Shape
 
-
 _capturing = threading.Lock()
 
 

@@ -22,7 +22,8 @@ class _IpcHandle(ctypes.Structure):
 def create_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, str]:
     """Returns the memory and a handle for `open_buffer`. It goes with its processes, however they end."""
     if device.type == "cpu":
-        descriptor = os.memfd_create("draftline-board")
+        # Through libc, since conda's Pythons lack os.memfd_create.
+        descriptor = ctypes.CDLL(None).memfd_create(b"draftline-board", 1)  # MFD_CLOEXEC
         os.ftruncate(descriptor, size)
         path = f"/proc/{os.getpid()}/fd/{descriptor}"
         return open_buffer(path, size, device), path

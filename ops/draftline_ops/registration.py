@@ -83,12 +83,10 @@ prepare_drafter_inputs: Callable[
     _returns_arguments(7, 8),
 )
 
-extract_tree_tokens: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int, int, int], None] = (
-    _define(
-        "extract_real_draft_tokens_op(Tensor newDraftTokens, Tensor(a!) draftTokensBuffer, "
-        "Tensor tokensGatherIdxForDrafterModel, Tensor topKList, Tensor draftTokensIndicesCumsum, "
-        "int curDraftIdx, int batchSize, int maxDraftLen, int maxTotalDraftTokens, int maxTopK) -> ()",
-        reference.extract_tree_tokens,
-        lambda *args: None,
-    )
+extract_tree_tokens: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int, int, int], None] = _define(
+    "extract_real_draft_tokens_op(Tensor newDraftTokens, Tensor(a!) draftTokensBuffer, "
+    "Tensor tokensGatherIdxForDrafterModel, Tensor topKList, Tensor draftTokensIndicesCumsum, "
+    "int curDraftIdx, int batchSize, int maxDraftLen, int maxTotalDraftTokens, int maxTopK) -> ()",
+    reference.extract_tree_tokens,
+    lambda *args: None,
 )

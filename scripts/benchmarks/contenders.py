@@ -3,14 +3,13 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from draftline.serving.launch.ports import free_ports
 from draftline_client import Client
 from scripts.benchmarks.method import Figures
 from scripts.benchmarks.served import Served
@@ -61,15 +60,10 @@ class Baseline(Contender):
 
 class Draftline(Contender):
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        ports = dict(zip(("server.grpc_port", "server.http_port", "server.metrics_port"), _free_ports(3), strict=True))
+        ports = dict(zip(("server.grpc_port", "server.http_port", "server.metrics_port"), free_ports(3), strict=True))
         flags = [f"--set={name}={json.dumps(value, default=str)}" for name, value in (settings | ports).items()]
         super().__init__([sys.executable, "-m", "draftline", "serve", *flags], folder)
         self.served = Served(Client(f"127.0.0.1:{ports['server.grpc_port']}"))
 
     def is_ready(self) -> bool:
         return "draftline: ready" in self._log.read_text()
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

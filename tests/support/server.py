@@ -4,13 +4,12 @@ import json
 import os
 import queue
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,16 +17,11 @@ import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from draftline.serving.catalog import MODELS
+from draftline.serving.launch.ports import free_ports
 from draftline_client import Client
 from draftline_client.tensors import DTYPES
 
 START_SECONDS = 600
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 def wait_for(condition, seconds=120):

@@ -1,5 +1,7 @@
 """Matrix products, with what follows each."""
 
+import os
+
 import torch
 from torch.nn import functional
 
@@ -18,6 +20,9 @@ def prepare(layer: Linear) -> Linear:
     """Packs the weight for oneDNN, where a few rows cost about what one does. With BLAS they cost twice that."""
     if not torch.backends.mkldnn.is_available() or not _ONEDNN_SUPPORTS[layer.weight.dtype]():
         return layer
+    # oneDNN keeps compiled code for each row count, by default until that takes most of a gigabyte.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
     return layer._replace(weight=torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS))
 
 
