@@ -10,7 +10,10 @@ from scripts.checking.traffic import Call, Case
 
 
 def test_a_small_soak_passes(gateway_server, capsys):
-    status = soak.main(["--url", gateway_server.url, "--requests", "120", "--clients", "16", "--cases", "12"])
+    # Thirty requests are too short a warm-up for the usual bound on memory.
+    flags = "--requests 120 --clients 16 --cases 12 --memory-growth 15"
+
+    status = soak.main(["--url", gateway_server.url, *flags.split()])
 
     output = capsys.readouterr().out
     assert status == 0, output
