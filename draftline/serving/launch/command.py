@@ -69,9 +69,6 @@ def child_environment(settings: Settings, triton: Installation) -> dict[str, str
         "GOMP_SPINCOUNT": "10000",
         "KMP_BLOCKTIME": "1",
         "OPENBLAS_NUM_THREADS": "1",
-        # oneDNN keeps compiled code for each row count that it meets: by default, hundreds of MiB a process.
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
-        "LRU_CACHE_CAPACITY": "64",
         "TOKENIZERS_PARALLELISM": "false",
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",

@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+import torch
 from PIL import Image
 
 from draftline.config import Settings
@@ -27,8 +28,12 @@ _SECONDS_BETWEEN_READY_POLLS = 0.02
 class OrchestratorModel(Model):
     def load(self, settings: Settings) -> None:
         self._metrics = Metrics()
+        colocated_engine = Engine(settings) if settings.colocate else None
+        if target_device(settings).type == "cpu":
+            # For every thread but the loop's, which has its team by now. With a second team in the process,
+            # OpenMP's threads sleep between operations, and decoding takes a third longer.
+            torch.set_num_threads(1)
         self._orchestrator = Orchestrator(settings, RemoteStages(settings).stages(), self._metrics.note)
-        colocated_engine = Engine(settings, tokenizer=self._orchestrator.tokenizer) if settings.colocate else None
         self._was_called = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, args=[colocated_engine], name="monitor", daemon=True)
