@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.support.engine import start_engine
 from tests.support.tiny_heads import TinyHead
@@ -8,6 +9,15 @@ from tests.support.tiny_models import save_blurred_copy, save_tiny_model
 
 TREE = [[0], [1], [2], [0, 0], [0, 1], [1, 0], [0, 0, 0], [1, 0, 0]]
 DRAFTERS = ["twin", "blurred", "ngram", "eagle", "vanilla", "tree"]
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Tiny models run fastest without OpenMP. An engine's thread keeps the count that it starts with."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

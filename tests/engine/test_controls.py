@@ -17,6 +17,12 @@ FEW_TOKENS = dict.fromkeys(range(40, 46), 9.0)
 FEW_TOKENS_FOR_ORACLE = {"sequence_bias": [[[token], bias] for token, bias in FEW_TOKENS.items()]}
 
 
+@pytest.fixture(params=["twin", "tree"])
+def engine(request, engines):
+    """Controls see a drafter only as a chain or a tree of drafts."""
+    return engines(request.param)
+
+
 def at_every_length(engine, prompt=PROMPT, count=30, **options):
     """The one answer that a mixed batch gives, whatever the draft length."""
     asked = [request(prompt, count, num_draft_tokens=length, **options) for length in (0, 1, 4)]

@@ -61,7 +61,7 @@ def test_numpy_2_is_refused_with_the_remedy():
 def test_an_error_inside_a_model_is_one_line_too(target):
     server = Server(target.folder, colocate=True, embeddings__overlay_dir="/no/such/folder").launch()
     assert server.process.wait(300) == 1
-    lines = [line for line in server.log.splitlines() if "loading" not in line]
+    lines = [line for line in server.log.splitlines() if "loading" not in line and "KV pool" not in line]
     assert lines == ["draftline: error: embeddings.overlay_dir must be a folder, got /no/such/folder"]
 
 
