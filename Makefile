@@ -5,13 +5,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # For the kernels' interpreter tests beside a CPU build of torch. A CUDA build brings its own version.
 TRITON_BESIDE_CPU_TORCH := triton==3.6.0
 
-.PHONY: run test test-gpu test-deployment ops lint format
+.PHONY: run test test-slow test-gpu test-deployment ops lint format
 
 run: $(VENV)/.runtime
 	$(BIN)/python scripts/demo.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device")'

@@ -22,6 +22,8 @@ FLAT_PROJECTOR = f"""
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+pytestmark = pytest.mark.slow
+
 class TritonPythonModel:
     def execute(self, requests):
         return [self.answer(request) for request in requests]

@@ -9,6 +9,8 @@ from tests.support.server import Server
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import oracle_ids, save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 PROMPT, BEGIN, END = random_ids(40), 396, 397
 # An embedding hook is loaded where the target and the drafter run, and so can watch the ops there.
 SPY = """

@@ -14,6 +14,8 @@ from draftline_client import Client, InvalidRequestError, RequestError, Unavaila
 from tests.support.server import Server, free_ports, wait_for
 from tests.support.tiny_vision import HIDDEN, tiny
 
+pytestmark = pytest.mark.slow
+
 SMALL_SHM = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
 FATAL_ID = 77
 HOOK = f"""

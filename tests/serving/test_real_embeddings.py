@@ -8,7 +8,7 @@ from draftline.local import LocalEngine
 from draftline.models.checkpoint import locate
 from tests.support.tiny_models import oracle_ids
 
-pytestmark = pytest.mark.real_weights
+pytestmark = [pytest.mark.real_weights, pytest.mark.slow]
 
 TOKENS = 8
 

@@ -14,7 +14,7 @@ from draftline.models.checkpoint import locate
 from tests.support.server import Server
 from tests.support.tiny_vision import Tiny, real_processor, user_message
 
-pytestmark = pytest.mark.real_weights
+pytestmark = [pytest.mark.real_weights, pytest.mark.slow]
 
 MODEL = os.environ.get("DRAFTLINE_TEST_MODEL", "HuggingFaceTB/SmolVLM-256M-Instruct")
 DEVICE = os.environ.get("DRAFTLINE_TEST_DEVICE", "cpu")
