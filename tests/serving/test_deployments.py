@@ -18,11 +18,11 @@ from draftline_client import Client
 from tests.support.server import Server, free_ports, wait_for
 from tests.support.tiny_vision import HIDDEN
 
+pytestmark = pytest.mark.slow
+
 FLAT_PROJECTOR = f"""
 import numpy as np
 import triton_python_backend_utils as pb_utils
-
-pytestmark = pytest.mark.slow
 
 class TritonPythonModel:
     def execute(self, requests):
