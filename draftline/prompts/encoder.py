@@ -16,7 +16,7 @@ from draftline.models.vision.family import ImageLayout
 from draftline.models.vision.projector import Projected, Projector
 from draftline.prompts.checks import InputChecks
 from draftline.prompts.feature_cache import FeatureCache, image_key
-from draftline.prompts.fuser import Fuser, FuserInput, pass_through
+from draftline.prompts.fuser import Fuser, FuserInput, fuser_input, pass_through
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.preprocessor import Preprocessed, Preprocessor
 from draftline.prompts.prompt import NO_ID, Prompt
@@ -46,7 +46,7 @@ class PromptEncoder:
 
     def encode(self, given: PromptInput) -> Prompt:
         self._checks.sources(given)
-        fusing = _fuser_input(given)
+        fusing = fuser_input(given)
         if given.input_embeds is not None:
             return pass_through(fusing, self._checks)
         self._check_rows(given)
@@ -113,17 +113,3 @@ class PromptEncoder:
 def _has_own_rows(given: PromptInput) -> bool:
     tensors = (given.image_features, given.prompt_embedding_table, given.text_weights, given.feature_weights)
     return any(tensor is not None for tensor in (*tensors, given.position_ids))
-
-
-def _fuser_input(given: PromptInput) -> FuserInput:
-    return FuserInput(
-        input_ids=given.input_ids,
-        image_features=given.image_features,
-        position_ids=given.position_ids,
-        prompt_embedding_table=given.prompt_embedding_table,
-        text_weights=given.text_weights,
-        feature_weights=given.feature_weights,
-        edits=given.edits,
-        input_embeds=given.input_embeds,
-        layer_embeds=given.layer_embeds,
-    )

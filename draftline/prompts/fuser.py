@@ -10,6 +10,7 @@ from draftline.errors import InvalidRequest
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family
 from draftline.prompts.checks import InputChecks, check_finite, check_shape
+from draftline.prompts.inputs import PromptInput
 from draftline.prompts.prompt import NO_ID, EmbeddingEdits, Prompt, edit_rows
 
 
@@ -29,6 +30,20 @@ class FuserInput:
     input_embeds: torch.Tensor | None = None
     """[L, H]: passed through, with `input_ids`, `position_ids` and `layer_embeds`."""
     layer_embeds: torch.Tensor | None = None
+
+
+def fuser_input(given: PromptInput) -> FuserInput:
+    return FuserInput(
+        input_ids=given.input_ids,
+        image_features=given.image_features,
+        position_ids=given.position_ids,
+        prompt_embedding_table=given.prompt_embedding_table,
+        text_weights=given.text_weights,
+        feature_weights=given.feature_weights,
+        edits=given.edits,
+        input_embeds=given.input_embeds,
+        layer_embeds=given.layer_embeds,
+    )
 
 
 class Fuser:

@@ -1,12 +1,14 @@
 """`embedding_fuser`."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.checks import InputChecks
-from draftline.prompts.fuser import Fuser, FuserInput
+from draftline.prompts.fuser import Fuser, fuser_input
 from draftline.serving.models.base import CallModel
 from draftline.serving.prompt_inputs import PromptReader
 from draftline.serving.rows import Row, Values, split_rows, stack_rows
@@ -25,20 +27,7 @@ class FuserModel(CallModel):
         _take_projected_features(row)
         given = self._reader.read(row)
         self._checks.sources(given)
-        prompt = self._fuser(
-            FuserInput(
-                input_ids=given.input_ids,
-                image_features=given.image_features,
-                layer_features=row.tensor("layer_features"),
-                position_ids=given.position_ids,
-                prompt_embedding_table=given.prompt_embedding_table,
-                text_weights=given.text_weights,
-                feature_weights=given.feature_weights,
-                edits=given.edits,
-                input_embeds=given.input_embeds,
-                layer_embeds=given.layer_embeds,
-            )
-        )
+        prompt = self._fuser(replace(fuser_input(given), layer_features=row.tensor("layer_features")))
         assert prompt.rows is not None
         return {
             "input_ids": prompt.ids,
