@@ -97,7 +97,7 @@ class Rows(NamedTuple):
 
     slots: torch.Tensor
     positions: torch.Tensor
-    """Where the row is cached. A row at a negative position is padding: it writes and reads nothing."""
+    """Where the row is cached. A row at a negative position is padding: it touches no sequence's entries."""
     rope_rows: torch.Tensor
     ids: torch.Tensor
 

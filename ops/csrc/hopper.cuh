@@ -1,4 +1,4 @@
-// The Hopper instructions that the thin product uses. Shared memory is addressed by offset.
+// The Hopper instructions that the products use. Shared memory is addressed by offset.
 #pragma once
 
 #include <cuda.h>
@@ -8,6 +8,35 @@
 #include "common.cuh"
 
 namespace draftline::hopper {
+
+constexpr int kMaxSharedBytes = 227 * 1024;
+
+inline int processor_count() {
+  int device, processors;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
+  return processors;
+}
+
+struct Grid {
+  int blocks, threads, shared_bytes;
+  int cluster = 0;  // Blocks that can reach each other's shared memory; 0 for no such groups.
+};
+
+// The kernel may start while the one before still runs, and must call `wait_for_previous_kernel`.
+template <typename Kernel, typename... Arguments>
+void launch_early(Kernel kernel, Grid grid, cudaStream_t stream, const Arguments&... arguments) {
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
+  cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                       cudaSharedmemCarveoutMaxShared);
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads),    size_t(grid.shared_bytes), stream,
+                                  attributes,        grid.cluster ? 2u : 1u};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
+}
 
 __device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 __device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -21,6 +50,20 @@ __device__ inline void fence_copy_engine() { asm volatile("fence.proxy.async;" :
 
 __device__ inline void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// At the same barrier of a block of this cluster.
+__device__ inline void barrier_arrive_in_block(uint32_t barrier, uint32_t block) {
+  asm volatile(
+      "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; "
+      "mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+      :
+      : "r"(barrier), "r"(block)
+      : "memory");
+}
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 __device__ inline void barrier_arrive_expecting(uint32_t barrier, int bytes) {
@@ -43,6 +86,10 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // The box of a three-dimensional map whose corner is (0, row, step).
 __device__ inline void copy_box(uint32_t destination, const CUtensorMap& map, int row, int step,
                                 uint32_t barrier) {
@@ -51,6 +98,17 @@ __device__ inline void copy_box(uint32_t destination, const CUtensorMap& map, in
       "%4}], [%5];"
       :
       : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier)
+      : "memory");
+}
+
+// The same, to that place and that barrier in both blocks of a cluster of two.
+__device__ inline void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, int row, int step,
+                                        uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;"
+      :
+      : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier), "h"(uint16_t{0b11})
       : "memory");
 }
 

@@ -1,34 +1,26 @@
 // With few rows a product is a race to read the weights. One thread feeds a ring of shared memory through the
 // copy engine, and starts while the previous kernel still runs, since weights do not depend on it. The other
 // warps each take 16 weight rows down the whole depth in one accumulator: the order that prefill uses too.
-#include <dlfcn.h>
-
 #include <algorithm>
 
+#include "epilogues.cuh"
 #include "hopper.cuh"
-#include "thin_epilogues.cuh"
+#include "tensor_map.h"
 
 namespace draftline {
 namespace {
 
 constexpr int kWarpColumns = 16;
 constexpr int kRowGroup = 8;
-constexpr int kLineBytes = 2 * kThinDepthStep;
 constexpr int kBarrierBytes = 256;
 constexpr int kMaxStages = kBarrierBytes / 16;
-constexpr int kMaxSharedBytes = 227 * 1024;
 
-struct Maps {
-  CUtensorMap weight, x;
-};
-
-// A stage holds some steps of the block's weight rows, then of x, each as [step][row][one line]. Within eight
-// rows the copy engine swizzles a line's 16-byte pieces, which spreads them over the banks.
+// A stage holds some steps of the block's weight rows, then of x, each as [step][row][one line].
 struct Ring {
   __host__ __device__ Ring(ThinTile tile, int x_rows, uint32_t base = 0)
       : base(base),
         stages(tile.stages),
-        steps(tile.depth / kThinDepthStep),
+        steps(tile.depth / kDepthStep),
         columns(tile.warps * kWarpColumns),
         stage_bytes((columns + x_rows) * steps * kLineBytes) {}
 
@@ -53,12 +45,12 @@ using namespace hopper;
 struct Slice {
   int column, step;
 
-  __device__ void advance(const ThinProduct& product, const Ring& ring) {
-    if ((step += ring.steps) * kThinDepthStep >= product.depth) step = 0, column += gridDim.x * ring.columns;
+  __device__ void advance(const Product& product, const Ring& ring) {
+    if ((step += ring.steps) * kDepthStep >= product.depth) step = 0, column += gridDim.x * ring.columns;
   }
 };
 
-__device__ void feed(const ThinProduct& product, const Maps& maps, Ring ring) {
+__device__ void feed(const Product& product, const Maps& maps, Ring ring) {
   const auto copy_weights = [&](const Ring& into, Slice slice) {
     barrier_arrive_expecting(into.filled(), into.stage_bytes);
     copy_box(into.weights(), maps.weight, slice.column, slice.step, into.filled());
@@ -113,9 +105,9 @@ struct Fragments {
 };
 
 template <typename T, int kGroups>
-__device__ void multiply(const ThinProduct& product, Ring& ring, int warp, int lane,
+__device__ void multiply(const Product& product, Ring& ring, int warp, int lane,
                          float (&totals)[kGroups][4]) {
-  for (int left = product.depth / kThinDepthStep; left > 0; left -= ring.steps, ring.advance()) {
+  for (int left = product.depth / kDepthStep; left > 0; left -= ring.steps, ring.advance()) {
     const int last = min(ring.steps, left) - 1;
     barrier_wait(ring.filled(), ring.lap);
     // Each step's operands load while the one before multiplies: the chain of sums is the critical path.
@@ -135,7 +127,7 @@ __device__ void multiply(const ThinProduct& product, Ring& ring, int warp, int l
 
 // A thread ends up with two neighbouring columns of two rows in each group of eight.
 template <typename T, int kGroups, typename Output>
-__device__ void consume(const ThinProduct& product, const Output& output, Ring ring, int warp, int lane) {
+__device__ void consume(const Product& product, const Output& output, Ring ring, int warp, int lane) {
   constexpr int kCells = 2 * kGroups;
   const bool is_odd = lane / 4 % 2;
   const auto row_of = [&](int cell) { return cell / 2 * kRowGroup + lane % 4 * 2 + cell % 2; };
@@ -144,15 +136,17 @@ __device__ void consume(const ThinProduct& product, const Output& output, Ring r
     const auto cell_at = [&](int cell) {
       return Cell{min(row_of(cell), product.rows - 1), min(column, product.columns - 2), product.columns};
     };
-    const float2 bias = product.bias ? load_pair(product.bias + cell_at(0).column) : float2{-0.0f, -0.0f};
-    decltype(load(output, Cell{})) inputs[kCells];
+    const float2 bias = bias_at(product, cell_at(0));
+    const auto load_at = [&](int cell) {
+      return load(output, cell_at(cell), place_of(output, cell_at(cell).row));
+    };
+    decltype(load_at(0)) inputs[kCells];
     int64_t squares[kCells];
-    for (int cell = 0; kLoadsEarly<Output> && cell < kCells; ++cell)
-      inputs[cell] = load(output, cell_at(cell));
+    for (int cell = 0; kLoadsEarly<Output> && cell < kCells; ++cell) inputs[cell] = load_at(cell);
     wait_for_previous_kernel();
     let_next_kernel_start();
     for (int cell = 0; cell < kCells; ++cell) {
-      if (!kLoadsEarly<Output>) inputs[cell] = load(output, cell_at(cell));
+      if (!kLoadsEarly<Output>) inputs[cell] = load_at(cell);
       squares[cell] = product.squares ? product.squares[cell_at(cell).row] : 0;
     }
 
@@ -161,15 +155,14 @@ __device__ void consume(const ThinProduct& product, const Output& output, Ring r
 
     int64_t own_sum = 0;
     for (int cell = 0; cell < kCells; ++cell) {
-      const float scale =
-          product.squares ? inverse_rms(squares[cell], product.mean_per_square, product.eps) : 1.0f;
+      const float scale = row_scale(product, squares[cell]);
       // The sums are of columns eight apart; one exchange makes them neighbours.
       const float low = totals[cell / 2][cell % 2], high = totals[cell / 2][cell % 2 + 2];
       const float other = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 4);
       const float left = __fadd_rn(__fmul_rn(is_odd ? other : low, scale), bias.x);
       const float right = __fadd_rn(__fmul_rn(is_odd ? high : other, scale), bias.y);
       const bool is_live = row_of(cell) < product.rows && column < product.columns;
-      int64_t sum = is_live ? store<T>(output, cell_at(cell), inputs[cell], left, right) : 0;
+      int64_t sum = store<T>(output, cell_at(cell), inputs[cell], left, right, is_live);
       if constexpr (std::is_same_v<Output, ResidualOutput>) {
         for (int distance = 4; distance < kWarpSize; distance *= 2)
           sum += __shfl_xor_sync(kAllLanes, sum, distance);
@@ -177,8 +170,8 @@ __device__ void consume(const ThinProduct& product, const Output& output, Ring r
       }
     }
     if constexpr (std::is_same_v<Output, ResidualOutput>) {
-      if (output.gain && lane / 4 < kCells && row_of(lane / 4) < product.rows) {
-        atomicAdd(reinterpret_cast<unsigned long long*>(output.squares) + row_of(lane / 4), own_sum);
+      if (lane / 4 < kCells && row_of(lane / 4) < product.rows) {
+        finish_row(output, row_of(lane / 4), first + warp * kWarpColumns, own_sum);
       }
     }
   }
@@ -187,20 +180,21 @@ __device__ void consume(const ThinProduct& product, const Output& output, Ring r
 
 template <typename T, int kGroups, typename Output>
 __global__ void __launch_bounds__((kThinMaxWarps + 1) * kWarpSize, 1)
-    thin_product(const __grid_constant__ Maps maps, const ThinProduct product, const Output output) {
+    thin_product(const __grid_constant__ Maps maps, const Product product, const Output output,
+                 const ThinTile tile) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(1024) char shared[];
-  Ring ring(product.tile, kGroups * kRowGroup, static_cast<uint32_t>(__cvta_generic_to_shared(shared)));
+  Ring ring(tile, kGroups * kRowGroup, static_cast<uint32_t>(__cvta_generic_to_shared(shared)));
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   if (threadIdx.x < ring.stages) {
     Ring own = ring;
     own.stage = threadIdx.x;
     barrier_init(own.filled(), 1);
-    barrier_init(own.drained(), product.tile.warps);
+    barrier_init(own.drained(), tile.warps);
     fence_copy_engine();
   }
   __syncthreads();
-  if (warp == product.tile.warps) {
+  if (warp == tile.warps) {
     if (lane == 0) feed(product, maps, ring);
   } else {
     consume<T, kGroups>(product, output, ring, warp, lane);
@@ -210,72 +204,42 @@ __global__ void __launch_bounds__((kThinMaxWarps + 1) * kWarpSize, 1)
 #endif
 }
 
-// Sees a [rows, depth] matrix as [step][row][line]. Whatever a box covers beyond it reads as zeros.
-CUtensorMap map_of(const void* matrix, int rows, int depth, int box_rows, int box_steps) {
-  // Looked up here so that the library links on hosts without a driver.
-  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
-  const cuuint64_t sizes[] = {kThinDepthStep, cuuint64_t(rows), cuuint64_t(depth / kThinDepthStep)};
-  const cuuint64_t strides[] = {2 * cuuint64_t(depth), kLineBytes};
-  const cuuint32_t box[] = {kThinDepthStep, cuuint32_t(box_rows), cuuint32_t(box_steps)}, dense[] = {1, 1, 1};
-  CUtensorMap map;
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(matrix), sizes, strides, box, dense,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS)
-    throw std::runtime_error("cannot map a matrix: CUDA error " + std::to_string(result));
-  return map;
-}
-
 template <typename T, int kGroups, typename Output>
-void launch(ThinProduct product, const Output& output, cudaStream_t stream) {
-  int device, processors;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
-  product.tile.depth = std::min(product.tile.depth, product.depth);
-  const Ring ring(product.tile, kGroups * kRowGroup);
+void launch(const Product& product, ThinTile tile, const Output& output, cudaStream_t stream) {
+  tile.depth = std::min(tile.depth, product.depth);
+  const Ring ring(tile, kGroups * kRowGroup);
   // As few blocks as take no extra turn, so that all finish together.
-  const int groups = ceil_div(product.columns, ring.columns), turns = ceil_div(groups, processors);
-  const int slices = turns * ceil_div(product.depth, product.tile.depth);
-  product.tile.stages =
-      std::min({ring.stages, slices, kMaxStages, (kMaxSharedBytes - kBarrierBytes) / ring.stage_bytes});
-  if (product.tile.stages < 1)
-    throw std::runtime_error("a stage of the thin product does not fit in shared memory");
+  const int groups = ceil_div(product.columns, ring.columns);
+  const int turns = ceil_div(groups, hopper::processor_count()), blocks = ceil_div(groups, turns);
+  const int slices = turns * ceil_div(product.depth, tile.depth);
+  const int room = (hopper::kMaxSharedBytes - kBarrierBytes) / ring.stage_bytes;
+  tile.stages = std::min({ring.stages, slices, kMaxStages, room});
+  if (tile.stages < 1) throw std::runtime_error("a stage of the thin product does not fit in shared memory");
 
-  const auto kernel = thin_product<T, kGroups, Output>;
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
-  cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                       cudaSharedmemCarveoutMaxShared);
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const size_t shared_bytes = kBarrierBytes + product.tile.stages * ring.stage_bytes;
-  const cudaLaunchConfig_t config{dim3(ceil_div(groups, turns)),
-                                  dim3((product.tile.warps + 1) * kWarpSize),
-                                  shared_bytes,
-                                  stream,
-                                  &overlap,
-                                  1};
+  const hopper::Grid grid{blocks, (tile.warps + 1) * kWarpSize,
+                          kBarrierBytes + tile.stages * ring.stage_bytes};
   const Maps maps{map_of(product.weight, product.columns, product.depth, ring.columns, ring.steps),
                   map_of(product.x, product.rows, product.depth, kGroups * kRowGroup, ring.steps)};
-  cudaLaunchKernelEx(&config, kernel, maps, product, output);
+  hopper::launch_early(thin_product<T, kGroups, Output>, grid, stream, maps, product, output, tile);
   check_launch("thin_product");
 }
 
 template <typename T, typename Output>
-void launch_for_rows(const ThinProduct& product, const Output& output, cudaStream_t stream) {
-  if (product.rows <= kRowGroup) return launch<T, 1>(product, output, stream);
-  if (product.rows <= 2 * kRowGroup) return launch<T, 2>(product, output, stream);
-  launch<T, 4>(product, output, stream);
+void launch_for_rows(const Product& product, ThinTile tile, const Output& output, cudaStream_t stream) {
+  if (product.rows <= kRowGroup) return launch<T, 1>(product, tile, output, stream);
+  if (product.rows <= 2 * kRowGroup) return launch<T, 2>(product, tile, output, stream);
+  launch<T, 4>(product, tile, output, stream);
 }
 
 }  // namespace
 
-void launch_thin_product(const ThinProduct& product, const ThinOutput& any_output, cudaStream_t stream) {
+void launch_product(const Product& product, ThinTile tile, const ProductOutput& any_output,
+                    cudaStream_t stream) {
   std::visit(
       [&](const auto& output) {
-        if (product.type == FloatType::kFloat16) return launch_for_rows<__half>(product, output, stream);
-        launch_for_rows<__nv_bfloat16>(product, output, stream);
+        if (product.type == FloatType::kFloat16)
+          return launch_for_rows<__half>(product, tile, output, stream);
+        launch_for_rows<__nv_bfloat16>(product, tile, output, stream);
       },
       any_output);
 }

@@ -107,6 +107,11 @@ def _find_cached(folder: Path, nvcc_version: str, archs: Collection[int]) -> Pat
     return None
 
 
+def _gencode(arch: int) -> str:
+    name = "90a" if arch == 90 else arch  # Only this variant has Hopper's matrix instruction.
+    return f"-gencode=arch=compute_{name},code=sm_{name}"
+
+
 def _compile(nvcc: str, archs: Collection[int], library: Path) -> None:
     targets = ", ".join(f"sm_{arch}" for arch in sorted(archs))
     print(f"Building the CUDA ops for {targets}; later starts reuse them ...", file=sys.stderr, flush=True)
@@ -116,7 +121,7 @@ def _compile(nvcc: str, archs: Collection[int], library: Path) -> None:
     command = [
         nvcc,
         *_FLAGS,
-        *(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in sorted(archs)),
+        *map(_gencode, sorted(archs)),
         f"-I{torch_root / 'include'}",
         f"-L{torch_root / 'lib'}",
         *(str(source) for source in _sources() if source.suffix in {".cu", ".cpp"}),

@@ -121,9 +121,9 @@ def tune(layers: Layers, rows: int) -> dict[str, Tile]:
     return chosen
 
 
-def _without_thin_kernels() -> Any:
+def _without_cuda_kernels() -> Any:
     """The table also serves GPUs that lack them."""
-    return mock.patch.object(tiles, "choose_thin_tile", lambda *_: None)
+    return mock.patch.multiple(tiles, choose_thin_tile=lambda *_: None, choose_wide_tile=lambda *_: None)
 
 
 @cache
@@ -132,7 +132,7 @@ def _one_layer(model: str) -> Layers:
 
 
 def _compile(model: str, tile: Tile) -> None:
-    with mock.patch.object(tiles, "choose_tile", lambda *_: tile), _without_thin_kernels():
+    with mock.patch.object(tiles, "choose_tile", lambda *_: tile), _without_cuda_kernels():
         _pass_for(_one_layer(model), 16)()
 
 
@@ -157,5 +157,5 @@ def write_table() -> None:
 
 if __name__ == "__main__":
     compile_candidates()
-    with _without_thin_kernels():
+    with _without_cuda_kernels():
         write_table()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from draftline.kernels import gpu
+from draftline.kernels.gpu import tiles
 from draftline.kernels.records import AttentionInputs
 from tests.support.kernel_inputs import layout_of, moved, random_cache, random_linear, random_norm
 
@@ -11,8 +12,10 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("width", "inner", "vocab", "bias"), [(64, 128, 102, True), (960, 2560, 20002, False)])
-def test_a_layer_gives_a_row_the_same_bits_among_any_number(dtype, width, inner, vocab, bias):
+@pytest.mark.parametrize(
+    ("width", "inner", "vocab", "bias"), [(64, 128, 102, True), (960, 2560, 20002, False), (192, 4480, 9024, True)]
+)
+def test_a_layer_gives_a_row_the_same_bits_among_any_number(dtype, width, inner, vocab, bias, monkeypatch):
     torch.manual_seed(0)
     sizes = (10 * 64, width), (width, 6 * 64), (2 * inner, width), (width, inner), (vocab, width)
     qkv, output, gate_up, down, head = moved(tuple(random_linear(*size, dtype, bias) for size in sizes))
@@ -33,7 +36,18 @@ def test_a_layer_gives_a_row_the_same_bits_among_any_number(dtype, width, inner,
         return queries, attended, stream.residual, stream.squares, gated, logits, gpu.linear(last.values, head)
 
     first_cache = random_cache(2, 64, dtype)
-    expected = results(600)
-    for count in (1, 6, 8, 9, 16, 17, 32, 33, 70, 130, 300):
+    with monkeypatch.context() as only_triton:
+        only_triton.setattr(tiles, "choose_wide_tile", lambda *_: None)
+        expected = results(600)
+
+    def compare(count, label):
         for stage, (few, many) in enumerate(zip(results(count), expected, strict=True)):
-            assert torch.equal(few, many[:count]), f"stage {stage} with {count} rows"
+            assert torch.equal(few, many[:count]), f"stage {stage} with {count} rows {label}"
+
+    for count in (1, 6, 8, 9, 16, 17, 32, 33, 70, 130, 300, 600):
+        compare(count, "")
+    is_hopper = torch.cuda.get_device_capability()[0] == 9
+    for tile in [tiles.WideTile(columns, cluster) for columns in (128, 256) for cluster in (1, 2)] * is_hopper:
+        monkeypatch.setattr(tiles, "choose_wide_tile", lambda *_, tile=tile: tile)
+        for count in (33, 130, 300, 600):
+            compare(count, f"in {tile}")

@@ -52,7 +52,7 @@ def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     nodes, depths, ancestors = layout.tree or (None, None, None)
     out = queries.new_empty(count, heads * head_size)
     options = launch_options(queries.device)
-    _attend[(len(tile_starts) - 1, kv_heads, splits)](
+    _attend[(kv_heads * (len(tile_starts) - 1), splits)](
         queries, cache.keys, cache.values, out, partials, tile_starts, layout.rows.slots, layout.rows.positions,
         layout.block_table, layout.visible, nodes, depths, ancestors, scale * math.log2(math.e), blocks, max_spans,
         0 if ancestors is None else ancestors.shape[1], kv_heads, group, head_size, block_d, schedule.tile_rows, span,
@@ -113,9 +113,12 @@ def _attend(
     max_spans: tl.tensor, PATH: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
     BLOCK_D: tl.constexpr, BM: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, kv_head = tl.load(tile_starts + tl.program_id(0)), tl.program_id(1)
+    # Backwards, since a prompt's last rows have the most keys to read.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = program // KV_HEADS, program % KV_HEADS
+    first = tl.load(tile_starts + tile)
     rows = first + tl.arange(0, BM) // GROUP
-    live = rows < tl.load(tile_starts + tl.program_id(0) + 1)
+    live = rows < tl.load(tile_starts + tile + 1)
     query_heads = (rows * KV_HEADS + kv_head) * GROUP + tl.arange(0, BM) % GROUP
     position = _logical_positions(positions, nodes, depths, rows, live)
     last, slot = tl.max(position), tl.load(slots + first)
@@ -126,7 +129,7 @@ def _attend(
         node = tl.load(nodes + first)
         path, depth = ancestors + node * PATH, tl.load(depths + node)
     if OVERLAP:
-        cells = _cells(tl.program_id(2) * SPAN + tl.arange(0, SPAN), last, table_row, path, depth)
+        cells = _cells(tl.program_id(1) * SPAN + tl.arange(0, SPAN), last, table_row, path, depth)
         for line in tl.static_range(0, D, 64):
             prefetch(keys + (cells * KV_HEADS + kv_head) * D + line)
             prefetch(values + (cells * KV_HEADS + kv_head) * D + line)
@@ -138,7 +141,7 @@ def _attend(
         tl.zeros((BM,), tl.float32),
         tl.zeros((BM, BLOCK_D), tl.float32),
     )
-    for span in range(tl.program_id(2), (tl.maximum(last, -1) + SPAN) // SPAN, tl.num_programs(2)):
+    for span in range(tl.program_id(1), (tl.maximum(last, -1) + SPAN) // SPAN, tl.num_programs(1)):
         key_positions = span * SPAN + tl.arange(0, SPAN)
         cells = _cells(key_positions, last, table_row, path, depth)
         readable = key_positions <= last

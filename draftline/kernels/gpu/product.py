@@ -13,10 +13,13 @@ from draftline.kernels.records import Linear
 
 
 def launch_product(kernel: Any, rows: torch.Tensor, layer: Linear, *arguments: Any) -> None:
-    """Few rows go to the kernel's twin in CUDA, which has the same name, arguments and bits."""
+    """Few rows and many go to the kernel's twins in CUDA, which have the same name, arguments and bits."""
     count = len(rows)
     if thin_tile := tiles.choose_thin_tile(count, layer.weight):
         getattr(torch.ops.draftline, f"thin{kernel.__name__}").default(rows, *layer, *thin_tile, *arguments)
+        return
+    if wide_tile := tiles.choose_wide_tile(count, layer.weight):
+        getattr(torch.ops.draftline, f"wide{kernel.__name__}").default(rows, *layer, *wide_tile, *arguments)
         return
     width, depth = layer.weight.shape
     tile = tiles.choose_tile(count, layer.weight)

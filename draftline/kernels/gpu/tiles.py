@@ -49,6 +49,45 @@ def _choose(row_class: int, columns: int, depth: int, dtype: torch.dtype, device
     return tile._replace(stages=min(tile.stages, room // tile.stage_bytes))
 
 
+class WideTile(NamedTuple):
+    """For the CUDA kernel in `ops/csrc/wide_product.cu`, whose tiles have 128 rows."""
+
+    columns: int
+    cluster: int
+
+
+_WIDE_COSTS = {256: 1.0, 128: 0.56}
+"""By a tile's columns: the time that it takes on an H100."""
+
+
+def choose_wide_tile(rows: int, weight: torch.Tensor) -> WideTile | None:
+    """None where that kernel does not apply, or would leave too many processors idle."""
+    return _choose_wide(-(-rows // 128), *weight.shape, weight.dtype, weight.device) if rows > 64 else None
+
+
+@cache
+def _choose_wide(row_tiles: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> WideTile | None:
+    processors = _hopper_processors(columns, depth, dtype, device)
+    if not processors or 2 * row_tiles * math.ceil(columns / 128) < processors:
+        return None
+
+    def cost(width: int) -> float:
+        return math.ceil(row_tiles * math.ceil(columns / width) / processors) * _WIDE_COSTS[width]
+
+    return WideTile(min(_WIDE_COSTS, key=cost), cluster=1 if row_tiles % 2 else 2)
+
+
+def _hopper_processors(columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> int:
+    """0 if the CUDA kernels cannot multiply such matrices on this device."""
+    if device.type == "cpu" or dtype == torch.float32 or depth % 64 or columns % 2:
+        return 0
+    properties = torch.cuda.get_device_properties(device)
+    if properties.major != 9:
+        return 0
+    draftline_ops.load_cuda_library()
+    return properties.multi_processor_count
+
+
 class ThinTile(NamedTuple):
     """For the CUDA kernel in `ops/csrc/thin_product.cu`."""
 
@@ -64,13 +103,10 @@ def choose_thin_tile(rows: int, weight: torch.Tensor) -> ThinTile | None:
 
 @cache
 def _choose_thin(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> ThinTile | None:
-    if device.type == "cpu" or dtype == torch.float32 or depth % 64 or columns % 2:
+    processors = _hopper_processors(columns, depth, dtype, device)
+    if not processors:
         return None
-    properties = torch.cuda.get_device_properties(device)
-    if properties.major != 9:
-        return None
-    draftline_ops.load_cuda_library()
-    warps = min(math.ceil(columns / 16 / properties.multi_processor_count), 4)
+    warps = min(math.ceil(columns / 16 / processors), 4)
     # A small product takes half a processor's shared memory, so that the next can load its weights beside it.
     # A large one takes all: else two of its blocks may land on one processor, and finish late.
     is_large = columns * depth * dtype.itemsize > 2**24

@@ -1,5 +1,5 @@
-// x @ weight.T for the few rows of a decoding round, on Hopper. Each epilogue is the twin, bit for bit, of a
-// kernel in draftline/kernels/gpu, which takes over when there are more rows.
+// x @ weight.T on Hopper: a thin kernel for the few rows of a decoding round, and a wide one for prompts.
+// Each epilogue is the twin, bit for bit, of a kernel in draftline/kernels/gpu, which serves all other cases.
 #pragma once
 
 #include <variant>
@@ -10,13 +10,18 @@ namespace draftline {
 
 constexpr int kThinMaxRows = 32;
 constexpr int kThinMaxWarps = 8;
-constexpr int kThinDepthStep = 64;
-constexpr int kThinPage = 16;
+constexpr int kDepthStep = 64;
+constexpr int kPage = 16;
 
 struct ThinTile {
   int warps;  // Each multiplies 16 weight rows.
   int depth;  // Weight columns in a stage of shared memory.
   int stages;
+};
+
+struct WideTile {
+  int columns;  // 128 or 256.
+  int cluster;  // 2 if blocks share their weights in pairs, else 1.
 };
 
 struct PlainOutput {
@@ -51,7 +56,7 @@ struct AttentionOutput {
   void* values;
 };
 
-struct ThinProduct {
+struct Product {
   const void* x;
   const void* weight;
   const float* bias;       // Optional.
@@ -62,11 +67,11 @@ struct ThinProduct {
   int rows;
   int columns;
   int depth;
-  ThinTile tile;
 };
 
-using ThinOutput = std::variant<PlainOutput, GatedOutput, ResidualOutput, AttentionOutput>;
+using ProductOutput = std::variant<PlainOutput, GatedOutput, ResidualOutput, AttentionOutput>;
 
-void launch_thin_product(const ThinProduct& product, const ThinOutput& output, cudaStream_t stream);
+void launch_product(const Product& product, ThinTile tile, const ProductOutput& output, cudaStream_t stream);
+void launch_product(const Product& product, WideTile tile, const ProductOutput& output, cudaStream_t stream);
 
 }  // namespace draftline

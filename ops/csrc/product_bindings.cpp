@@ -1,0 +1,161 @@
+// torch.ops.draftline.thin_* and wide_*: one op per epilogue, whose arguments are those of its Triton twin.
+#include <torch/csrc/stable/library.h>
+
+#include <optional>
+#include <string>
+
+#include "product.h"
+#include "torch_glue.h"
+
+namespace draftline {
+namespace {
+
+using Optional = std::optional<Tensor>;
+const Dtypes kHalves = {ScalarType::Half, ScalarType::BFloat16};
+const Dtypes kFloat32 = {ScalarType::Float};
+
+using Tile = std::variant<ThinTile, WideTile>;
+
+Tile checked_tile(int64_t warps, int64_t depth, int64_t stages) {
+  if (depth % kDepthStep) fail("the tile's depth must be a multiple of ", kDepthStep);
+  return ThinTile{check_range("warps", warps, 1, kThinMaxWarps),
+                  check_range("the tile's depth", depth, kDepthStep), check_range("stages", stages, 1)};
+}
+
+Tile checked_tile(int64_t columns, int64_t cluster) {
+  if (columns != 128 && columns != 256) fail("the tile's columns must be 128 or 256, got ", columns);
+  return WideTile{int(columns), check_range("cluster", cluster, 1, 2)};
+}
+
+class Call : public TensorChecker {
+ public:
+  Call(const Tensor& x, const Tensor& weight, const Optional& bias, Tile tile)
+      : TensorChecker(x),
+        rows(check_range("rows of x", x.size(0), 1)),
+        columns(weight.size(0)),
+        dtype(x.scalar_type()),
+        tile_(tile) {
+    const int depth = check_range("the depth of x", x.size(1), kDepthStep);
+    if (std::holds_alternative<ThinTile>(tile)) check_range("rows of x", rows, 1, kThinMaxRows);
+    if (depth % kDepthStep || columns % 2) {
+      fail("the depth must be a multiple of ", kDepthStep, ", and the weight's rows even in number");
+    }
+    product_.x = check<void>("x", x, kHalves, {rows, depth});
+    product_.weight = check<void>("weight", weight, {dtype}, {at_least(2), depth});
+    product_.bias = optional<float>("bias", bias, kFloat32, {columns});
+    product_.mean_per_square = static_cast<float>(1.0 / (0x1p24 * depth));
+    product_.type = float_type(x);
+    product_.rows = rows, product_.columns = columns, product_.depth = depth;
+  }
+
+  template <typename T>
+  T* optional(const char* name, const Optional& tensor, Dtypes dtypes, Shape shape) const {
+    return tensor ? check<T>(name, *tensor, dtypes, shape) : nullptr;
+  }
+
+  void run(const ProductOutput& output, const Optional& squares = {}, double eps = 0) {
+    product_.squares = optional<int64_t>("squares", squares, kInt64, {rows});
+    product_.eps = static_cast<float>(eps);
+    const DeviceScope scope(device());
+    std::visit([&](auto tile) { launch_product(product_, tile, output, scope.stream()); }, tile_);
+  }
+
+  const int rows, columns;
+  const ScalarType dtype;
+
+ private:
+  const Tile tile_;
+  Product product_{};
+};
+
+// `Sizes` are the tile's, whose number picks the kernel.
+template <typename... Sizes>
+struct Ops {
+  static void linear(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional squares, double eps,
+                     Tensor out) {
+    Call call(x, weight, bias, checked_tile(tile...));
+    void* data = call.check<void>("out", out, {call.dtype, ScalarType::Float}, {call.rows, call.columns});
+    call.run(PlainOutput{data, out.scalar_type() == ScalarType::Float}, squares, eps);
+  }
+
+  static void gated(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional squares, double eps,
+                    Tensor out) {
+    Call call(x, weight, bias, checked_tile(tile...));
+    call.run(GatedOutput{call.check<void>("out", out, {call.dtype}, {call.rows, call.columns / 2})}, squares,
+             eps);
+  }
+
+  static void add_projection(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional old_residual,
+                             Optional gain, Tensor residual, Tensor values, Tensor squares, Tensor zeros) {
+    Call call(x, weight, bias, checked_tile(tile...));
+    call.run(ResidualOutput{
+        call.optional<float>("old_residual", old_residual, kFloat32, {call.rows, call.columns}),
+        call.optional<float>("gain", gain, kFloat32, {call.columns}),
+        call.check<float>("residual", residual, kFloat32, {call.rows, call.columns}),
+        call.check<void>("values", values, {call.dtype}, {call.rows, call.columns}),
+        call.check<int64_t>("squares", squares, kInt64, {call.rows}),
+        call.check<int64_t>("zeros", zeros, kInt64, {call.rows}),
+    });
+  }
+
+  static void project_qkv(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional squares, double eps,
+                          Tensor slots, Tensor positions, Tensor rope_rows, Tensor rope_table,
+                          Tensor block_table, int64_t blocks, Tensor queries, Tensor keys, Tensor values,
+                          int64_t kv_size, int64_t head_size) {
+    Call call(x, weight, bias, checked_tile(tile...));
+    check_range("head_size", head_size, 2);
+    const int64_t kv_heads = kv_size / head_size, heads = call.columns / head_size - 2 * kv_heads;
+    const AttentionOutput output{
+        call.check<int32_t>("slots", slots, kInt32, {call.rows}),
+        call.check<int32_t>("positions", positions, kInt32, {call.rows}),
+        call.check<int32_t>("rope_rows", rope_rows, kInt32, {call.rows}),
+        call.check<float>("rope_table", rope_table, kFloat32, {at_least(1), head_size}),
+        call.check<int32_t>("block_table", block_table, kInt32, {at_least(1), blocks}),
+        int(blocks),
+        int(head_size),
+        int(kv_size),
+        call.check<void>("queries", queries, {call.dtype}, {call.rows, heads, head_size}),
+        call.check<void>("keys", keys, {call.dtype}, {at_least(1), kv_heads, head_size}),
+        call.check<void>("values", values, {call.dtype}, {at_least(1), kv_heads, head_size}),
+    };
+    call.run(output, squares, eps);
+  }
+
+  static void implement(torch::stable::detail::StableLibrary& library, const std::string& prefix) {
+    library.impl((prefix + "_linear").c_str(), TORCH_BOX(&linear));
+    library.impl((prefix + "_gated").c_str(), TORCH_BOX(&gated));
+    library.impl((prefix + "_add_projection").c_str(), TORCH_BOX(&add_projection));
+    library.impl((prefix + "_project_qkv").c_str(), TORCH_BOX(&project_qkv));
+  }
+};
+
+void define(torch::stable::detail::StableLibrary& library, const std::string& prefix,
+            const std::string& tile) {
+  const auto op = [&](const char* name, const char* rest) {
+    library.def((prefix + name + "(Tensor x, Tensor weight, Tensor? bias, " + tile + ", " + rest + ") -> ()")
+                    .c_str());
+  };
+  op("_linear", "Tensor? squares, float eps, Tensor(a!) out");
+  op("_gated", "Tensor? squares, float eps, Tensor(a!) out");
+  op("_add_projection",
+     "Tensor? old_residual, Tensor? gain, Tensor(a!) residual, Tensor(b!) values, Tensor(c!) squares, "
+     "Tensor(d!) zeros");
+  op("_project_qkv",
+     "Tensor? squares, float eps, Tensor slots, Tensor positions, Tensor rope_rows, Tensor rope_table, "
+     "Tensor block_table, int blocks, Tensor(a!) queries, Tensor(b!) keys, Tensor(c!) values, "
+     "int kv_size, int head_size");
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(draftline, library) {
+  define(library, "thin", "int warps, int depth, int stages");
+  define(library, "wide", "int columns, int cluster");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(draftline, CUDA, library) {
+  Ops<int64_t, int64_t, int64_t>::implement(library, "thin");
+  Ops<int64_t, int64_t>::implement(library, "wide");
+}
+
+}  // namespace draftline
