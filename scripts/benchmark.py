@@ -53,7 +53,7 @@ class Benchmark:
                     contender.wait_until_idle()
                 self._describe_machine()
                 for name, server in servers.items():
-                    for case in self._cases(model, name, server):
+                    for case in self._cases(model, server):
                         self._record(model, name, case)
             while vllm:  # Those of later models too, to free their memory.
                 measured, engine = vllm.popitem()
@@ -62,16 +62,19 @@ class Benchmark:
         if self._on_gpu:
             self.results["ops"] = measure_ops()
 
-    def _cases(self, model: str, placement: str, server: Draftline) -> list[Callable[[], Figures]]:
+    def _cases(self, model: str, server: Draftline) -> list[Callable[[], Figures]]:
         served, images = server.served, self._options.images
         if not self._on_gpu:
-            return [partial(served.plain, [1], 32), partial(served.speculation, images, 6, 64)]
+            return [
+                partial(served.plain, [1], 32),
+                partial(served.speculation, images, 6, 64),
+                partial(served.speculation_under_load, images, 17, 81),
+            ]
         cases: list[Callable[[], Figures]] = [partial(served.plain, [1, 32], 256), served.round_cost]
         if model == LARGE:
             return [*cases, served.embeddings_and_cache]
         cases += [partial(served.photo, images), partial(served.speculation, images, 20, 256)]
-        cases.append(partial(served.speculation_under_load, images))
-        return cases + [partial(served.scaling, _used_gib)] * (placement == "colocated")
+        return [*cases, partial(served.speculation_under_load, images, 65, 321), partial(served.scaling, _used_gib)]
 
     def _server(self, model: str, placement: str) -> Draftline:
         settings: dict[str, Any] = {"model": SMOLVLM, "colocate": placement == "colocated", "engine.kv_cache_gib": 4}

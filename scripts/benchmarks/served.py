@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -78,19 +78,20 @@ class Served:
         figures = {f"pictures, {name}, tok/s": tokens / elapsed for name, (tokens, elapsed, *_) in totals.items()}
         return figures | {"pictures, 5 drafts, tokens per round": totals["5 drafts"][2] / totals["5 drafts"][3]}
 
-    def speculation_under_load(self, images: Path) -> Figures:
-        def run(tokens: int, length: int | None) -> None:
-            asked = [request | _fixed(tokens, length) for request in _picture_requests(images, 32, tokens)]
+    def speculation_under_load(self, images: Path, short: int, long: int) -> Figures:
+        """The pictures reach the engine one by one, so the difference of two answer lengths is what shows decoding."""
+
+        def run(name: str, tokens: int) -> None:
+            asked = [request | _fixed(tokens, DRAFT_LENGTHS[name]) for request in _picture_requests(images, 32, tokens)]
             list(self._threads.map(lambda request: self._client.stream(**request).answer(), asked))
 
-        figures = {}
-        for name in ("plain", "automatic"):
-            timed = partial(seconds, partial(run, length=DRAFT_LENGTHS[name]))
-            timed(65)
-            # The pictures reach the engine one by one, so the difference of two long runs is what shows decoding.
-            short, long = (_median(partial(timed, tokens)) for tokens in (65, 321))
-            figures[f"32 pictures at once, {name}, tok/s"] = 32 * 256 / (long - short)
-        return figures
+        names = "plain", "automatic"
+        for name in names:
+            run(name, short)
+        runs = list(product((short, long), names))
+        times = np.median([[seconds(run, name, tokens) for tokens, name in runs] for _ in range(method.REPEATS)], 0)
+        speeds = 32 * (long - short) / (times[2:] - times[:2])
+        return {f"32 pictures at once, {name}, tok/s": float(speed) for name, speed in zip(names, speeds, strict=True)}
 
     def scaling(self, used_gib: Callable[[], float]) -> Figures:
         """Ten times the prompt, and ten times the requests."""
