@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from draftline.drafters.network import NetworkDrafter
-from draftline.kernels.records import RowIndex, Runs
+from draftline.kernels.records import PAGE, RowIndex, Runs
 from draftline.models.decoder import Decoder
 from draftline.rounds.board import Board
+from draftline.rounds.layers import Layers
 from draftline.rounds.shape import Shape
 
 
@@ -24,6 +25,7 @@ class ModelDrafter(NetworkDrafter):
 
     def attach(self, board: Board, blocks: int) -> None:
         super().attach(board, blocks)
+        self._layers = Layers(board, self._decoder, self.cache, self._rope.table, feature_layers=())
         self._visible = torch.ones_like(board.tokens, dtype=torch.uint8)
         self._ranks = torch.zeros_like(board.tokens)
 
@@ -47,16 +49,14 @@ class ModelDrafter(NetworkDrafter):
 
     def _forward(self, shape: Shape, row_index: RowIndex, runs: Runs, catching_up: bool = False) -> torch.Tensor:
         inputs, given = self._inputs, None
-        rows = self._board.locate(row_index, before_commit=catching_up)
+        rows = inputs.locate(row_index, before_commit=catching_up)
         if not self._is_twin:
             shape = shape._replace(edited=False)
             rows = rows._replace(rope_rows=self._ranks[rows.slots, rows.positions.clamp(min=0)])
         elif catching_up and shape.given:
             given = self._given(shape)
         layout = inputs.layout(shape, rows, runs, given)._replace(visible=None if self._is_twin else self._visible)
-        return self._decoder.forward(
-            inputs.embed(shape, rows, given), layout, self.cache, inputs.layer_rows(shape, given)
-        )[-1]
+        return self._layers.forward(inputs.embed(shape, rows, given), layout, inputs.layer_rows(shape, given))[-1]
 
     def _given(self, shape: Shape) -> torch.Tensor:
         starts = self._board.index(shape).starts
@@ -68,8 +68,9 @@ class ModelDrafter(NetworkDrafter):
     def _mark_readable_rows(self, shape: Shape) -> None:
         board = self._board
         slots = board.batch[: len(shape.chunks)]
-        ids = board.tokens[slots]
-        is_answer = torch.arange(ids.shape[1], device=ids.device) >= board.history.previous_lengths[slots, None]
+        places = (board.draft_pages[slots, :, None] * PAGE + torch.arange(PAGE, device=board.device)).flatten(1)
+        ids = board.tokens[slots].gather(1, places)
+        is_answer = places >= board.history.previous_lengths[slots, None]
         visible = is_answer | ((ids >= 0) & (ids < len(self._table)) & (ids != self._image_token_id))
         self._visible[slots] = visible.byte()
         self._ranks[slots] = (visible.cumsum(dim=1) - 1).clamp(min=0).int()

@@ -4,6 +4,7 @@ import torch
 
 from draftline.drafters.network import NetworkDrafter
 from draftline.models.heads.head import DraftHead
+from draftline.rounds.board import Board
 from draftline.rounds.shape import Shape
 
 
@@ -12,16 +13,27 @@ class EagleDrafter(NetworkDrafter):
         super().__init__(head.table, head.cache_shape(1), head.make_rope, hook)
         self._head, self._module = head, head.modules[0]
 
+    def attach(self, board: Board, blocks: int) -> None:
+        super().attach(board, blocks)
+        self._newest = torch.zeros(board.spec.max_batch_size, board.spec.hidden_size, device=board.device)
+        """The module's output for each drafting sequence's last accepted token."""
+
     def _propose(self, shape: Shape) -> None:
-        output = self._catch_up(shape)
-        if shape.proposals and shape.unfinished < shape.batch_size:
-            index = self._board.index(shape)
-            self._draft(shape, output.index_select(0, index.newest_rows(self._board.report, index.starts[1:])))
+        board, index = self._board, self._board.index(shape)
+        output, count = self._catch_up(shape), shape.batch_size - shape.unfinished
+        if not (shape.proposals and count):
+            return
+        torch.index_select(output, 0, index.newest_rows(board.report, index.starts[1:]), out=self._newest[:count])
+        if board.graphs.can_start and not shape.unfinished:
+            # From here on a prompt that has been read is like any other sequence, so the shape recurs.
+            count = board.spec.padded_batch(count)
+            shape = Shape((), count, shape.drafts, shape.proposals, shape.tree, shape.sampled, shape.edited)
+        board.graphs.run("draft steps", shape, lambda steps: self._draft(steps, self._newest[:count]))
 
     def _catch_up(self, shape: Shape) -> torch.Tensor:
         """Pairs each of the target's rows with the token after it. Rejected rows are overwritten later."""
         board, inputs, index = self._board, self._inputs, self._board.index(shape)
-        rows = board.locate(index.chain_rows, before_commit=True, id_shift=1)
+        rows = inputs.locate(index.chain_rows, before_commit=True, id_shift=1)
         given, given_next = board.given_index[:, : shape.rows] if shape.given else (None, None)
         layout = inputs.layout(shape, rows, index.runs(index.lengths), given)
         embedded = inputs.embed(shape, rows, given_next, id_shift=1)
@@ -29,12 +41,12 @@ class EagleDrafter(NetworkDrafter):
         return self._module.forward(embedded, hidden, layout, self.cache.layers[0])
 
     def _draft(self, shape: Shape, output: torch.Tensor) -> None:
-        board, inputs, index = self._board, self._inputs, self._board.index(shape)
+        inputs, index = self._inputs, self._board.index(shape)
         for step in range(shape.proposals or 0):
             hidden, readout = self._module.finish(output)
             self._pick(shape, self._head.logits(0, readout), self._head.token_ids, step)
             if step + 1 != shape.proposals:
-                rows = board.locate(index.drafting_index([step - 1]), id_shift=1)
+                rows = inputs.locate(index.drafting_index([step - 1]), id_shift=1)
                 layout = inputs.layout(shape, rows, index.runs([1] * len(hidden)))
                 output = self._module.forward(
                     inputs.embed(shape, rows, id_shift=1), hidden, layout, self.cache.layers[0]

@@ -41,7 +41,7 @@ class MirroredDrafter:
             self._copy(_EDITS, None)
         here, there = source.batch[: shape.batch_size], mirror.batch[: shape.batch_size]
         mirror.tokens[there] = source.tokens[here].to(self._device)
-        mirror.block_table[there] = source.block_table[here].to(self._device)
+        mirror.tables[:, there] = source.tables[:, here].to(self._device)
         with self._on_device:
             self._drafter.propose(shape)
         source.tokens[here] = mirror.tokens[there].to(source.device)

@@ -24,7 +24,8 @@ class NetworkDrafter(ABC):
 
     def attach(self, board: Board, blocks: int) -> None:
         self._board = board
-        self._inputs = Inputs(board, self._table, self._make_rope(board.spec.capacity), self._hook)
+        self._rope = self._make_rope(board.spec.capacity)
+        self._inputs = Inputs(board, self._table, self._rope, self._hook, for_drafter=True)
         self.cache = KVCache(self._cache_shape, blocks, board.device)
 
     def propose(self, shape: Shape) -> None:

@@ -45,7 +45,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     use_device(device)
     language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
     choice = choose_drafter(settings, language)
-    spec = board_spec(settings, language, choice)
+    spec = board_spec(settings, language, choice, placement.rounds_per_launch(language, choice))
     target, drafter = placement.load(language, choice, tokenizer.size)
     stages = [stage for stage in (target, drafter) if stage]
     board = placement.make_board(spec, device)
@@ -63,7 +63,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     loop = Loop(
         Scheduler(BlockPool(blocks), edits, spec.max_batch_size, spec.max_batch_tokens, spec.overrun),
         Shaper(spec, choice, settings.speculation.num_draft_tokens),
-        Runner(board, Stager(board, edits), target, acceptor, drafter, is_one_graph),
+        Runner(board, Stager(board, edits), target, acceptor, drafter, is_one_graph, placement.repeating),
         spec.max_drafts,
     )
     max_context = min(spec.max_context, blocks * PAGE - spec.overrun)

@@ -15,6 +15,8 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.undrafted: set[int] = set()
+        """Published blocks that only the target filled."""
 
     @property
     def used(self) -> int:
@@ -37,11 +39,13 @@ class BlockPool:
             self._holders[block] = self._holders.get(block, 0) + 1
         return blocks, reused
 
-    def publish(self, blocks: Iterable[int], keys: Iterable[bytes]) -> None:
-        """Lets later sequences find full blocks by their content."""
-        for block, key in zip(blocks, keys, strict=False):
+    def publish(self, blocks: Iterable[int], keys: Iterable[bytes], drafted: int | None = None) -> None:
+        """Lets later sequences find full blocks by their content. The drafter filled the first `drafted`, or all."""
+        for number, (block, key) in enumerate(zip(blocks, keys, strict=False)):
             if key not in self._by_key and block not in self._key_of:
                 self._by_key[key], self._key_of[block] = block, key
+                if drafted is not None and number >= drafted:
+                    self.undrafted.add(block)
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # A prefix outlives its continuation, which is no use without it.
@@ -57,4 +61,5 @@ class BlockPool:
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         del self._by_key[self._key_of.pop(block)]
+        self.undrafted.discard(block)
         return block

@@ -50,7 +50,17 @@ class Intake:
             usage = Usage(arrival_ns=arrival_ns)
             sequences.append(
                 Sequence(
-                    request, index, listener, max_tokens, end_ids, block_keys, draft_limit, is_adaptive, guide, usage
+                    request,
+                    index,
+                    listener,
+                    max_tokens,
+                    end_ids,
+                    block_keys,
+                    draft_limit,
+                    is_adaptive,
+                    guide,
+                    usage,
+                    fills_draft_cache,
                 )
             )
         return sequences

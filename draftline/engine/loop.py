@@ -1,29 +1,36 @@
 """The one loop: schedule, launch, and hand out the results of the round before."""
 
+import math
 import time
 from collections import deque
 
 from draftline.engine.runner import Launched, Runner
 from draftline.engine.scheduler import Scheduler
 from draftline.engine.sequence import Sequence
-from draftline.engine.shaping import Shaper, size_class
+from draftline.engine.shaping import Shaper
 from draftline.engine.update import EngineStats, Update
 from draftline.errors import InvalidRequest
 from draftline.kernels.records import PAGE
+from draftline.rounds.shape import size_class
+
+_SECONDS_PER_LAUNCH = 0.005
+"""Enough work to keep a GPU busy through the calls that launch the next, and little for a new request to wait on."""
 
 
 class Loop:
     def __init__(self, scheduler: Scheduler, shaper: Shaper, runner: Runner, max_drafts: int) -> None:
         self.scheduler, self._shaper, self._runner = scheduler, shaper, runner
         self.totals = EngineStats(drafted_by_position=[0] * max_drafts, accepted_by_position=[0] * max_drafts)
-        self._in_flight: deque[Launched] = deque()
+        self._in_flight: deque[list[Launched]] = deque()
         self._last_arrival = 0.0
+        self._round_seconds = _SECONDS_PER_LAUNCH
 
     def step(self) -> bool:
         """Returns false once there is nothing left to do."""
         plan = self.scheduler.next_plan()
         if plan:
-            self._in_flight.append(self._runner.launch(plan, self._shaper.shape(plan)))
+            rounds = math.ceil(_SECONDS_PER_LAUNCH / self._round_seconds)
+            self._in_flight.append(self._runner.launch_several(plan, self._shaper.shape(plan), rounds))
         elif not self._in_flight:
             return False
         if not plan or len(self._in_flight) == self._runner.max_in_flight:
@@ -35,13 +42,19 @@ class Loop:
         for shape in self._shaper.warm_up_shapes():
             self._runner.run(shape if with_drafter else shape._replace(proposals=None))
 
-    def _collect(self, launched: Launched) -> None:
+    def _collect(self, rounds: list[Launched]) -> None:
+        first, start = rounds[0], max(rounds[0].start, self._last_arrival)
+        for launched in rounds:
+            self._collect_round(launched)
+        if not (first.shape.chunks or first.shape.strict):
+            self._round_seconds = (self._last_arrival - start) / len(rounds)
+            batch = size_class(len(first.plan.sequences))
+            self._shaper.policy.record_cost(batch, first.shape.drafts, self._round_seconds)
+
+    def _collect_round(self, launched: Launched) -> None:
         plan, shape, policy = launched.plan, launched.shape, self._shaper.policy
         report = launched.mailbox.wait()[: len(plan.sequences)].tolist()
-        now, now_ns = time.perf_counter(), time.monotonic_ns()
-        if not shape.chunks and shape.proposals is not None:
-            policy.record_cost(size_class(len(report)), shape.drafts, now - max(launched.start, self._last_arrival))
-        self._last_arrival = now
+        self._last_arrival, now_ns = time.perf_counter(), time.monotonic_ns()
         for scores in launched.scores.values():
             scores.collect_context()
         outcomes = []

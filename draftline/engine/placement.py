@@ -1,5 +1,6 @@
 """Where the target and the drafter run. `serving.split` has the other placement."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import torch
@@ -25,6 +26,12 @@ class Placement(Protocol):
 
     def make_board(self, spec: BoardSpec, device: torch.device) -> Board: ...
 
+    def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
+        """How many rounds are worth launching at once, where reaching a stage takes longer than a round."""
+
+    def repeating(self, rounds: int) -> AbstractContextManager[None]:
+        """Inside, the loop runs one shape so many times, and waits for no result."""
+
     def of_draft_model(self) -> "Placement":
         """A placement whose target is this one's draft model, on the same weights."""
 
@@ -44,6 +51,12 @@ class Colocated:
 
     def make_board(self, spec: BoardSpec, device: torch.device) -> Board:
         return Board(spec, torch.empty(spec.nbytes, dtype=torch.uint8, device=device)).clear()
+
+    def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
+        return 1
+
+    def repeating(self, rounds: int) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def of_draft_model(self) -> "Colocated":
         return Colocated(draft_model_settings(self._settings), self._draft_decoder)

@@ -1,6 +1,8 @@
 """Launches a round: verify, accept, draft. Nothing here waits for a GPU."""
 
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -61,12 +63,15 @@ class Runner:
         acceptor: Acceptor,
         drafter: Drafter | None,
         is_one_graph: bool,
+        repeating: Callable[[int], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self._board, self._stager, self._is_one_graph = board, stager, is_one_graph
-        self._target, self._acceptor, self._drafter = target, acceptor, drafter
+        self._target, self._acceptor, self._drafter, self._repeating = target, acceptor, drafter, repeating
         # A CPU has nothing to overlap with, and would only waste a round at each answer's end.
         self.max_in_flight = 2 if board.device.type == "cuda" else 1
-        self._mailboxes = cycle([Mailbox(board.report) for _ in range(self.max_in_flight)])
+        self._mailboxes = cycle(
+            [Mailbox(board.report) for _ in range(self.max_in_flight * board.spec.rounds_per_launch)]
+        )
 
     def launch(self, plan: Plan, shape: Shape) -> Launched:
         asked = [min(sequence.proposed, shape.drafts) for sequence in plan.sequences]
@@ -76,6 +81,8 @@ class Runner:
             self._acceptor.admit(sequence)
         for sequence in plan.sequences:
             sequence.proposed = shape.proposals or 0
+            if shape.proposals is None:
+                sequence.pass_drafter_by()
         special = {place: s for place, s in enumerate(plan.sequences) if s.is_scored or s.is_controlled}
         if special:
             self._run_with_extras(launched, special)
@@ -83,6 +90,17 @@ class Runner:
             self.run(shape)
         launched.mailbox.post()
         return launched
+
+    def launch_several(self, plan: Plan, shape: Shape, wanted: int) -> list[Launched]:
+        """Up to `wanted` rounds in a row; one alone unless they are all replays of the same graphs."""
+        rounds = min(wanted, self._board.spec.rounds_per_launch)
+        if rounds == 1 or not _can_repeat(plan, shape):
+            return [self.launch(plan, shape)]
+        rounds = min(rounds, 1 + max(s.max_tokens - len(s.tokens) - s.in_flight for s in plan.generating))
+        for sequence in plan.generating:
+            sequence.in_flight += rounds - 1
+        with self._repeating(rounds):
+            return [self.launch(plan, shape) for _ in range(rounds)]
 
     def run(self, shape: Shape) -> None:
         if self._is_one_graph:
@@ -117,3 +135,9 @@ class Runner:
                 known = sequence.prompt_length + len(sequence.tokens)
                 tail = board.tokens[sequence.slot, known : known + 2 * (board.spec.max_drafts + 1)]
                 launched.guide_tails[place] = download(tail)
+
+
+def _can_repeat(plan: Plan, shape: Shape) -> bool:
+    if plan.readings or plan.admitted or shape.given or shape.tree or shape.strict:
+        return False
+    return not any(sequence.is_scored or sequence.is_controlled for sequence in plan.generating)

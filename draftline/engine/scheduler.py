@@ -51,7 +51,7 @@ class Scheduler:
             plan = Plan([], [], clients)
         else:
             admitted: list[Sequence] = []
-            readings = self._read_prompts(admitted)
+            readings = self._read_prompts(admitted, sum(1 + sequence.proposed for sequence in ready))
             plan = Plan(admitted, readings, [s for s in ready if not s.request.client_drafts] if clients else ready)
             if not plan.sequences:
                 plan = Plan(admitted, [], [sequence for sequence in self.running if sequence.can_generate])
@@ -70,17 +70,19 @@ class Scheduler:
             return
         if sequence.tokens:  # The last token was chosen, but perhaps never read.
             answer = np.array(sequence.tokens[:-1], dtype=np.int32)
-            self.blocks.publish(sequence.blocks, sequence.block_keys(np.append(sequence.request.prompt.ids, answer)))
+            keys = sequence.block_keys(np.append(sequence.request.prompt.ids, answer))
+            self.blocks.publish(sequence.blocks, keys, sequence.drafted_blocks)
         self.running.remove(sequence)
         self.blocks.release(sequence.blocks)
         self._free_slots.append(sequence.slot)
         if sequence.request.edits:
             self.edits.release(sequence.request.edits)
 
-    def _read_prompts(self, admitted: list[Sequence]) -> list[Reading]:
+    def _read_prompts(self, admitted: list[Sequence], generating_rows: int) -> list[Reading]:
         unread = deque(sequence for sequence in self.running if sequence.read < sequence.read_target)
         readings: list[Reading] = []
-        budget = self._rows_per_round
+        # A few rows past a round number would cost the matrix products a whole wave of tiles.
+        budget = self._rows_per_round - min(generating_rows, self._rows_per_round // 2)
         while budget and (unread or (self.waiting and self._admit(self.waiting[0]))):
             if not unread:
                 admitted.append(self.waiting.popleft())
@@ -111,6 +113,10 @@ class Scheduler:
         if reserved is None:
             return False
         sequence.blocks, reused = reserved
+        sequence.draft_pages = [
+            page for page, block in enumerate(sequence.blocks) if block not in self.blocks.undrafted
+        ]
+        sequence.skipped = (count - len(sequence.draft_pages)) * PAGE
         sequence.slot, sequence.read = self._free_slots.pop(), reused * PAGE
         sequence.edit_set = self.edits.acquire(request.edits) if request.edits else 0
         usage = sequence.usage

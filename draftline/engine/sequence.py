@@ -8,6 +8,7 @@ import numpy as np
 
 from draftline.engine.request import Request, Returns
 from draftline.engine.update import FinishReason, Listener, Usage
+from draftline.kernels.records import PAGE
 
 if TYPE_CHECKING:
     from draftline.engine.guides import GuideState
@@ -26,6 +27,7 @@ class Sequence:
     """Whether the engine picks the draft length."""
     guide: "GuideState | None" = None
     usage: Usage = field(default_factory=Usage)
+    fills_draft_cache: bool = False
     tokens: list[int] = field(default_factory=list)
     """The answer so far. Rounds in flight are ahead of it."""
     is_done: bool = False
@@ -39,6 +41,12 @@ class Sequence:
     """Launched rounds that will each add at least one token."""
     proposed: int = 0
     """How many drafts the drafter was last asked for."""
+    skipped: int = 0
+    """Tokens that the drafter's cache lacks, because they came while it was idle."""
+    draft_pages: list[int] = field(default_factory=list)
+    """Which of `blocks` the drafter uses: all but the reused ones that it did not fill."""
+    drafted_blocks: int | None = None
+    """Once the drafter has been idle: how many blocks it had surely filled by then."""
     constants: dict[str, Any] = field(default_factory=dict)
     """Device tensors made once for this request's controls."""
     context_logits: list[np.ndarray] = field(default_factory=list)
@@ -64,6 +72,13 @@ class Sequence:
             return False
         # A guide's masks need the latest tokens, so it sits a round out rather than hold up the batch.
         return not (self.in_flight and (self.guide or self.request.client_drafts))
+
+    def pass_drafter_by(self) -> None:
+        """For each round that leaves the drafter idle, which adds one token."""
+        if self.fills_draft_cache:
+            self.skipped += 1
+            if self.drafted_blocks is None:
+                self.drafted_blocks = (self.prompt_length + len(self.tokens) - 1) // PAGE
 
     def append(self, accepted: list[int]) -> tuple[list[int], FinishReason | None]:
         """Takes a round's tokens up to the first reason to stop, as if they had come one by one."""

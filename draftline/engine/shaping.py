@@ -6,13 +6,8 @@ from draftline.drafters.choice import DrafterChoice
 from draftline.engine.draft_length import DraftLengthPolicy
 from draftline.engine.scheduler import Plan
 from draftline.rounds.board import BoardSpec
-from draftline.rounds.shape import Chunk, Shape
-
-
-def size_class(count: int) -> int:
-    """1, 2, 3, 4, 6, 8, 12, 16, 24, 32 and so on: graphs are captured for these batch sizes alone."""
-    power = 1 << (count - 1).bit_length()
-    return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
+from draftline.rounds.layers import row_class
+from draftline.rounds.shape import Chunk, Shape, size_class
 
 
 class Shaper:
@@ -35,7 +30,9 @@ class Shaper:
         scored = [i for i, reading in enumerate(plan.readings) if reading.sequence.request.returns.context_logits]
         return Shape(
             chunks=tuple(Chunk(end - start, sequence.prompt_length - end) for sequence, start, end in plan.readings),
-            generating=self._padded(count) if self._spec.cuda_graphs and not plan.readings and not given else count,
+            generating=self._spec.padded_batch(count)
+            if self._spec.cuda_graphs and not plan.readings and not given
+            else count,
             drafts=drafts,
             proposals=proposals,
             tree=self._is_tree and bool(proposals),
@@ -54,15 +51,17 @@ class Shaper:
         lengths: list[int | None] = [None]
         if self._has_drafter and self._default_length != 0:
             only = self._fixed_length or self._default_length
-            lengths += [only] if only else self.policy.lengths
+            lengths += [only] if only else self.policy.lengths[1:]
         base = [Shape(drafts=length or 0, proposals=length, tree=self._is_tree and bool(length)) for length in lengths]
-        for power in range(spec.max_batch_tokens.bit_length()):
-            yield base[-1]._replace(chunks=(Chunk(2**power, 0),), sampled=True)
-        for count in sorted({self._padded(count + 1) for count in range(spec.max_batch_size)}, reverse=True):
+        prompts = {min(row_class(rows + 1), spec.max_batch_tokens) for rows in range(spec.max_batch_tokens)}
+        # The largest first, so that the others fit in its memory.
+        for rows in sorted(prompts, reverse=True):
+            yield base[-1]._replace(chunks=(Chunk(rows, 0),), sampled=True)
+        for count in sorted({self._spec.padded_batch(count + 1) for count in range(spec.max_batch_size)}, reverse=True):
             yield from (shape._replace(generating=count) for shape in base)
-
-    def _padded(self, count: int) -> int:
-        return min(size_class(count), self._spec.max_batch_size)
+            yield from (
+                shape._replace(chunks=(Chunk(1, 0),), generating=count - 1) for shape in base if shape.proposals
+            )
 
     def _draft_length(self, plan: Plan) -> int | None:
         drafting = [sequence for sequence in plan.sequences if sequence.draft_limit]
@@ -71,4 +70,5 @@ class Shaper:
         asked = [sequence.draft_limit for sequence in drafting if not sequence.is_adaptive]
         if len(asked) < len(drafting):
             asked.append(self.policy.choose(size_class(len(plan.sequences))))
-        return max(asked)
+        # The drafter reads prompts in any case, so that it can join in when drafts pay again.
+        return max(asked) or (0 if plan.readings else None)

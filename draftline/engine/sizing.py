@@ -18,7 +18,14 @@ _GPU_HEADROOM = 0.08, 3 * 2**30
 """A share of the free memory, and bytes, left for activations, graphs and the vision models."""
 
 
-def board_spec(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> BoardSpec:
+def uses_graphs(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> bool:
+    are_native = all(model.is_native for model in (target, drafter.model) if model)
+    return settings.engine.cuda_graphs and target_device(settings).type == "cuda" and are_native
+
+
+def board_spec(
+    settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice, rounds_per_launch: int = 1
+) -> BoardSpec:
     engine, device, limit = settings.engine, target_device(settings), context_limit(target.config)
     if (engine.max_context or 0) > limit:
         raise SetupError(f"engine.max_context is {engine.max_context}, but {settings.model} attends to at most {limit}")
@@ -35,9 +42,8 @@ def board_spec(settings: Settings, target: LanguageCheckpoint, drafter: DrafterC
         max_edit_rows=settings.embeddings.max_edit_rows,
         tree_choices=drafter.tree.choices if drafter.tree else (),
         dtype=str(dtype_on(device, settings)).removeprefix("torch."),
-        cuda_graphs=engine.cuda_graphs
-        and device.type == "cuda"
-        and all(m.is_native for m in (target, drafter.model) if m),
+        cuda_graphs=uses_graphs(settings, target, drafter),
+        rounds_per_launch=rounds_per_launch,
     )
 
 

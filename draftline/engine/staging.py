@@ -17,15 +17,19 @@ class Stager:
         self._board, self._edits = board, edits
         self._slots: list[int] = []
         self._edit_sets: set[int] = set()
+        self._skipped = [0] * board.spec.max_batch_size
 
     def stage(self, plan: Plan, shape: Shape) -> None:
         for sequence in plan.admitted:
             self._admit(sequence)
         slots = [sequence.slot for sequence in plan.sequences]
-        slots += [self._board.padding_slot] * (shape.batch_size - len(slots))
         if slots != self._slots:
             self._slots = slots
-            _write(self._board.batch, slots)
+            _write(self._board.batch, slots + [self._board.padding_slot] * (len(self._board.batch) - len(slots)))
+        if shape.proposals is not None and any(s.skipped != self._skipped[s.slot] for s in plan.generating):
+            for sequence in plan.generating:
+                self._skipped[sequence.slot] = sequence.skipped
+            _write(self._board.skipped, self._skipped)
         if shape.given:
             self._give(plan, shape)
 
@@ -44,11 +48,16 @@ class Stager:
             "edit_set": sequence.edit_set,
             "first_position": sequence.usage.reused_blocks * PAGE,
             "given_length": sequence.given_length,
+            "skipped": sequence.skipped,
         }
+        self._skipped[slot] = sequence.skipped
         _write(board.slot_fields[:, slot], [fields[name] for name in SLOT_FIELDS])
         drafts = request.client_drafts.ids if request.client_drafts else ()
         _write(board.tokens[slot], np.concatenate([request.prompt.ids, [*drafts, *[-1] * (board.spec.max_drafts + 1)]]))
-        _write(board.block_table[slot], sequence.blocks)
+        blocks, pages = np.array(sequence.blocks), np.array(sequence.draft_pages)
+        tables = np.zeros(board.tables.shape[::2], dtype=np.int32)
+        tables[0, : len(blocks)], tables[1:, : len(pages)] = blocks, (blocks[pages], pages)
+        _write(board.tables[:, slot], tables)
         if sampling.temperature:
             board.noise_keys[slot].fill_(noise_key(sampling.seed, sequence.index))
         if sequence.edit_set and sequence.edit_set not in self._edit_sets:

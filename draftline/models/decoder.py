@@ -20,9 +20,15 @@ class Decoder(Protocol):
     def make_rope(self, positions: int) -> Any: ...
 
     def forward(
-        self, rows: torch.Tensor, layout: Layout, cache: KVCache, layer_rows: Sequence[torch.Tensor] = ()
+        self,
+        rows: torch.Tensor,
+        layout: Layout,
+        cache: KVCache,
+        layer_rows: Sequence[torch.Tensor] = (),
+        feature_layers: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
-        """The residual stream entering each layer, then the output of the final norm."""
+        """The residual stream entering each of `feature_layers` (by default all), then the output of the final
+        norm, for which the number of layers stands too."""
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor: ...
 
@@ -44,16 +50,25 @@ class LlamaDecoder:
         return Rope(self._config, self.cache_shape.head_size, positions, self.table.device)
 
     def forward(
-        self, rows: torch.Tensor, layout: Layout, cache: KVCache, layer_rows: Sequence[torch.Tensor] = ()
+        self,
+        rows: torch.Tensor,
+        layout: Layout,
+        cache: KVCache,
+        layer_rows: Sequence[torch.Tensor] = (),
+        feature_layers: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
         stream = self._kernels.enter(rows, self._norms[0], rows.dtype)
-        states = []
+        numbers = range(len(self._blocks) + 1)
+        kept = numbers[:-1] if feature_layers is None else [numbers[layer] for layer in feature_layers]
+        states = {}
         for index, (block, next_norm) in enumerate(zip(self._blocks, [*self._norms[1:], None], strict=True)):
-            states.append(stream.residual)
+            if index in kept:
+                states[index] = stream.residual
             stream = block.forward(stream, layout, cache.layers[index], next_norm)
             if index < len(layer_rows):
                 stream = self._kernels.enter(stream.residual + layer_rows[index], next_norm, rows.dtype)
-        return [*states, self._kernels.rms_norm(stream.residual, self._final_norm, rows.dtype)]
+        final = states[numbers[-1]] = self._kernels.rms_norm(stream.residual, self._final_norm, rows.dtype)
+        return [*(states[index] for index in kept), final]
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         return self._kernels.linear(hidden, self._prepared_output, out)

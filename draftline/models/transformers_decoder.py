@@ -41,7 +41,12 @@ class TransformersDecoder:
         return _NoRope(self.table.new_empty(0))
 
     def forward(
-        self, rows: torch.Tensor, layout: Layout, cache: KVCache, layer_rows: Sequence[torch.Tensor] = ()
+        self,
+        rows: torch.Tensor,
+        layout: Layout,
+        cache: KVCache,
+        layer_rows: Sequence[torch.Tensor] = (),
+        feature_layers: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
         # Drafts may stand past the last learned position; what they yield is thrown away.
         positions = layout.rows.rope_rows.clamp(max=context_limit(self._config) - 1).long()

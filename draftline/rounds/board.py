@@ -10,7 +10,7 @@ from draftline.kernels import kernels_for
 from draftline.kernels.records import PAGE, History, RowIndex, Rows, SamplingState
 from draftline.rounds.graphs import Graphs
 from draftline.rounds.index import RoundIndex
-from draftline.rounds.shape import Shape
+from draftline.rounds.shape import Shape, size_class
 from draftline_ops.tree import DraftTree
 
 SCORED_ROWS = 256
@@ -19,7 +19,7 @@ PADDING_LENGTH = -(2**20)
 NO_EDIT = 2**62
 SLOT_FIELDS = (
     "lengths", "previous_lengths", "rope_shift", "draft_limit", "top_k", "temperature", "top_p",
-    "edit_set", "first_position", "given_length",
+    "edit_set", "first_position", "given_length", "skipped",
 )  # fmt: skip
 
 
@@ -39,11 +39,16 @@ class BoardSpec:
     tree_choices: tuple[tuple[int, ...], ...]
     dtype: str
     cuda_graphs: bool
+    rounds_per_launch: int = 1
+    """The most rounds that the loop may launch at once."""
 
     @property
     def overrun(self) -> int:
-        """How far past its last token a sequence may write: two rounds in flight, then new drafts."""
-        return 3 * (self.max_drafts + 1)
+        """How far past its last token a sequence may write: two launches in flight, then new drafts."""
+        return (2 * self.rounds_per_launch + 1) * (self.max_drafts + 1)
+
+    def padded_batch(self, count: int) -> int:
+        return min(size_class(count), self.max_batch_size)
 
     @property
     def capacity(self) -> int:
@@ -55,12 +60,13 @@ class BoardSpec:
 
     def tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         batch, width, hidden = self.max_batch_size, self.max_drafts + 1, self.hidden_size
-        slots, rows, dtype = batch + 1, self.max_batch_tokens + batch * width, getattr(torch, self.dtype)
+        slots = math.ceil((batch + 1) / 4) * 4  # With one for padding, and so that stacked tensors stay aligned.
+        rows, dtype = self.max_batch_tokens + batch * width, getattr(torch, self.dtype)
         return {
-            "slot_fields": ((len(SLOT_FIELDS), math.ceil(slots / 4) * 4), torch.int32),
+            "slot_fields": ((len(SLOT_FIELDS), slots), torch.int32),
             "noise_keys": ((slots,), torch.int64),
             "tokens": ((slots, self.capacity), torch.int32),
-            "block_table": ((slots, self.capacity // PAGE), torch.int32),
+            "tables": ((3, slots, self.capacity // PAGE), torch.int32),
             "batch": ((batch,), torch.int32),
             "report": ((batch, 2 + width), torch.int32),
             "paths": ((batch, width), torch.int32),
@@ -88,9 +94,10 @@ class Board:
     slot_fields: torch.Tensor
     noise_keys: torch.Tensor
     tokens: torch.Tensor
-    block_table: torch.Tensor
+    tables: torch.Tensor
+    """Per slot: the target's blocks, the drafter's, and the places of the latter among the former."""
     batch: torch.Tensor
-    """The slot of each sequence in the round."""
+    """The slot of each sequence in the round, then the padding slot."""
     report: torch.Tensor
     """Per sequence: new tokens, drafts offered, then the tokens."""
     paths: torch.Tensor
@@ -121,6 +128,7 @@ class Board:
         for name, (shape, dtype) in spec.tensors().items():
             setattr(self, name, buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
             start += _aligned_bytes(shape, dtype)
+        self.block_table, self.draft_block_table, self.draft_pages = self.tables
         field = dict(zip(SLOT_FIELDS, self.slot_fields, strict=True))
         self.history = History(self.tokens, *(field[name] for name in History._fields[1:]))
         temperature, top_p = field["temperature"].view(torch.float32), field["top_p"].view(torch.float32)
@@ -129,9 +137,11 @@ class Board:
         self.first_position = field["first_position"]
         """Where the sequence's own work starts; what lies before came from the prefix cache."""
         self.given_length = field["given_length"]
+        self.skipped = field["skipped"]
+        """How many tokens came while the drafter was idle. Its cache closes up over them."""
 
     def clear(self) -> "Board":
-        for tensor in (self.slot_fields, self.block_table, self.report, self.paths):
+        for tensor in (self.slot_fields, self.tables, self.report, self.paths):
             tensor.zero_()
         self.history.lengths.fill_(PADDING_LENGTH)
         self.history.previous_lengths.fill_(PADDING_LENGTH)
@@ -148,10 +158,14 @@ class Board:
             self._indices[shape] = RoundIndex(shape, self.spec.tree, self.device)
         return self._indices[shape]
 
-    def locate(self, index: RowIndex, before_commit: bool = False, id_shift: int = 0) -> Rows:
+    def locate(
+        self, index: RowIndex, before_commit: bool = False, id_shift: int = 0, for_drafter: bool = False
+    ) -> Rows:
         """`before_commit` places the rows where they stood before this round's tokens were appended."""
         lengths = self.history.previous_lengths if before_commit else self.history.lengths
-        return self.kernels.locate(self.history, lengths, self.batch, index, id_shift)
+        return self.kernels.locate(
+            self.history, lengths, self.batch, index, id_shift, self.skipped if for_drafter else None
+        )
 
 
 def _aligned_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:

@@ -2,8 +2,9 @@
 
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -29,33 +30,43 @@ def undisturbed() -> Iterator[None]:
 class Graphs:
     def __init__(self, device: torch.device, enabled: bool) -> None:
         self.enabled = enabled and device.type == "cuda"
-        self.captured: dict[tuple[str, Shape], torch.cuda.CUDAGraph] = {}
+        self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._is_inside = False
         if self.enabled:
             self._pool = torch.cuda.graph_pool_handle()
             self._stream = torch.cuda.Stream(device)
 
-    def run(self, name: str, shape: Shape, stage: Callable[[Shape], None]) -> None:
-        """Runs a stage that reads and writes only the board. A stage run inside another joins its graph."""
-        if self._is_inside or not (self.enabled and shape.is_static):
-            stage(shape)
-        elif graph := self.captured.get((name, shape)):
-            graph.replay()
-        else:
-            self._is_inside = True
-            try:
-                stage(shape)  # Does this round's work, and compiles and uploads what capture cannot.
-                self.captured[name, shape] = self._capture(shape, stage)
-            finally:
-                self._is_inside = False
+    @property
+    def can_start(self) -> bool:
+        """False inside a graph, which whatever runs there joins."""
+        return self.enabled and not self._is_inside
 
-    def _capture(self, shape: Shape, stage: Callable[[Shape], None]) -> torch.cuda.CUDAGraph:
+    def run(self, name: str, shape: Shape, stage: Callable[[Shape], None]) -> None:
+        """Runs a stage that reads and writes only the board, as a graph if its shape recurs."""
+        if self.can_start and shape.is_static:
+            self.replay((name, shape), partial(stage, shape))
+        else:
+            stage(shape)
+
+    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
+        """`work` must launch the same kernels on the same addresses whenever `key` is the same."""
+        if graph := self.captured.get(key):
+            graph.replay()
+            return
+        self._is_inside = True
+        try:
+            work()  # Does this round's work, and compiles and uploads what capture cannot.
+            self.captured[key] = self._capture(work)
+        finally:
+            self._is_inside = False
+
+    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         # Not torch.cuda.graph, which would also drain the device and empty the allocator each time.
         graph = torch.cuda.CUDAGraph()
         with undisturbed(), torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                stage(shape)
+                work()
             finally:
                 graph.capture_end()
         return graph

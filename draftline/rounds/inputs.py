@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from draftline.errors import SetupError
-from draftline.kernels.records import Layout, Rows, Runs, TreeRows
+from draftline.kernels.records import Layout, RowIndex, Rows, Runs, TreeRows
 from draftline.models.rope import Rope
 from draftline.plugins import load_plugin
 from draftline.prompts.prompt import edit_rows
@@ -16,9 +16,14 @@ Hook = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Inputs:
-    def __init__(self, board: Board, table: torch.Tensor, rope: Rope, hook: str | None) -> None:
-        self._board, self._table, self._rope = board, table, rope
+    def __init__(
+        self, board: Board, table: torch.Tensor, rope: Rope, hook: str | None, for_drafter: bool = False
+    ) -> None:
+        self._board, self._table, self._rope, self._for_drafter = board, table, rope, for_drafter
         self._hook: Hook | None = load_plugin(hook) if hook else None
+
+    def locate(self, index: RowIndex, before_commit: bool = False, id_shift: int = 0) -> Rows:
+        return self._board.locate(index, before_commit, id_shift, self._for_drafter)
 
     def embed(self, shape: Shape, rows: Rows, given: torch.Tensor | None = None, id_shift: int = 0) -> torch.Tensor:
         """Table rows, then the request's edits, then the rows that `given` indexes, then the operator's hook."""
@@ -32,6 +37,8 @@ class Inputs:
         if self._hook is None:
             return embedded
         positions = rows.positions if not shape.tree else self._logical_positions(rows)
+        if self._for_drafter:
+            positions = positions + board.skipped[rows.slots]
         hooked = self._hook(rows.ids.long(), (positions + id_shift).clamp(min=0).long(), embedded)
         if hooked.shape != embedded.shape:
             raise SetupError(f"embeddings.hook returned shape {list(hooked.shape)} for rows of {list(embedded.shape)}")
@@ -47,7 +54,7 @@ class Inputs:
                 torch.where(given[:, None] >= 0, board.given_positions[given], rows.rope_rows[:, None])
             )
             rows = rows._replace(rope_rows=torch.arange(len(given), dtype=torch.int32, device=given.device))
-        return Layout(rows, runs, rope_table, board.block_table, tree)
+        return Layout(rows, runs, rope_table, board.draft_block_table if self._for_drafter else board.block_table, tree)
 
     def layer_rows(self, shape: Shape, given: torch.Tensor | None) -> list[torch.Tensor]:
         if given is None or not shape.added_layers:

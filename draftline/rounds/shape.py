@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
-from draftline.kernels.records import PAGE
+
+def size_class(count: int) -> int:
+    """1, 2, 3, 4, 6, 8, 12, 16, 24, 32 and so on: graphs are captured for these batch sizes alone."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
 
 
 class Chunk(NamedTuple):
@@ -36,9 +40,8 @@ class Shape(NamedTuple):
 
     @property
     def is_static(self) -> bool:
-        """Whether it recurs, and so is worth a CUDA graph: decoding does, and the tail of a cached prompt."""
-        is_lone_tail = self.batch_size == 1 and self.rows <= PAGE and not self.unfinished
-        return is_lone_tail or not (self.chunks or self.given)
+        """Whether it recurs, and so is worth a CUDA graph of its own."""
+        return not (self.chunks or self.given)
 
     @property
     def width(self) -> int:

@@ -27,7 +27,7 @@ class Stage(Protocol):
     def cache_cost(self) -> CacheCost: ...
 
     def attach(self, board: Board, blocks: int) -> None:
-        """Allocates the cache. Target and drafter have the same blocks, and so one block table."""
+        """Allocates the cache. Target and drafter have the same blocks."""
 
 
 class Target(Stage, Protocol):

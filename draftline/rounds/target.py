@@ -7,6 +7,7 @@ from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
 from draftline.rounds.board import Board
 from draftline.rounds.inputs import Inputs
+from draftline.rounds.layers import Layers
 from draftline.rounds.shape import Shape
 from draftline.rounds.stages import CacheCost
 
@@ -20,10 +21,14 @@ class TargetModel:
 
     def attach(self, board: Board, blocks: int) -> None:
         self._board = board
-        self._inputs = Inputs(board, self.decoder.table, self.decoder.make_rope(board.spec.capacity), self._hook)
+        rope = self.decoder.make_rope(board.spec.capacity)
+        self._inputs = Inputs(board, self.decoder.table, rope, self._hook)
         self.cache = KVCache(self.decoder.cache_shape, blocks, board.device)
+        self._layers = Layers(board, self.decoder, self.cache, rope.table, board.spec.feature_layers)
 
     def forward(self, shape: Shape) -> None:
+        if shape.is_static:  # Sampling comes later, so it needs no graph of its own here.
+            shape = shape._replace(sampled=False)
         self._board.graphs.run("target", shape, self._forward)
 
     def keep_paths(self, shape: Shape) -> None:
@@ -35,8 +40,7 @@ class TargetModel:
         given = board.given_index[0, : shape.rows] if shape.given else None
         layout = inputs.layout(shape, rows, index.target_runs, given, index.tree_rows)
         embedded = inputs.embed(shape, rows, given)
-        states = self.decoder.forward(embedded, layout, self.cache, inputs.layer_rows(shape, given))
-        hidden = states[-1]
+        *states, hidden = self._layers.forward(embedded, layout, inputs.layer_rows(shape, given))
         choosing = hidden if index.logit_rows is None else hidden[index.logit_rows]
         self.decoder.logits(choosing, board.logits[: shape.logit_rows])
         if shape.scored is not None:
@@ -44,8 +48,8 @@ class TargetModel:
             self.decoder.logits(hidden[start:end], board.context_logits[: end - start])
         if shape.proposals is not None and board.spec.feature_layers:
             features = board.features[: shape.rows].split(board.spec.hidden_size, dim=1)
-            for part, layer in zip(features, board.spec.feature_layers, strict=True):
-                part.copy_(states[layer])
+            for part, state in zip(features, states, strict=True):
+                part.copy_(state)
 
     def _keep_paths(self, shape: Shape) -> None:
         board, steps = self._board, self._board.index(shape).ancestors.shape[1]

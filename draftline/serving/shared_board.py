@@ -1,4 +1,4 @@
-"""Lets the three processes of the split placement work on one board, and take turns at it."""
+"""Lets the three processes of the split placement work on one board."""
 
 import ctypes
 import mmap
@@ -20,7 +20,7 @@ class _IpcHandle(ctypes.Structure):
 
 
 def create_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, str]:
-    """Returns the memory and a handle for `open_buffer`. It goes with its processes, however they end."""
+    """Returns zeroed memory and a handle for `open_buffer`. It goes with its processes, however they end."""
     if device.type == "cpu":
         # Through libc, since conda's Pythons lack os.memfd_create.
         descriptor = ctypes.CDLL(None).memfd_create(b"draftline-board", 1)  # MFD_CLOEXEC
@@ -29,6 +29,7 @@ def create_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, str]:
         return open_buffer(path, size, device), path
     address, handle = ctypes.c_uint64(), _IpcHandle()
     _driver(device, "cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size))
+    _driver(device, "cuMemsetD8_v2", address, 0, ctypes.c_size_t(size))
     _driver(device, "cuIpcGetMemHandle", ctypes.byref(handle), address)
     return _as_tensor(address.value, size, device), bytes(handle).hex()
 
@@ -42,41 +43,15 @@ def open_buffer(handle: str, size: int, device: torch.device) -> torch.Tensor:
     return _as_tensor(address.value, size, device)
 
 
-class Baton:
-    """Orders two processes' GPU work without either host waiting, so that a BLS hop overlaps that work.
-
-    On a CPU a call is done when it returns, and there is nothing to order.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._ours = torch.cuda.Event(interprocess=True) if device.type == "cuda" else None
-        self._theirs: torch.cuda.Event | None = None
-        self.hand_over()  # An event gets its handle when it is first recorded.
-        self.handle = bytes(self._ours.ipc_handle()).hex() if self._ours else ""
-
-    def pair_with(self, handle: str) -> None:
-        if handle:
-            self._theirs = torch.cuda.Event.from_ipc_handle(self._device, bytes.fromhex(handle))
-
-    def hand_over(self) -> None:
-        if self._ours:
-            self._ours.record(torch.cuda.current_stream(self._device))
-
-    def take(self) -> None:
-        if self._theirs:
-            self._theirs.wait(torch.cuda.current_stream(self._device))
-
-
 @cache
-def _libcuda() -> ctypes.CDLL:
+def libcuda() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
 def _driver(device: torch.device, function: str, *arguments: Any) -> None:
     with undisturbed(), torch.cuda.device(device):
         torch.cuda.synchronize()  # Also makes the device's context current on this thread.
-        if status := getattr(_libcuda(), function)(*arguments):
+        if status := getattr(libcuda(), function)(*arguments):
             raise SetupError(
                 f"cannot share GPU memory between Triton's processes ({function} returned {status}); "
                 "free some GPU memory, or serve with --colocate"

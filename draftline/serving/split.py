@@ -1,20 +1,32 @@
-"""The split placement: the loop reaches `target_model` and `draft_model` by BLS, one call each a round."""
+"""The split placement: the loop reaches `target_model` and `draft_model` by BLS."""
 
 import dataclasses
 import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from draftline.config import Settings
+from draftline.devices import draft_device, target_device
 from draftline.drafters.choice import DrafterChoice
+from draftline.engine.placement import draft_model_settings
+from draftline.engine.sizing import uses_graphs
 from draftline.models.language import LanguageCheckpoint
 from draftline.rounds.board import Board, BoardSpec
 from draftline.rounds.shape import Shape
 from draftline.rounds.stages import CacheCost, Drafter, Target
 from draftline.serving import bls
-from draftline.serving.shared_board import Baton, create_buffer
-from draftline.serving.worker_messages import DRAFT_MODEL_ALONE, MAIN, pack, unpack
+from draftline.serving.baton import COUNTER_BYTES, Baton
+from draftline.serving.shared_board import create_buffer
+from draftline.serving.worker_messages import DRAFT_MODEL_ALONE, MAIN, Attachment, pack, unpack
+
+_MOST_ROUNDS_PER_CALL = 4
+_queueing = threading.RLock()
+"""The loop of a draft model that is served alone shares both processes' streams with the main one. If it queued
+its work among the rounds of one call, each process would wait for the other."""
 
 
 class SplitPlacement:
@@ -23,39 +35,52 @@ class SplitPlacement:
     def __init__(self, settings: Settings, target_model: str = "target_model", stage: str = MAIN) -> None:
         self._settings, self._target_model, self._stage = settings, target_model, stage
         self.buffer_handle = ""
+        self.rounds_per_call = 1
 
     def load(self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int) -> tuple[Target, Drafter | None]:
-        drafter = None if choice.kind == "none" else RemoteStage(self, "draft_model", MAIN)
+        drafter = None if choice.kind == "none" else RemoteStage(self, "draft_model", MAIN, number=1)
         return RemoteStage(self, self._target_model, self._stage), drafter
 
     def make_board(self, spec: BoardSpec, device: torch.device) -> Board:
-        buffer, self.buffer_handle = create_buffer(spec.nbytes, device)
+        """The counters of the two batons follow the board."""
+        buffer, self.buffer_handle = create_buffer(spec.nbytes + 2 * COUNTER_BYTES, device)
         return Board(spec, buffer).clear()
 
+    def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
+        """A callee can queue rounds that are still to come only as graphs: other work may wait for the device."""
+        settings = self._settings
+        is_one_device = choice.kind == "none" or draft_device(settings) == target_device(settings)
+        return _MOST_ROUNDS_PER_CALL if is_one_device and uses_graphs(settings, target, choice) else 1
+
+    @contextmanager
+    def repeating(self, rounds: int) -> Iterator[None]:
+        with _queueing:
+            self.rounds_per_call = rounds
+            try:
+                yield
+            finally:
+                self.rounds_per_call = 1
+
     def of_draft_model(self) -> "SplitPlacement":
-        return SplitPlacement(self._settings, "draft_model", DRAFT_MODEL_ALONE)
+        return SplitPlacement(draft_model_settings(self._settings), "draft_model", DRAFT_MODEL_ALONE)
 
 
 class RemoteStage:
     """A target or a drafter in another process. A call returns once its work is queued there."""
 
-    def __init__(self, placement: SplitPlacement, model: str, stage: str) -> None:
-        self._placement, self._model, self._stage = placement, model, stage
+    def __init__(self, placement: SplitPlacement, model: str, stage: str, number: int = 0) -> None:
+        self._placement, self._model, self._stage, self._number = placement, model, stage, number
         self._secret = secrets.token_hex(16)
+        self._queued_there = 0
 
     def cache_cost(self) -> CacheCost:
         return CacheCost(*self._call("cache_cost", None))
 
     def attach(self, board: Board, blocks: int) -> None:
-        self._baton = Baton(board.device)
-        details = (
-            dataclasses.asdict(board.spec),
-            str(board.device),
-            self._placement.buffer_handle,
-            self._baton.handle,
-            blocks,
-        )
-        self._baton.pair_with(self._call("attach", details))
+        counters = board.spec.nbytes + self._number * COUNTER_BYTES
+        self._baton = Baton(board.buffer[counters:], is_caller=True)
+        spec, handle = dataclasses.asdict(board.spec), self._placement.buffer_handle
+        self._call("attach", Attachment(spec, str(board.device), handle, len(board.buffer), counters, blocks))
 
     def forward(self, shape: Shape) -> None:
         self._run("forward", shape)
@@ -67,9 +92,13 @@ class RemoteStage:
         self._run("propose", shape)
 
     def _run(self, method: str, shape: Shape) -> None:
-        self._baton.hand_over()
-        self._call(method, shape)
-        self._baton.take()
+        with _queueing:
+            self._baton.hand_over()
+            if not self._queued_there:
+                self._queued_there = self._placement.rounds_per_call
+                self._call(method, (shape, self._queued_there))
+            self._queued_there -= 1
+            self._baton.take()
 
     def _call(self, method: str, argument: Any) -> Any:
         control = pack([self._stage, self._secret, method, argument])

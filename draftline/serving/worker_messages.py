@@ -1,7 +1,7 @@
 """What crosses BLS in the split placement: a few hundred bytes of JSON. Tensors stay on the board."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,17 @@ from draftline.rounds.shape import Chunk, Shape
 MAIN = "main"
 DRAFT_MODEL_ALONE = "draft model alone"
 """The stage in `draft_model` that serves the draft model as a target of its own."""
+
+
+class Attachment(NamedTuple):
+    """Where a stage finds the board, and how many blocks its cache has."""
+
+    spec: dict[str, Any]
+    device: str
+    buffer_handle: str
+    buffer_bytes: int
+    counters_offset: int
+    blocks: int
 
 
 def pack(message: Any) -> np.ndarray:

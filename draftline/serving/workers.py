@@ -16,14 +16,15 @@ from draftline.models.loading import load_decoder
 from draftline.prompts.tokenizer import ChatTokenizer
 from draftline.rounds.board import Board
 from draftline.rounds.target import TargetModel
-from draftline.serving.shared_board import Baton, open_buffer
-from draftline.serving.worker_messages import DRAFT_MODEL_ALONE, MAIN, pack, shape_from, spec_from, unpack
+from draftline.serving.baton import Baton
+from draftline.serving.shared_board import open_buffer
+from draftline.serving.worker_messages import DRAFT_MODEL_ALONE, MAIN, Attachment, pack, shape_from, spec_from, unpack
 
 _NOT_PUBLIC = "control is the orchestrator's own protocol; send requests to `orchestrator`"
 
 
 @dataclass
-class _Attachment:
+class _Link:
     secret: str
     device: torch.device
     baton: Baton
@@ -35,7 +36,7 @@ class WorkerHost:
         use_device(device)
         language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
         live_vocab = ChatTokenizer(settings).size
-        self._attachments: dict[str, _Attachment] = {}
+        self._links: dict[str, _Link] = {}
         self._stages: dict[str, Any] = {}
         if role == "target":
             decoder = load_decoder(language, live_vocab, device, dtype_on(device, settings))
@@ -50,28 +51,28 @@ class WorkerHost:
     def handle(self, control: np.ndarray) -> np.ndarray:
         try:
             name, secret, method, argument = unpack(control)
-            stage, attachment = self._stages[name], self._attachments.get(name)
+            stage, link = self._stages[name], self._links.get(name)
         except (ValueError, TypeError, KeyError) as error:
             raise InvalidRequest(_NOT_PUBLIC) from error
-        if attachment is None and method == "cache_cost":
+        if link is None and method == "cache_cost":
             return pack(stage.cache_cost())
-        if attachment is None and method == "attach":
-            return pack(self._attach(name, secret, *argument))
+        if link is None and method == "attach":
+            self._attach(name, secret, Attachment(*argument))
+            return pack(None)
         # Triton lets any client call any model, and a stray round would corrupt every answer in the batch.
-        if attachment is None or secret != attachment.secret:
+        if link is None or secret != link.secret:
             raise InvalidRequest(_NOT_PUBLIC)
-        use_device(attachment.device)
-        attachment.baton.take()
-        getattr(stage, method)(shape_from(argument))
-        attachment.baton.hand_over()
+        use_device(link.device)
+        shape, rounds = shape_from(argument[0]), argument[1]
+        for _ in range(rounds):
+            link.baton.take()
+            getattr(stage, method)(shape)
+            link.baton.hand_over()
         return pack(None)
 
-    def _attach(
-        self, name: str, secret: str, values: dict, device_name: str, buffer: str, baton: str, blocks: int
-    ) -> str:
-        spec, device = spec_from(values), torch.device(device_name)
+    def _attach(self, name: str, secret: str, given: Attachment) -> None:
+        device = torch.device(given.device)
         use_device(device)
-        self._stages[name].attach(Board(spec, open_buffer(buffer, spec.nbytes, device)), blocks)
-        attachment = self._attachments[name] = _Attachment(secret, device, Baton(device))
-        attachment.baton.pair_with(baton)
-        return attachment.baton.handle
+        buffer = open_buffer(given.buffer_handle, given.buffer_bytes, device)
+        self._stages[name].attach(Board(spec_from(given.spec), buffer), given.blocks)
+        self._links[name] = _Link(secret, device, Baton(buffer[given.counters_offset :], is_caller=False))

@@ -4,6 +4,7 @@ import torch
 from draftline.kernels import cpu, gpu
 from draftline.kernels.records import AttentionInputs, History, RowIndex, SamplingState, TreeRows
 from draftline.rounds.index import ancestor_table
+from draftline.rounds.layers import PaddedRuns
 from tests.support.kernel_inputs import (
     assert_close,
     ints,
@@ -73,6 +74,19 @@ def test_attention(dtype, runs, head_size, with_holes):
     assert_close(actual, expected, dtype)
 
 
+def test_padded_runs_attend_as_the_runs_they_stand_for(dtype):
+    cache, queries = moved((random_cache(2, 16, dtype), torch.randn(64, 6, 16).to(dtype)))
+    padded = None
+    for runs in (MIXED_RUNS, DECODE_RUNS):
+        layout = moved(layout_of(runs, 16))
+        count = len(layout.rows.slots)
+        padded = padded or PaddedRuns(64, 4, layout.runs)
+        padded.stand_for(layout.runs)
+        longer = moved(layout_of([*runs, (0, -99, 65 - count)], 16))._replace(runs=padded)
+        expected = gpu.attend(queries[:count], cache, layout, 0.2)
+        assert_close(gpu.attend(queries, cache, longer, 0.2)[:count], expected.cpu(), dtype)
+
+
 def test_a_tree_node_attends_as_its_path_would(dtype):
     """Bit for bit, although the path crosses from one span of keys into the next."""
     cache, queries = random_cache(2, 16, dtype), torch.randn(6, 4, 16).to(dtype)
@@ -117,7 +131,8 @@ def test_history_bookkeeping():
         kernels.commit(history, batch, accepted, counts, 3, report)
         picks = [kernels.pick_drafts(history, batch, logits.roll(step, 1), token_ids, step) for step in range(2)]
         rows = kernels.locate(history, history.previous_lengths, batch, index, 1)
-        return *history, report, *picks, *rows
+        closed_up = kernels.locate(history, history.lengths, batch, index, 0, history.draft_limit)
+        return *history, report, *picks, *rows, *closed_up
 
     torch.manual_seed(0)
     tokens = torch.randint(0, 50, (3, 32), dtype=torch.int32)

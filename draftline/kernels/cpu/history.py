@@ -5,13 +5,22 @@ import torch
 from draftline.kernels.records import History, RowIndex, Rows
 
 
-def locate(history: History, lengths: torch.Tensor, batch: torch.Tensor, index: RowIndex, id_shift: int = 0) -> Rows:
-    """Resolves an index against `lengths`. A row's id is the token `id_shift` places after it."""
+def locate(
+    history: History,
+    lengths: torch.Tensor,
+    batch: torch.Tensor,
+    index: RowIndex,
+    id_shift: int = 0,
+    skipped: torch.Tensor | None = None,
+) -> Rows:
+    """Resolves an index against `lengths`. A row's id is the token `id_shift` places after it, and it is cached
+    `skipped` places early."""
     slots = batch[index.sequences]
     positions = lengths[slots] + index.offsets
     rope_rows = (lengths[slots] + index.logical_offsets + history.rope_shift[slots]).clamp(min=0)
     ids = history.tokens[slots, (positions + id_shift).clamp(min=0)]
-    return Rows(slots, positions, rope_rows, torch.where(positions + id_shift >= 0, ids, -1))
+    cached = positions if skipped is None else positions - skipped[slots]
+    return Rows(slots, cached, rope_rows, torch.where(positions + id_shift >= 0, ids, -1))
 
 
 def commit(

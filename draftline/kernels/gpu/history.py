@@ -12,7 +12,8 @@ from draftline.kernels.records import History, RowIndex, Rows
 def _locate(
     tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, rope_shift: tl.tensor, batch: tl.tensor,
     sequences: tl.tensor, offsets: tl.tensor, logical_offsets: tl.tensor, count: tl.tensor, id_shift: tl.tensor,
-    slots: tl.tensor, positions: tl.tensor, rope_rows: tl.tensor, ids: tl.tensor, OVERLAP: tl.constexpr,
+    skipped: tl.tensor, slots: tl.tensor, positions: tl.tensor, rope_rows: tl.tensor, ids: tl.tensor,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0) * 128 + tl.arange(0, 128)
     live = rows < count
@@ -22,17 +23,26 @@ def _locate(
     position = length + tl.load(offsets + rows, live, 0)
     rope_row = length + tl.load(logical_offsets + rows, live, 0) + tl.load(rope_shift + slot)
     token = tl.load(tokens + slot * capacity + position + id_shift, live & (position + id_shift >= 0), -1)
+    if skipped is not None:
+        position -= tl.load(skipped + slot)
     tl.store(slots + rows, slot, live)
     tl.store(positions + rows, position, live)
     tl.store(rope_rows + rows, tl.maximum(rope_row, 0), live)
     tl.store(ids + rows, token, live)
 
 
-def locate(history: History, lengths: torch.Tensor, batch: torch.Tensor, index: RowIndex, id_shift: int = 0) -> Rows:
+def locate(
+    history: History,
+    lengths: torch.Tensor,
+    batch: torch.Tensor,
+    index: RowIndex,
+    id_shift: int = 0,
+    skipped: torch.Tensor | None = None,
+) -> Rows:
     count = len(index.sequences)
     rows = Rows(*(torch.empty_like(index.sequences) for _ in Rows._fields))
     _locate[(triton.cdiv(count, 128),)](
-        history.tokens, history.tokens.shape[1], lengths, history.rope_shift, batch, *index, count, id_shift,
+        history.tokens, history.tokens.shape[1], lengths, history.rope_shift, batch, *index, count, id_shift, skipped,
         *rows, **launch_options(batch.device),
     )  # fmt: skip
     return rows

@@ -1,0 +1,102 @@
+"""Makes a graph of a decoder's layers in the rounds whose shape never recurs: those that read prompts."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from draftline.kernels.records import Layout, Rows, Runs, TreeRows, upload
+from draftline.models.cache import KVCache
+from draftline.models.decoder import Decoder
+from draftline.rounds.board import Board
+
+
+def row_class(rows: int) -> int:
+    """16, 32, 64, then multiples of 128, which the matrix tiles would fill anyway; past 2,048, eight to a doubling."""
+    power = max(1 << (rows - 1).bit_length(), 16)
+    step = max(min(power, 128), power // 16)
+    return -(-rows // step) * step
+
+
+class PaddedRuns(Runs):
+    """Stands for any runs over so many rows. Its tiles stay at one address, and the spare ones are empty."""
+
+    def __init__(self, rows: int, most_runs: int, real: Runs) -> None:
+        super().__init__([rows], real.device)
+        self._most_runs, self._real = most_runs, real
+
+    def stand_for(self, real: Runs) -> None:
+        self._real = real
+        for tile_rows in self._tile_starts:
+            self._fill(tile_rows)
+
+    def tile_starts(self, tile_rows: int) -> torch.Tensor:
+        if tile_rows not in self._tile_starts:
+            most_tiles = min(self.longest // tile_rows + self._most_runs, self.longest)
+            self._tile_starts[tile_rows] = upload([0] * (most_tiles + 1), self.device)
+            self._fill(tile_rows)
+        return self._tile_starts[tile_rows]
+
+    def _fill(self, tile_rows: int) -> None:
+        starts, real = self._tile_starts[tile_rows], self._real.tile_starts(tile_rows)
+        starts[: len(real)] = real
+        starts[len(real) :].fill_(self._real.starts[-1])
+
+
+class Layers:
+    """Copies a pass's inputs to buffers of its own, padded to a row class. No row's bits depend on padding."""
+
+    def __init__(
+        self, board: Board, decoder: Decoder, cache: KVCache, rope_table: torch.Tensor, feature_layers: Sequence[int]
+    ) -> None:
+        self._board, self._decoder, self._cache = board, decoder, cache
+        self._rope_table, self._feature_layers = rope_table, feature_layers
+        # A draft model reads one more row per prompt, and an empty tile looks one past the last.
+        self._capacity = row_class(len(board.features) + board.spec.max_batch_size) + 1
+        self._buffers: dict[Hashable, torch.Tensor] = {}
+        self._runs: dict[Hashable, PaddedRuns] = {}
+
+    def forward(self, rows: torch.Tensor, layout: Layout, layer_rows: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The residual stream entering each feature layer, then the output of the final norm."""
+        if not self._board.graphs.can_start:
+            return self._decoder.forward(rows, layout, self._cache, layer_rows, self._feature_layers)
+        count, size = len(rows), row_class(len(rows))
+        held_rows, held_layout = self._hold("rows", rows, size), self._hold_layout(layout, size)
+        held_layer_rows = [self._hold(("layer", number), added, size) for number, added in enumerate(layer_rows)]
+
+        def run() -> None:
+            states = self._decoder.forward(held_rows, held_layout, self._cache, held_layer_rows, self._feature_layers)
+            for number, state in enumerate(states):
+                self._hold(number, state, size)
+
+        variant = layout.tree is None, layout.rope_table is self._rope_table, len(layer_rows)
+        self._board.graphs.replay((id(self), size, *variant), run)
+        return [self._buffers[number][:count] for number in range(len(self._feature_layers) + 1)]
+
+    def _hold_layout(self, layout: Layout, size: int) -> Layout:
+        slots, positions, rope_rows, ids = layout.rows
+        rows = Rows(
+            self._hold("slots", slots, size),
+            self._hold("positions", positions, size, padding=-1),
+            self._hold("rope rows", rope_rows, size, padding=0),
+            ids,
+        )
+        rope_table, tree = layout.rope_table, layout.tree
+        if rope_table is not self._rope_table:
+            rope_table = self._hold("rope table", rope_table, size)
+        if tree:
+            tree = TreeRows(*(self._hold(name, part, size) for name, part in tree._asdict().items()))
+        key = size, tree is None
+        if key not in self._runs:
+            self._runs[key] = PaddedRuns(size, size if tree else self._board.spec.max_batch_size, layout.runs)
+        self._runs[key].stand_for(layout.runs)
+        return layout._replace(rows=rows, runs=self._runs[key], rope_table=rope_table, tree=tree)
+
+    def _hold(self, name: Hashable, tensor: torch.Tensor, size: int, padding: int | None = None) -> torch.Tensor:
+        """Without `padding`, the rows after the tensor's keep what an earlier pass left there."""
+        if name not in self._buffers:
+            self._buffers[name] = tensor.new_zeros(self._capacity, *tensor.shape[1:])
+        buffer = self._buffers[name]
+        buffer[: len(tensor)] = tensor
+        if padding is not None:
+            buffer[len(tensor) : size].fill_(padding)
+        return buffer[:size]

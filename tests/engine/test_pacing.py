@@ -1,0 +1,112 @@
+"""Rounds that leave the drafter idle, and rounds that are launched several at a time."""
+
+from contextlib import nullcontext
+from itertools import chain, cycle, repeat
+
+import pytest
+
+from draftline.engine import loop
+from draftline.engine.draft_length import DraftLengthPolicy
+from draftline.engine.engine import Engine
+from draftline.engine.placement import Colocated
+from draftline.engine.request import Penalties, Sampling
+from tests.support.engine import random_ids, request, run, run_together
+from tests.support.tiny_models import oracle_ids
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Scripts the automatic length, round by round."""
+
+    def script(lengths):
+        lengths = iter(lengths)
+        monkeypatch.setattr(DraftLengthPolicy, "choose", lambda *_: next(lengths))
+
+    return script
+
+
+@pytest.mark.parametrize("drafter", ["blurred", "eagle", "ngram"])
+def test_at_a_length_of_none_the_drafter_reads_the_prompt_alone(engines, choose, monkeypatch, drafter):
+    engine, shapes = engines(drafter), []
+    propose = engine.parts.drafter.propose
+    monkeypatch.setattr(engine.parts.drafter, "propose", lambda shape: (shapes.append(shape), propose(shape)))
+    choose(repeat(0))
+
+    assert run(engine, random_ids(20, seed=40), 20).usage.rounds == 19
+    assert [shape.context_rows for shape in shapes] == [20]
+
+
+@pytest.mark.parametrize("drafter", ["twin", "blurred", "eagle"])
+def test_pauses_change_no_answer(engines, choose, tiny, drafter):
+    choose(cycle([3, 0, 0, 5, 5, 0, 1, 0, 0, 0, 0, 8]))
+    prompts = [random_ids(size, seed=41) for size in (5, 40, 17, 70)]
+    answers = run_together(engines(drafter), [request(prompt, 50) for prompt in prompts])
+    assert [answer.ids for answer in answers] == [oracle_ids(tiny.model, prompt, 50) for prompt in prompts]
+
+
+@pytest.mark.parametrize("drafter", ["twin", "eagle"])
+def test_drafts_pass_again_after_a_pause_and_in_the_next_turn(engines, choose, drafter):
+    """The noise alone decides here, unless the drafter reads a cache entry that nothing wrote."""
+    engine, prompt, hot = engines(drafter), random_ids(20, seed=42), Sampling(1e6)
+    engine.parts.drafter.cache.entries.fill_(float("nan"))
+    choose(chain(repeat(0, 60), repeat(3)))
+    first = run(engine, prompt, 140, sampling=hot)
+    second = run(engine, [*prompt, *first.ids, 5], 80, sampling=hot)
+
+    assert second.usage.reused_blocks == 9
+    assert min(first.usage.accepted_draft_tokens, second.usage.accepted_draft_tokens) > 20
+
+
+def test_a_draft_model_takes_the_text_as_if_the_pause_were_cut_out(engines, choose, monkeypatch):
+    engine, prompt, board = engines("blurred"), random_ids(20, seed=43), engines("blurred").parts.board
+
+    def drafts_after(ids, count, **options):
+        answer = run(engine, ids, count, **options)
+        end = len(ids) + count
+        return answer.ids, board.tokens[int(board.batch[0]), end : end + 5].tolist()
+
+    choose(chain(repeat(0, 30), [5]))
+    answer, paused = drafts_after(prompt, 31)
+    _, cut = drafts_after([*prompt, answer[0]], 1, num_draft_tokens=5, logit_bias={answer[-1]: 1e4})
+    assert paused == cut
+    assert min(cut) >= 0
+
+    choose(repeat(5))
+    image = next(token for token in range(300, 398) if token not in answer)
+    monkeypatch.setattr(engine.parts.drafter, "_image_token_id", image)
+    turn = [*prompt, *answer, image, *random_ids(20, seed=44)]
+    _, reused = drafts_after(turn, 1, logit_bias={9: 1e4})
+    assert reused == drafts_after([*turn[:16], *turn[48:51], *turn[52:]], 1, logit_bias={9: 1e4})[1]
+
+
+class Repeating(Colocated):
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.counts = []
+
+    def rounds_per_launch(self, target, choice):
+        return 4
+
+    def repeating(self, rounds):
+        self.counts.append(rounds)
+        return nullcontext()
+
+
+@pytest.mark.parametrize("drafter", ["twin", "eagle", "vanilla"])
+def test_rounds_launched_together_change_no_answer(engines, monkeypatch, drafter):
+    monkeypatch.setattr(loop, "_SECONDS_PER_LAUNCH", 1e3)
+    single = engines(drafter)
+    end = run(single, random_ids(9), 12).ids[-1]
+    requests = [request(random_ids(5 + cap, seed=cap), cap, num_draft_tokens=cap % 4) for cap in range(1, 30, 3)]
+    requests += [
+        request(random_ids(9), 60, end_ids=(end,)),
+        request(random_ids(single.max_context - 7), None, num_draft_tokens=8),
+        request(random_ids(9), 9, penalties=Penalties(frequency=0.8)),
+    ]
+    with Engine(single.settings, placement := Repeating(single.settings)) as engine:
+        answers = [*run_together(engine, requests), run(engine, random_ids(9), 7, num_draft_tokens=0)]
+
+    expected = run_together(single, [*requests, request(random_ids(9), 7)])
+    assert [(a.ids, a.finish_reason) for a in answers] == [(a.ids, a.finish_reason) for a in expected]
+    assert 4 in placement.counts
+    assert placement.counts[-1] < 4  # No round is launched past max_tokens.
