@@ -47,11 +47,12 @@ def test_pauses_change_no_answer(engines, choose, tiny, drafter):
 @pytest.mark.parametrize("drafter", ["twin", "eagle"])
 def test_drafts_pass_again_after_a_pause_and_in_the_next_turn(engines, choose, drafter):
     """The noise alone decides here, unless the drafter reads a cache entry that nothing wrote."""
-    engine, prompt, hot = engines(drafter), random_ids(20, seed=42), Sampling(1e6)
-    engine.parts.drafter.cache.entries.fill_(float("nan"))
-    choose(chain(repeat(0, 60), repeat(3)))
-    first = run(engine, prompt, 140, sampling=hot)
-    second = run(engine, [*prompt, *first.ids, 5], 80, sampling=hot)
+    prompt, hot = random_ids(20), Sampling(1e6)
+    with Engine(engines(drafter).settings) as engine:
+        engine.parts.drafter.cache.entries.fill_(float("nan"))
+        choose(chain(repeat(0, 60), repeat(3)))
+        first = run(engine, prompt, 140, sampling=hot)
+        second = run(engine, [*prompt, *first.ids, 5], 80, sampling=hot)
 
     assert second.usage.reused_blocks == 9
     assert min(first.usage.accepted_draft_tokens, second.usage.accepted_draft_tokens) > 20
