@@ -19,8 +19,8 @@ def load_plugin(reference: str) -> Any:
     try:
         module = _import_file(location) if location.endswith(".py") else importlib.import_module(location)
         return getattr(module, name)
-    except (ImportError, OSError, AttributeError) as error:
-        raise SetupError(f"cannot load {reference!r}: {error}") from error
+    except Exception as error:  # Importing runs the operator's code.
+        raise SetupError(f"cannot load {reference!r}: {type(error).__name__}: {error}") from error
 
 
 @cache

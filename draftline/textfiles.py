@@ -1,6 +1,7 @@
 """Reads text files as editors and shells save them."""
 
 import codecs
+import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,27 +13,39 @@ from draftline.errors import SetupError
 def open_text(path: Path) -> TextIO:
     """Opens UTF-8 or UTF-16, with or without a byte order mark, with any line ending."""
     try:
-        with path.open("rb") as file:
-            start = file.read(2)
+        file = path.open("rb")
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return path.open(encoding="utf-16")
-    if b"\0" in start:
-        return path.open(encoding="utf-16-be" if start[0] == 0 else "utf-16-le")
-    return path.open(encoding="utf-8-sig")
+    # Peeks, because a pipe cannot be opened twice.
+    return io.TextIOWrapper(file, encoding_of(file.peek(4)))
+
+
+def encoding_of(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start[:2]:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
 
 
 def read_lines(path: Path) -> Iterator[str]:
     with open_text(path) as file:
         try:
-            yield from file
+            # Files joined with `cat` have a byte order mark at each seam.
+            yield from (line.removeprefix("\ufeff") for line in file)
         except UnicodeError as error:
             raise SetupError(f"{path} is neither UTF-8 nor UTF-16; save it as UTF-8 ({error})") from error
 
 
 def read_text(path: Path) -> str:
     return "".join(read_lines(path))
+
+
+def first_line(path: Path) -> str:
+    """The first that is not blank, stripped."""
+    return next(filter(None, map(str.strip, read_lines(path))), "")
 
 
 def read_json(path: Path) -> Any:
@@ -51,3 +64,29 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
             yield number, json.loads(line)
         except json.JSONDecodeError as error:
             raise SetupError(f"{path}, line {number}: not valid JSON: {error.msg}") from error
+
+
+def read_json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yields (where it stands, value) from JSON lines, an array, or indented objects. Only lines are streamed."""
+    if path.exists() and not path.is_file():
+        raise SetupError(f"{path} is read more than once, so it must be a file, not a pipe or a folder")
+    start = first_line(path)
+    if start.startswith("["):
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(read_json(path), start=1))
+    elif start == "{":
+        yield from _indented_objects(path)
+    else:
+        yield from ((f"{path}, line {number}", row) for number, row in read_json_lines(path))
+
+
+def _indented_objects(path: Path) -> Iterator[tuple[str, Any]]:
+    """What `jq .` makes of JSON lines."""
+    decoder, text, end, number = json.JSONDecoder(), read_text(path).rstrip(), 0, 1
+    while end < len(text):
+        start = next(at for at in range(end, len(text)) if not text[at].isspace())
+        try:
+            row, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise SetupError(f"{path}, row {number}: not valid JSON: {error.msg}") from error
+        yield f"{path}, row {number}", row
+        number += 1

@@ -26,13 +26,15 @@ def load_settings(path: Path | None = None, overrides: Mapping[str, Any] | None 
             table = values
             for key in tables:
                 table = table.setdefault(key, {})
+                if not isinstance(table, dict):
+                    raise SetupError(f"cannot set {dotted_name}: {key} is a value, not a table")
             table[name] = value
     return _validate(values, None)
 
 
 def _validate(values: dict[str, Any], path: Path | None) -> Settings:
     try:
-        return Settings.model_validate(values, context={"folder": path.parent if path else Path()})
+        return Settings.model_validate(values, context={"folder": path.parent if path else Path(), "top": Settings})
     except ValidationError as error:
         first = error.errors()[0]
         problem = first["msg"].removeprefix("Value error, ")

@@ -2,9 +2,9 @@
 
 import difflib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, WrapValidator, model_validator
 
 
 class Section(BaseModel):
@@ -12,29 +12,45 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_names(cls, values: Any) -> Any:
+    def _refuse_unknown_names(cls, values: Any, info: ValidationInfo) -> Any:
         for name in values if isinstance(values, dict) else ():
             if name not in cls.model_fields:
-                nearest = difflib.get_close_matches(name, cls._known_names(), n=1, cutoff=0)
-                raise ValueError(f"unknown setting {name!r}; did you mean {nearest[0]!r}?")
+                raise ValueError(f"unknown setting {name!r}; {cls._advice(name, (info.context or {}).get('top', cls))}")
         return values
 
     @classmethod
-    def _known_names(cls) -> list[str]:
-        names = list(cls.model_fields)
-        for table, field in cls.model_fields.items():
-            if isinstance(field.default, Section):
-                names += [f"{table}.{name}" for name in type(field.default).model_fields]
-        return names
+    def _advice(cls, name: str, top: type["Section"]) -> str:
+        homes = top._homes()
+        nearest = difflib.get_close_matches(name.rpartition(".")[2], homes, n=1, cutoff=0)[0]
+        if nearest in cls.model_fields:
+            return f"did you mean {nearest!r}?"
+        if table := homes[nearest]:
+            return f"did you mean '{table}.{nearest}'?"
+        return f"did you mean {nearest!r}, which stands above the first table?"
+
+    @classmethod
+    def _homes(cls, table: str = "") -> dict[str, str]:
+        """Each setting in this table or below it, with its table's dotted name."""
+        homes = dict.fromkeys(cls.model_fields, table)
+        for name, field in cls.model_fields.items():
+            for kind in (field.annotation, *get_args(field.annotation)):
+                if isinstance(kind, type) and get_origin(kind) is None and issubclass(kind, Section):
+                    homes |= kind._homes(f"{table}.{name}".lstrip("."))
+        return homes
 
 
 def _beside_settings_file(value: str, info: ValidationInfo) -> str:
     """Makes a local path absolute; hub ids, module names and keywords stay as they are."""
     file, colon, name = value.partition(":")
     path = (info.context or {}).get("folder", Path()) / Path(file).expanduser()
-    is_local = path.exists() and (not colon or file.endswith(".py"))
+    is_local = bool(file) and path.exists() and (not colon or file.endswith(".py"))
     return f"{path.absolute()}{colon}{name}" if is_local else value
 
 
 Location = Annotated[str, AfterValidator(_beside_settings_file)]
 """A hub id, a plug-in reference or a path, which may be relative to the settings file."""
+
+
+def keywords_or_location(keywords: tuple[str, ...]) -> WrapValidator:
+    """A folder that happens to have a keyword's name does not take its place."""
+    return WrapValidator(lambda value, as_location: value if value in keywords else as_location(value))

@@ -1,23 +1,25 @@
 """The top of the settings file."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, ValidationInfo, ValidatorFunctionWrapHandler, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from draftline.config.decoding import EmbeddingSettings, EngineSettings, SpeculationSettings
 from draftline.config.limits import Limits
-from draftline.config.section import Location, Section
+from draftline.config.section import Location, Section, keywords_or_location
 from draftline.config.server import ServerSettings
 from draftline.config.vision import VisionSettings
 
 DRAFT_KEYWORDS = ("auto", "mtp", "ngram", "none")
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+_DEVICE = r"^(auto|cpu|cuda(:\d+)?)$"
+Device = Annotated[str, Field(pattern=_DEVICE)]
 
 
 class Settings(Section):
-    model: Location = "HuggingFaceTB/SmolVLM-500M-Instruct"
+    model: Annotated[Location, Field(min_length=1)] = "HuggingFaceTB/SmolVLM-500M-Instruct"
     """The target: a hub id or a folder."""
-    draft: Location = "auto"
+    draft: Annotated[Location, Field(min_length=1), keywords_or_location(DRAFT_KEYWORDS)] = "auto"
     """`mtp`, `ngram`, `none`, or a draft model or head. `auto` is `mtp` if there is a head, else `ngram`."""
     colocate: bool = False
     """Run the target and the drafter in the orchestrator's process."""
@@ -37,10 +39,12 @@ class Settings(Section):
     limits: Limits = Limits()
     server: ServerSettings = ServerSettings()
 
-    @field_validator("draft", mode="wrap")
+    @field_validator("target_device", "draft_device", mode="before")
     @classmethod
-    def _keywords_are_not_folders(cls, value: str, as_location: ValidatorFunctionWrapHandler, _: ValidationInfo) -> str:
-        return value if value in DRAFT_KEYWORDS else as_location(value)
+    def _name_the_devices(cls, value: object) -> object:
+        if not re.match(_DEVICE, str(value)):
+            raise ValueError(f"must be auto, cpu, cuda or cuda:N, got {value!r}")
+        return value
 
     @field_validator("dtype", mode="before")
     @classmethod

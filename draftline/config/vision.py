@@ -1,11 +1,12 @@
 """The `[vision]` table: a model's own vision parts need none of it."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from draftline.config.section import Location, Section
+from draftline.config.section import Location, Section, keywords_or_location
 
+BUILT_IN_PROJECTORS = ("linear", "mlp", "pixel_shuffle")
 _HALVES = (0.5, 0.5, 0.5)
 
 
@@ -28,7 +29,7 @@ class VisionSettings(Section):
     drop_tokens: NonNegativeInt | None = None
     """Class and register tokens to drop from the tower's output. Unset keeps the patches alone."""
 
-    projector: Location | None = None
+    projector: Annotated[Location | None, keywords_or_location(BUILT_IN_PROJECTORS)] = None
     """`linear`, `mlp`, `pixel_shuffle`, `module:factory` or an `.onnx` file."""
     projector_options: dict[str, Any] = {}  # noqa: RUF012
     """Keyword arguments for the projector's factory."""

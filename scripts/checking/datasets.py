@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.errors import SetupError
-from draftline.textfiles import read_json, read_json_lines, read_text
+from draftline.textfiles import read_json_records
 from draftline.training.sources import find_images
 
 _TOKENS_PER_WORD = 1.3
@@ -39,7 +39,7 @@ def load_conversations(paths: Sequence[Path], limit: int | None, max_input_len: 
     """`limit` takes rows evenly from each path, since data sets tend to be sorted by kind."""
     conversations = []
     for path in paths:
-        rows = list(_image_rows(path) if path.is_dir() else _file_rows(path))
+        rows = list(_image_rows(path) if path.is_dir() else read_json_records(path))
         if not rows:
             raise SetupError(f"{path} has no rows")
         count = min(limit or len(rows), len(rows))
@@ -55,28 +55,6 @@ def load_conversations(paths: Sequence[Path], limit: int | None, max_input_len: 
 def _image_rows(folder: Path) -> Iterator[tuple[str, Any]]:
     for index, image in enumerate(find_images([folder])):
         yield image.name, {"prompt": _QUESTIONS[index % len(_QUESTIONS)], "image": str(image)}
-
-
-def _file_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    text = read_text(path).strip()
-    if text.startswith("["):
-        yield from ((f"{path}, row {number}", row) for number, row in enumerate(read_json(path), start=1))
-    elif text.partition("\n")[0].strip() == "{":
-        yield from _indented_objects(path, text)
-    else:
-        yield from ((f"{path}, line {number}", row) for number, row in read_json_lines(path))
-
-
-def _indented_objects(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """What `jq .` makes of JSON lines."""
-    decoder, number = json.JSONDecoder(), 1
-    while text:
-        try:
-            row, end = decoder.raw_decode(text)
-        except json.JSONDecodeError as error:
-            raise SetupError(f"{path}, row {number}: not valid JSON: {error.msg}") from error
-        yield f"{path}, row {number}", row
-        text, number = text[end:].lstrip(), number + 1
 
 
 def _conversation(row: Any, origin: str, folder: Path) -> Conversation:

@@ -6,12 +6,11 @@ import re
 import torch
 from torch import nn
 
+from draftline.config.vision import BUILT_IN_PROJECTORS as BUILT_IN
 from draftline.errors import SetupError
 from draftline.models.vision.family import Family, Projection
 from draftline.models.vision.onnx_part import OnnxPart
 from draftline.models.vision.weights import Weights, named_weights, names_with, place, plugin_module
-
-BUILT_IN = ("linear", "mlp", "pixel_shuffle")
 
 
 class PixelShuffle(nn.Module):
