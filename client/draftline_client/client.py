@@ -11,7 +11,7 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from draftline_client.errors import RequestError, UnavailableError, error_for
+from draftline_client.errors import CancelledError, InvalidRequestError, RequestError, UnavailableError, error_for
 from draftline_client.generator import Generator
 from draftline_client.inputs import Arrays, prompt_inputs
 from draftline_client.messages import build_request, read_response
@@ -27,7 +27,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
-_RETRY_PAUSE = 0.05
+_RETRY_PAUSE, _LONGEST_RETRY_PAUSE = 0.05, 30
 _ENCODED = ("input_ids", "input_embeds", "position_ids", "layer_embeds")
 
 
@@ -48,6 +48,8 @@ class Client(Generator):
         shared_memory: bool = False,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
+        if url.lower().startswith(("http://", "https://", "grpc://")):
+            raise InvalidRequestError(f"url must be the gRPC port as host:port, such as 127.0.0.1:8001; got {url!r}")
         self.url = url
         self._model = model
         self._timeout = timeout
@@ -106,18 +108,26 @@ class Client(Generator):
         release = None
         if self._regions and large:
             release = partial(self._regions.release, self._regions.share(request, large))
-        return _Call(partial(self._stream_infer, request, timeout=timeout), self.url, self._retries, release)
+        return _Call(partial(self._stream_infer, request), self.url, timeout, self._retries, release)
 
 
 class _Call:
-    def __init__(self, start: Callable[[], Any], url: str, retries: int, release: Callable[[], None] | None) -> None:
+    def __init__(
+        self,
+        start: Callable[..., Any],
+        url: str,
+        timeout: float | None,
+        retries: int,
+        release: Callable[[], None] | None,
+    ) -> None:
         self._start = start
+        self._deadline = None if timeout is None else time.monotonic() + timeout
         self._url = url
         self._retries = retries
         self._release = release
         self._lock = threading.Lock()
-        self._cancelled = False
-        self._rpc = start()
+        self._cancelled = threading.Event()
+        self._rpc = start(timeout=timeout)
 
     def __iter__(self) -> Iterator[Arrays]:
         try:
@@ -129,14 +139,14 @@ class _Call:
 
     def cancel(self) -> None:
         with self._lock:
-            self._cancelled = True
+            self._cancelled.set()
             self._rpc.cancel()
             release, self._release = self._release, None
         if release:
             release()
 
     def _first_response(self) -> tuple[Iterator[Arrays], Arrays]:
-        attempt = 0
+        attempt, pause = 0, _RETRY_PAUSE
         while True:
             responses = self._responses()
             try:
@@ -144,15 +154,18 @@ class _Call:
                     raise UnavailableError(f"the server at {self._url} closed the stream without an answer")
                 return responses, first
             except UnavailableError:
-                if attempt == self._retries:
+                if attempt == self._retries or ((left := self._seconds_left()) is not None and left <= pause):
                     raise
-            time.sleep(_RETRY_PAUSE * 2**attempt)
-            attempt += 1
+            self._cancelled.wait(pause)
+            attempt, pause = attempt + 1, min(2 * pause, _LONGEST_RETRY_PAUSE)
             with self._lock:
+                if self._cancelled.is_set():
+                    raise CancelledError("the request was cancelled")
                 self._rpc.cancel()
-                self._rpc = self._start()
-                if self._cancelled:
-                    self._rpc.cancel()
+                self._rpc = self._start(timeout=self._seconds_left())
+
+    def _seconds_left(self) -> float | None:
+        return None if self._deadline is None else self._deadline - time.monotonic()
 
     def _responses(self) -> Iterator[Arrays]:
         try:

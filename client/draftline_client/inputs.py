@@ -1,30 +1,35 @@
 """Turns keyword arguments into the protocol's input tensors."""
 
-import base64
 import difflib
-import io
 import json
-import os
+import operator
 import secrets
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from draftline_client.errors import InvalidRequestError
-from draftline_client.options import Image, Options
+from draftline_client.images import image_values
+from draftline_client.options import Options, PromptOptions
 from draftline_client.tensors import DTYPES, INPUTS, Tensor
 
 Arrays = dict[str, np.ndarray]
 
 _GUIDES = {"json": "json", "json_schema": "json_schema", "regex": "regex", "grammar": "ebnf_grammar"}
+_BIASES = {
+    "logit_bias": ("logit_bias_ids", "logit_bias_weights"),
+    "word_bias": ("embedding_bias_words", "embedding_bias_weights"),
+}
 _EMBEDS_BY_DTYPE = {"float16": "input_embeds_fp16", "bfloat16": "input_embeds_bf16"}
 
 
 def prompt_inputs(prompt: str | None, options: Mapping[str, Any]) -> Arrays:
-    return _as_tensors(_prompt_values(prompt, options))
+    values = _prompt_values(prompt, options)
+    for name in (values.keys() & Options.__annotations__.keys()) - PromptOptions.__annotations__.keys():
+        raise TypeError(f"{name} is an option of generate and stream; encode takes only the prompt")
+    return _as_tensors(values)
 
 
 def generation_inputs(prompt: str | None, options: Mapping[str, Any], stream: bool) -> Arrays:
@@ -34,12 +39,13 @@ def generation_inputs(prompt: str | None, options: Mapping[str, Any], stream: bo
     if values.pop("ignore_eos", False):
         values["end_id"] = -1
     for option, name in (("stop_ids", "stop_words_list"), ("bad_ids", "bad_words_list")):
-        if runs := values.pop(option, None):
+        if runs := _runs(values.pop(option, ()), option):
             values[name] = word_list(runs)
-    if bias := values.pop("logit_bias", None):
-        values |= {"logit_bias_ids": list(bias), "logit_bias_weights": list(bias.values())}
-    if bias := values.pop("word_bias", None):
-        values |= {"embedding_bias_words": list(bias), "embedding_bias_weights": list(bias.values())}
+    for option, (keys, weights) in _BIASES.items():
+        if bias := values.pop(option, None):
+            if not isinstance(bias, Mapping):
+                raise InvalidRequestError(f"{option} must be a dict of biases, got {type(bias).__name__}")
+            values |= {keys: list(bias), weights: list(bias.values())}
     values["exclude_input_in_output"] = not values.pop("echo", False)
     values |= {"stream": stream, "accumulate_tokens": False}
     return _as_tensors(values | {"return_num_input_tokens": True, "return_num_output_tokens": True})
@@ -53,6 +59,13 @@ def word_list(runs: Sequence[Sequence[int]]) -> np.ndarray:
     return np.array([ids, ends + [-1] * (len(ids) - len(ends))], dtype=np.int64).reshape(2, -1)
 
 
+def _runs(given: Any, option: str) -> list[list[int]]:
+    try:
+        return [[operator.index(id_) for id_ in run] for run in given]
+    except TypeError as error:
+        raise InvalidRequestError(f"{option} must be lists of ids, such as [[5, 6], [9]]; got {given!r:.60}") from error
+
+
 def _prompt_values(prompt: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     for name in options.keys() - Options.__annotations__.keys():
         nearest = difflib.get_close_matches(name, Options.__annotations__, n=1, cutoff=0)[0]
@@ -61,7 +74,7 @@ def _prompt_values(prompt: str | None, options: Mapping[str, Any]) -> dict[str, 
     if "messages" in values:
         values["messages"] = _json(values["messages"], "messages")
     if "images" in values:
-        values |= _image_values(values.pop("images"))
+        values |= image_values(values.pop("images"))
     dtype = str(getattr(values.get("input_embeds"), "dtype", "")).removeprefix("torch.")
     if dtype in _EMBEDS_BY_DTYPE:
         values[_EMBEDS_BY_DTYPE[dtype]] = values.pop("input_embeds")
@@ -81,6 +94,8 @@ def _settle_guide(values: dict[str, Any]) -> None:
     if len(guides) > 1:
         raise InvalidRequestError(f"give one guide at most, got {' and '.join(guides)}")
     for option, guide in guides.items():
+        if option == "json" and isinstance(guide, Mapping):
+            option = "json_schema"
         values["guided_decoding_guide_type"] = _GUIDES[option]
         if option != "json":
             values["guided_decoding_guide"] = guide if isinstance(guide, str) else _json(guide, option)
@@ -91,45 +106,6 @@ def _json(value: Any, name: str) -> str:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"{name} must be plain JSON values: {error}") from error
-
-
-def _image_values(images: Sequence[Image]) -> dict[str, list[Any]]:
-    if not isinstance(images, list | tuple):
-        images = [images]
-    if not any(map(_is_web_url, images)):
-        return {"image": [_image_bytes(image) for image in images]}
-    # One tensor keeps the order, so the files beside a URL become URLs too.
-    return {"image_url_input": [image if _is_url(image) else _data_url(image) for image in images]}
-
-
-def _is_web_url(image: Image) -> bool:
-    return isinstance(image, str) and image.lower().startswith(("http://", "https://"))
-
-
-def _is_url(image: Image) -> bool:
-    return _is_web_url(image) or (isinstance(image, str) and image.startswith("data:"))
-
-
-def _data_url(image: Image) -> bytes:
-    return b"data:application/octet-stream;base64," + base64.b64encode(_image_bytes(image))
-
-
-def _image_bytes(image: Image) -> bytes:
-    if isinstance(image, str) and _is_url(image):
-        return image.encode()
-    if isinstance(image, str | os.PathLike):
-        try:
-            return Path(image).read_bytes()
-        except OSError as error:
-            raise InvalidRequestError(f"cannot read image {str(image)[:200]}: {error.strerror}") from error
-    if isinstance(image, bytes | bytearray | memoryview):
-        return bytes(image)
-    if not hasattr(image, "save"):
-        raise InvalidRequestError(f"an image must be bytes, a path, a URL or a PIL image, got {type(image)}")
-    file, exif = io.BytesIO(), image.getexif()
-    image = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image
-    image.save(file, "PNG", compress_level=1, exif=exif)
-    return file.getvalue()
 
 
 def _as_tensors(values: Mapping[str, Any]) -> Arrays:
@@ -171,6 +147,8 @@ def _numbers(tensor: Tensor, value: Any) -> np.ndarray:
         converted = array.astype(dtype, copy=False)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidRequestError(f"{tensor.name} must hold {tensor.datatype} numbers: {error}") from error
+    if dtype.kind in "iu" and array.dtype.kind in "SU":
+        raise InvalidRequestError(f"{tensor.name} must hold {tensor.datatype} integers, got the text {value!r:.60}")
     if dtype.kind in "iu" and converted is not array and (changed := converted != array).any():
         found = array[changed].flat[0]
         raise InvalidRequestError(f"{tensor.name} must hold {tensor.datatype} integers, got {found!r}")

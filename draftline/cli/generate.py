@@ -1,6 +1,7 @@
 """`draftline generate`."""
 
 import argparse
+import io
 import sys
 import time
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 
 import grpc
 
-from draftline.textfiles import read_text
+from draftline.errors import InvalidRequest
+from draftline.textfiles import encoding_of, read_text
 from draftline_client import Answer, Client
 
 _NUMBERS: dict[str, tuple[type, str]] = {
@@ -41,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    text = sys.stdin.read() if args.prompt == "-" else args.prompt
+    text = _standard_input() if args.prompt == "-" else args.prompt
     options: dict[str, Any] = {name: getattr(args, name) for name in (*_NUMBERS, "max_tokens")}
     if not args.raw:
         system = [{"role": "system", "content": args.system}] if args.system else []
@@ -60,6 +62,14 @@ def run(args: argparse.Namespace) -> None:
             print(flush=True)
             if not args.quiet:
                 print(_summary(stream.answer(), times[0], times[1], times[-1]), file=sys.stderr)
+
+
+def _standard_input() -> str:
+    data = sys.stdin.buffer.read()
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
+    except UnicodeError as error:
+        raise InvalidRequest(f"standard input is neither UTF-8 nor UTF-16 ({error})") from error
 
 
 def _summary(answer: Answer, sent: float, first: float, last: float) -> str:

@@ -93,7 +93,7 @@ class GenerationRequest(BaseModel):
         return options | {
             "max_tokens": self.max_tokens,
             "num_return_sequences": self.n,
-            "top_k": max(self.top_k, 0),
+            "top_k": max(self.top_k, 0) if self.top_p else 1,  # On the wire, a top_p of 0 keeps every token.
             "seed": None if self.seed is None else self.seed % 2**64,
             "stop_words": self.stop_words or None,
             # OpenAI's two penalties leave the prompt out; a repetition penalty usually counts it.

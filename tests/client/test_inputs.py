@@ -1,6 +1,7 @@
 """What the client sends, and what it refuses before sending."""
 
 import io
+import os
 import subprocess
 import sys
 
@@ -9,8 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
+from draftline.config.limits import Limits
+from draftline.prompts.images import read_image
 from draftline_client import InvalidRequestError, Options
-from draftline_client.inputs import generation_inputs, word_list
+from draftline_client.inputs import generation_inputs, prompt_inputs, word_list
 
 
 def sent(prompt="Hi", **options):
@@ -40,6 +43,17 @@ def test_word_lists_join_ids_and_pad_offsets():
     assert word_list([]).shape == (2, 0)
 
 
+def test_runs_of_ids_may_be_arrays():
+    for runs in (np.array([[5, 6]]), torch.tensor([[5, 6]])):
+        assert sent(stop_ids=runs)["stop_words_list"].tolist() == [[[5, 6], [2, -1]]]
+
+
+def test_a_schema_given_as_json_is_not_dropped():
+    inputs = sent(json={"type": "array"})
+    assert inputs["guided_decoding_guide_type"].item() == b"json_schema"
+    assert inputs["guided_decoding_guide"].item() == b'{"type": "array"}'
+
+
 def test_a_lone_word_is_not_split_into_letters():
     assert sent(stop_words="END")["stop_words"].tolist() == [[b"END"]]
 
@@ -59,6 +73,12 @@ def test_a_pil_image_keeps_its_orientation():
     assert (received.size, received.getexif()[274]) == ((6, 4), 8)
 
 
+@pytest.mark.parametrize("mode", ["L", "P", "I", "F", "PA", "RGBX", "CMYK", "HSV", "LAB"])
+def test_a_pil_image_of_any_mode_arrives_as_it_looks(mode):
+    file = sent(images=[Image.new("RGB", (6, 4), (102, 102, 102)).convert(mode)])["image"].item()
+    assert np.abs(np.array(read_image(file, "image", Limits())) - 102.0).max() <= 1
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -69,6 +89,12 @@ def test_a_pil_image_keeps_its_orientation():
         ({"input_ids": [[1], [2]]}, r"input_ids must have shape \[L\], got \[2, 1\]"),
         ({"input_embeds": np.zeros(4)}, r"input_embeds must have shape \[L, H\]"),
         ({"stop_words": [3]}, "stop_words must hold text"),
+        ({"max_tokens": "5"}, "max_tokens must hold INT32"),
+        ({"stop_ids": [5, 6]}, "stop_ids must be lists of ids"),
+        ({"bad_ids": [[1.5]]}, "bad_ids must be lists of ids"),
+        ({"logit_bias": [1.0]}, "logit_bias must be a dict"),
+        ({"images": [b""]}, "an image is empty"),
+        ({"images": [os.devnull, "https://images.test/a.png"]}, f"image {os.devnull} is empty"),
         ({"images": [3]}, "an image must be"),
         ({"messages": [{"content": b"bytes"}]}, "messages"),
         ({"json": True, "regex": "a"}, "one guide at most"),
@@ -82,3 +108,5 @@ def test_a_value_that_cannot_be_sent_is_named(options, reason):
 def test_a_misspelt_option_suggests_the_nearest():
     with pytest.raises(TypeError, match="did you mean 'max_tokens'"):
         sent(max_token=3)
+    with pytest.raises(TypeError, match="encode takes only the prompt"):
+        prompt_inputs("Hi", {"json": True})

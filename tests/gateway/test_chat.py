@@ -106,3 +106,7 @@ def test_penalties_leave_the_prompt_out(chat):
 
 def test_fields_that_ask_for_nothing_are_accepted(chat):
     assert chat(user="me", tools=[], tool_choice="none", stop=None).choices == chat().choices
+
+
+def test_a_top_p_of_zero_is_greedy_whatever_top_k_says(chat):
+    assert chat(temperature=5, top_p=0, extra_body={"top_k": 40}).choices == chat().choices

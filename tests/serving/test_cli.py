@@ -1,4 +1,8 @@
+import io
+import os
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -20,10 +24,32 @@ def test_generate_streams_a_chat_answer(server, photo, tmp_path, capsys):
     assert f"[{len(expected.token_ids)} tokens" in printed.err and "tokens per round" in printed.err
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_generate_reads_standard_input_as_it_was_saved(server, monkeypatch, capsys, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Où?\r\nIci".encode(encoding))))
+    assert main(["generate", "-", "--raw", "--url", server.url, "--max-tokens", "9"]) == 0
+    assert capsys.readouterr().out == server.client.generate("Où?\nIci", max_tokens=9).text + "\n"
+
+
+def test_generate_bears_an_ascii_terminal_and_a_closed_pipe(server):
+    command = [sys.executable, "-m", "draftline", "generate", "Hi", "--raw", "--quiet", "--url", server.url]
+    command += ["--max-tokens=40", "--min-tokens=40"]
+    text = server.client.generate("Hi", max_tokens=40, min_tokens=40).text
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert not text.isascii() and printed == text.encode("ascii", "backslashreplace") + b"\n"
+
+    reading, writing = os.pipe()
+    os.close(reading)
+    result = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
 def test_generate_fails_in_one_line(server, tmp_path, capsys):
     for flags, reason in (
         (["--url", f"127.0.0.1:{free_ports(1)[0]}"], "cannot reach a server"),
         (["--url", server.url, "--image", str(tmp_path / "absent.png")], "cannot read image"),
+        (["--url", server.url, "--image", os.devnull], "is empty"),
         (["--url", server.url, "--top-p", "7"], "top_p"),
     ):
         assert main(["generate", "Hi", *flags]) == 1
