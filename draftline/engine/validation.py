@@ -91,7 +91,7 @@ class Validator:
                 1,
                 request.beam_width if request.beam_width > 1 else sequences,
             ),
-            "top_log_probs": (request.returns.top_log_probs, 0, min(_MAX_TOP_LOG_PROBS, self._spec.vocab_size)),
+            "num_top_log_probs": (request.returns.top_log_probs, 0, min(_MAX_TOP_LOG_PROBS, self._spec.vocab_size)),
         }
         if drafts := request.client_drafts:
             ranges["the length of draft_input_ids"] = (len(drafts.ids), 0, self._max_drafts)
@@ -113,9 +113,11 @@ class Validator:
                 )
                 self._check_ids(name, word)
         self._check_ids("end_id", request.end_ids or ())
-        self._check_ids("embedding_bias", request.logit_bias)
+        self._check_ids("logit_bias_ids", request.logit_bias)
         for weight in request.logit_bias.values():
-            _require(weight <= np.finfo(np.float32).max, "embedding_bias", "finite or -inf", weight)
+            _require(
+                weight <= np.finfo(np.float32).max, "embedding_bias and logit_bias_weights", "finite or -inf", weight
+            )
         if drafts := request.client_drafts:
             self._check_ids("draft_input_ids", drafts.ids)
             if drafts.logits is not None:

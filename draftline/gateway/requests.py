@@ -19,17 +19,26 @@ _SAME_NAME = {
 
 
 class JsonSchema(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # A schema put one level too high would otherwise go unenforced.
+
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    name: Any = None
+    description: Any = None
+    strict: Any = None
 
 
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
+    """Where llama.cpp's clients put it."""
 
     def options(self) -> dict[str, Any]:
         if self.type == "text":
             return {}
-        if self.type == "json_object":
+        if self.definition is not None and self.json_schema is None:
+            return {"json_schema": self.definition}
+        if self.type == "json_object" and self.json_schema is None:
             return {"json_schema": JsonSchema.model_validate({}).definition}
         if self.json_schema is None:
             raise ApiError("response_format of type json_schema needs json_schema.schema", "response_format")

@@ -1,6 +1,8 @@
 """Finds a model's chat template and renders messages in the form that it understands."""
 
+import re
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,16 @@ Message = dict[str, Any]
 IMAGE_MARKER = "<image>"
 
 _PROBE = "Zq7probe"
+_FIELDS_WITH_CONTENT = ("tool_calls", "function_call", "image", "images", "audio")
 # The format that original LLaVA checkpoints were trained on. They do not carry it themselves.
 _VICUNA = (
-    "{% if messages[0].role != 'system' %}A chat between a curious user and an artificial intelligence "
-    "assistant. The assistant gives helpful, detailed, and polite answers to the user's questions. {% endif %}"
+    "{% if messages[0].role not in ('system', 'developer') %}"
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions. {% endif %}"
     "{% for message in messages %}"
-    "{% if message.role == 'system' %}{{ message.content + ' ' }}"
+    "{% if message.role in ('system', 'developer') %}{{ message.content + ' ' }}"
     "{% elif message.role == 'user' %}{{ 'USER: ' + message.content + ' ' }}"
-    "{% else %}{{ 'ASSISTANT: ' + message.content + eos_token }}{% endif %}"
+    "{% elif message.role == 'assistant' %}{{ 'ASSISTANT: ' + message.content + eos_token }}{% endif %}"
     "{% endfor %}"
     "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
 )
@@ -44,6 +48,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self._source = source
         self._variables = dict(special_tokens)
+        self._drops_role = cache(self._probe_role)
         text = {"type": "text", "text": _PROBE}
         as_parts = self._probe([text])
         self._takes_strings = _PROBE in self._probe(_PROBE)
@@ -56,6 +61,8 @@ class ChatTemplate:
             raise SetupError("the chat template does not render a user message; set vision.chat_template")
 
     def render(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
+        for index, message in enumerate(messages):
+            self._check_nothing_is_lost(message, f"messages[{index}]")
         adapted = [message | {"content": self._adapt(message["content"])} for message in messages]
         try:
             return self._render(adapted, add_generation_prompt)
@@ -66,6 +73,26 @@ class ChatTemplate:
         """What the template writes after the assistant's words."""
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}]
         return self.render(turns, add_generation_prompt=False).partition(_PROBE)[2]
+
+    def _check_nothing_is_lost(self, message: Message, name: str) -> None:
+        """Templates pass over what they do not know, without a word."""
+        if message["role"] not in ("user", "assistant") and self._drops_role(message["role"]):
+            raise InvalidRequest(f"{name} would be lost: the model's chat template has no {message['role']} role")
+        for field in _FIELDS_WITH_CONTENT:
+            if message.get(field) and not re.search(rf"""\.{field}\b|['"]{field}['"]\s*(\]|\)|in )""", self._source):
+                raise InvalidRequest(f"{name}.{field} would be lost: the model's chat template reads no such field")
+
+    def _probe_role(self, role: str) -> bool:
+        """Whether the role's text is missing both before a chat and after it."""
+        probe, user, answer = (
+            {"role": speaker, "content": self._adapt(text)}
+            for speaker, text in ((role, _PROBE), ("user", "Hello"), ("assistant", "Hi"))
+        )
+        try:
+            chats = ([probe, user], [user, answer, probe])
+            return all(_PROBE not in self._render(chat, add_generation_prompt=True) for chat in chats)
+        except Exception:  # Such a template refuses the role in its own words.
+            return False
 
     def _adapt(self, content: str | list[Message]) -> str | list[Message]:
         if not isinstance(content, str):

@@ -6,6 +6,7 @@ import io
 import math
 import re
 from functools import cache
+from urllib.parse import unquote_to_bytes
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -85,7 +86,7 @@ def _file_bytes(data: bytes, name: str, limits: Limits) -> bytes:
         raise InvalidRequest(f"{name} has {size} bytes, above limits.max_image_bytes ({limits.max_image_bytes})")
     if not is_text:
         return data
-    text = data[data_url.end() :] if data_url else data
+    text = unquote_to_bytes(data[data_url.end() :]) if data_url else data
     try:
         return base64.b64decode(text.translate(_FROM_URL_SAFE) + b"==")
     except binascii.Error as error:

@@ -93,6 +93,9 @@ def test_response_formats_guide_the_answer(chat):
     }
 
     assert json.loads(chat(response_format=schema_format(schema), max_tokens=200).choices[0].message.content)["ok"]
+    assert (
+        chat(response_format={"type": "json_object", "schema": {"type": "array"}}).choices[0].message.content[0] == "["
+    )
     assert chat(response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
 
 

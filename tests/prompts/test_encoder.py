@@ -11,6 +11,7 @@ from draftline.errors import InvalidRequest
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.feature_cache import FeatureCache
 from draftline.prompts.inputs import PromptInput
+from tests.support.tiny_models import save_tiny_model
 from tests.support.tiny_vision import HIDDEN, image_file, picture, tiny
 
 FILES = [image_file(picture(20, 20, seed)) for seed in range(8)]
@@ -121,3 +122,12 @@ def test_images_that_overfill_the_context_are_refused_before_the_rest_are_read()
     encoder = PromptEncoder(tiny("idefics3").settings(engine={"max_context": 100}))
     with pytest.raises(InvalidRequest, match="first 2 images take 180 tokens, but the context holds 100"):
         encoder.encode(PromptInput(text="a", images=[*FILES[:2], b"never read"]))
+
+
+def test_a_prompt_may_fill_a_context_that_yarn_has_stretched(tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+    save_tiny_model(tmp_path, rope_parameters=yarn)
+    encoder = PromptEncoder(tiny("byte_level").settings(model=str(tmp_path)))
+    assert len(encoder.encode(PromptInput(input_ids=torch.ones(2000, dtype=torch.int32)))) == 2000
+    with pytest.raises(InvalidRequest, match="2049 tokens, but the context holds 2048"):
+        encoder.encode(PromptInput(input_ids=torch.ones(2049, dtype=torch.int32)))

@@ -1,6 +1,7 @@
 """Every kind of file gives the pixels of its clean twin."""
 
 import base64
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -49,6 +50,7 @@ def test_lossy_formats(file_format):
         base64.encodebytes,
         lambda file: base64.urlsafe_b64encode(file).rstrip(b"="),
         lambda file: b"data:image/png;base64," + base64.b64encode(file),
+        lambda file: b"data:image/png;base64," + quote(base64.b64encode(file), safe="").encode(),
         lambda file: b" DATA:;charset=utf-8;base64," + base64.b64encode(file) + b"\r\n",
     ],
 )
@@ -57,15 +59,19 @@ def test_base64_and_data_urls(wrap):
 
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "TIFF", "WEBP", "AVIF", "HEIF"])
-@pytest.mark.parametrize(("orientation", "turn"), [(8, 270), (6, 90), (3, 180)])
-def test_exif_rotation(file_format, orientation, turn):
+@pytest.mark.parametrize(
+    ("orientation", "turn", "is_mirrored"),
+    [(8, 270, False), (6, 90, False), (3, 180, False), (2, 0, True), (4, 180, True), (5, 90, True), (7, 270, True)],
+)
+def test_exif_rotation(file_format, orientation, turn, is_mirrored):
     if file_format == "HEIF":
         pytest.importorskip("pillow_heif").register_heif_opener()
     upright = Image.new("RGB", (96, 64), "white")
-    upright.paste("blue", (0, 0, 96, 16))
+    upright.paste("blue", (0, 0, 64, 16))
+    stored = (ImageOps.mirror(upright) if is_mirrored else upright).rotate(turn, expand=True)
     exif = Image.Exif()
     exif[ORIENTATION] = orientation
-    pixels = read(image_file(upright.rotate(turn, expand=True), file_format, exif=exif.tobytes()))
+    pixels = read(image_file(stored, file_format, exif=exif.tobytes()))
     assert pixels.shape == (64, 96, 3)
     assert np.abs(pixels - upright).mean() < 5
 
@@ -87,11 +93,13 @@ def palette_seven(file_format):
         image_file(seven("LA", (0, 0), (0, 255))),
         image_file(seven("RGB", (1, 2, 3), "black"), transparency=(1, 2, 3)),
         image_file(seven("I;16", 9, 0), transparency=9),
+        image_file(seven("RGBA", (0, 0, 0, 0), (0, 0, 0, 255)), "WEBP", lossless=True),
+        image_file(seven("RGBA", (0, 0, 0, 0), (0, 0, 0, 255)), "TIFF"),
         palette_seven("PNG"),
         palette_seven("GIF"),
         image_file(seven("1", 1, 0)),
     ],
-    ids=["RGBA", "LA", "RGB key", "16-bit key", "palette", "GIF", "1-bit"],
+    ids=["RGBA", "LA", "RGB key", "16-bit key", "WebP", "TIFF", "palette", "GIF", "1-bit"],
 )
 def test_transparency_shows_white(file):
     np.testing.assert_array_equal(read(file), seven("RGB", "white", "black"))

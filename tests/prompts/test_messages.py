@@ -113,6 +113,23 @@ def test_a_text_model_refuses_an_image_part():
         chat_ids("byte_level", user_message(None, "What?"))
 
 
+def test_what_a_template_would_pass_over_is_refused(tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{% for m in messages if m.role != 'system' %}{{ m.content }}{{ m.tool_calls }}{% endfor %}")
+    prepare = Preprocessor(tiny("byte_level").settings(vision={"chat_template": str(template)}))
+    calls = [{"role": "assistant", "content": None, "tool_calls": ["look"]}, {"role": "tool", "content": "seen"}]
+
+    ids = prepare(PromptInput(messages=json.dumps(calls))).input_ids
+
+    assert tiny("byte_level").processor.decode(ids) == "['look']seen"
+    with pytest.raises(InvalidRequest, match=r"messages\[0\] would be lost: .* no system role"):
+        prepare(PromptInput(messages='[{"role": "system", "content": "Be brief."}]'))
+    with pytest.raises(InvalidRequest, match=r"messages\[0\]\.tool_calls would be lost"):
+        chat_ids("byte_level", calls)
+    with pytest.raises(InvalidRequest, match=r"messages\[0\]\.image would be lost"):
+        chat_ids("idefics3", [{"role": "user", "content": "What?", "image": "photo.png"}])
+
+
 def test_template_faults_go_to_whoever_can_fix_them(tmp_path):
     shutil.copytree(tiny("byte_level").folder, tmp_path, dirs_exist_ok=True)
     model, template = tiny("byte_level").settings(model=str(tmp_path)), tmp_path / "chat_template.jinja"
