@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +22,19 @@ from draftline.engine.update import FinishReason, Update, Usage
 _CPU = torch.device("cpu")
 
 
+class _Scored(NamedTuple):
+    """What a request asks to know of one token. A step's whole logits would take gigabytes over an answer."""
+
+    log_prob: float
+    top_log_probs: dict[int, float]
+    logits: torch.Tensor | None
+
+
 @dataclass(frozen=True)
 class _Beam:
     tokens: tuple[int, ...] = ()
     score: float = 0.0
-    logits: tuple[torch.Tensor, ...] = ()
+    scored: tuple[_Scored, ...] = ()
     """Per token, if the request returns scores."""
     finish_reason: FinishReason | None = None
 
@@ -74,13 +83,19 @@ class BeamSearch:
             parent = parents[place]
             whole.tokens = list(parent.tokens)
             reason = whole.append([token])[1]
-            kept_logits = (*parent.logits, logits[place]) if whole.is_scored else ()
-            beam = _Beam(tuple(whole.tokens), score, kept_logits[: len(whole.tokens)], reason)
+            scored = (*parent.scored, self._score(logits[place], token)) if whole.is_scored else ()
+            beam = _Beam(tuple(whole.tokens), score, scored[: len(whole.tokens)], reason)
             if reason and rank < width:
                 self._finished.append(dataclasses.replace(beam, score=self._by_length(score, len(parent.tokens) + 1)))
             elif not reason and len(self._running) < width:
                 self._running.append(beam)
         self._finished = sorted(self._finished, key=lambda beam: -beam.score)[: request.beam_width]
+
+    def _score(self, logits: torch.Tensor, token: int) -> _Scored:
+        returns, log_probs = self._request.returns, logits.log_softmax(dim=0)
+        values, ids = log_probs.topk(returns.top_log_probs)
+        top = dict(zip(ids.tolist(), values.tolist(), strict=True))
+        return _Scored(float(log_probs[token]), top, logits.clone() if returns.generation_logits else None)
 
     def _process(self, scores: torch.Tensor) -> torch.Tensor:
         request, answers = self._request, torch.tensor([beam.tokens for beam in self._running], dtype=torch.int32)
@@ -110,14 +125,10 @@ class BeamSearch:
         usage.last_token_ns = time.monotonic_ns()
         for index, beam in enumerate(self._finished[: self._request.num_sequences]):
             update = Update(index, list(beam.tokens), usage, beam.finish_reason, context_logits=self._context_logits)
-            log_probs = [row.log_softmax(dim=0) for row in beam.logits]
             if returns.log_probs:
-                update.log_probs = [float(row[token]) for row, token in zip(log_probs, beam.tokens, strict=True)]
+                update.log_probs = [token.log_prob for token in beam.scored]
             if returns.top_log_probs:
-                tops = (row.topk(returns.top_log_probs) for row in log_probs)
-                update.top_log_probs = [
-                    dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)) for top in tops
-                ]
-            if returns.generation_logits and beam.logits:
-                update.generation_logits = torch.stack(beam.logits).numpy()
+                update.top_log_probs = [token.top_log_probs for token in beam.scored]
+            if rows := [token.logits for token in beam.scored if token.logits is not None]:
+                update.generation_logits = torch.stack(rows).numpy()
             self._whole.listener(update)
