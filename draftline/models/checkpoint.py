@@ -1,6 +1,7 @@
 """Finds a checkpoint and reads its tensors one at a time."""
 
 import logging
+import pickle
 from collections.abc import KeysView
 from functools import cache, cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from draftline.errors import SetupError
 from draftline.textfiles import read_json
 
+NO_QUANTISATION = "quantised weights are not read, so use the 16- or 32-bit checkpoint"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
@@ -42,7 +44,8 @@ class Checkpoint:
 
     def __getitem__(self, key: str) -> torch.Tensor:
         if key not in self._files:
-            raise SetupError(f"{self.name} has no tensor named {key}")
+            advice = f"; {NO_QUANTISATION}" if "quantization_config" in self.config else ""
+            raise SetupError(f"{self.name} has no tensor named {key}{advice}")
         file = self._files[key]
         return file[key] if isinstance(file, dict) else file.get_tensor(key)
 
@@ -101,5 +104,6 @@ def _open_weights(path: Path) -> Any:
         if path.suffix == ".bin":
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         return safe_open(path, framework="pt")
-    except (OSError, RuntimeError, SafetensorError) as error:
-        raise SetupError(f"cannot read weights from {path}; download it again ({error})") from error
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
+        reason = (str(error) or type(error).__name__).splitlines()[0]
+        raise SetupError(f"cannot read weights from {path}; download it again ({reason})") from error

@@ -9,7 +9,7 @@ import xxhash
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftline.errors import SetupError
-from draftline.models.checkpoint import Checkpoint
+from draftline.models.checkpoint import NO_QUANTISATION, Checkpoint
 
 WeightReader = Callable[[str, tuple[int, ...]], torch.Tensor]
 """Gives the tensor with a name, which must have the shape."""
@@ -83,10 +83,15 @@ class LanguageCheckpoint:
 
     def transformers_model(self, dtype: torch.dtype, **options: Any) -> Any:
         try:
-            return AutoModelForCausalLM.from_pretrained(self.checkpoint.folder, dtype=dtype, **options).eval()
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.checkpoint.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
+            )
         except (ValueError, OSError) as error:
             reason = str(error).splitlines()[0]
             raise SetupError(f"cannot run {self.config.model_type} as a causal model: {reason}") from error
+        if missing := sorted(report["missing_keys"]):  # transformers would go on with random ones.
+            raise SetupError(f"{self.checkpoint.name} lacks {len(missing)} tensors, such as {missing[0]}")
+        return model.eval()
 
     @cached_property
     def _prefix(self) -> str | None:
@@ -111,6 +116,8 @@ class LanguageCheckpoint:
         return self.checkpoint[self._prefix + name]
 
     def _stored_by_internlm2(self, name: str) -> torch.Tensor:
+        if self.has("layers.0.attention.wqkv.bias"):
+            raise SetupError(f"{self.checkpoint.name} is InternLM2 with attention biases, which are not read")
         layer, _, projection = name.partition("self_attn.")
         if projection[:2] in ("q_", "k_", "v_"):
             # One matrix holds, for each KV head, its query heads, then its key, then its value.
@@ -124,6 +131,8 @@ class LanguageCheckpoint:
 
 
 def checked(tensor: torch.Tensor, shape: tuple[int, ...], label: str) -> torch.Tensor:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:  # Without their scales they would be noise.
+        raise SetupError(f"{label} is {str(tensor.dtype).removeprefix('torch.')}; {NO_QUANTISATION}")
     if tuple(tensor.shape) != shape:
         raise SetupError(f"{label} has shape {list(tensor.shape)}, expected {list(shape)}")
     return tensor

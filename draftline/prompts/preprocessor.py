@@ -8,7 +8,7 @@ from PIL import Image
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
 from draftline.models.language import LanguageCheckpoint
-from draftline.models.vision.families import find_family, require_family
+from draftline.models.vision.families import find_family, require_family, warn_of_idle_settings
 from draftline.models.vision.family import ImageLayout
 from draftline.prompts.checks import InputChecks, check_shape
 from draftline.prompts.images import read_image, squeeze_strip
@@ -34,6 +34,7 @@ class Preprocessor:
         self._settings = settings
         self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
         self._family = find_family(settings)
+        warn_of_idle_settings(settings, self._family)
         self._layout = PromptLayout(settings, self._family)
         if self._family:
             self._family.slice_image(Image.new("RGB", (64, 48)))  # A bad processor config fails at start.

@@ -1,5 +1,7 @@
 """Picks the adapter for a checkpoint."""
 
+import logging
+
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
 from draftline.models.checkpoint import Checkpoint
@@ -12,6 +14,7 @@ from draftline.models.vision.llava import Llava
 from draftline.models.vision.llava_next import LlavaNext
 from draftline.models.vision.llava_original import OriginalLlava
 from draftline.models.vision.qwen_vl import QwenVL
+from draftline.models.vision.towers import is_transformers_tower
 
 FAMILIES: dict[str, type[Family]] = {
     "idefics3": Idefics3,
@@ -53,6 +56,26 @@ def find_family(settings: Settings) -> Family | None:
             "set vision.enabled = false to serve its text and embeddings, or set vision.tower"
         )
     return None
+
+
+def warn_of_idle_settings(settings: Settings, family: Family | None) -> None:
+    """Many of `[vision]` describe a part of one's own, and do nothing to a family's."""
+    vision = family.vision if family else settings.vision
+    tower, projector = vision.tower or "", vision.projector or ""
+    has_effect = {
+        "tower_options": ":" in tower,
+        "tower_weights": tower and not tower.endswith(".onnx"),
+        "feature_layer": is_transformers_tower(vision),
+        "drop_tokens": tower,
+        "projector_options": ":" in projector,
+        "projector_weights": projector and not projector.endswith(".onnx"),
+        "shuffle_factor": projector == "pixel_shuffle",
+        "image_rows": isinstance(family, Composed),
+        "input_size": isinstance(family, Composed),
+    }
+    for name in settings.vision.model_dump(exclude_defaults=True):
+        if not has_effect.get(name, True):
+            logging.getLogger(__name__).warning("vision.%s has no effect on this model's tower and projector", name)
 
 
 def require_family(family: Family | None, settings: Settings) -> Family:

@@ -19,8 +19,7 @@ class InternVL(Family):
         return 3, height, width
 
     def layout(self, height: int, width: int) -> ImageLayout:
-        vision = self.config.vision_config
-        side = vision.image_size[0] // vision.patch_size[0] // self._shuffle_factor
+        side = self.slice_shape[1] // self.config.vision_config.patch_size[0] // self._shuffle_factor
         return ImageLayout(height + 1, (height + 1) * side**2, height, 0)
 
     def image_text(self, layout: ImageLayout, placeholder: str) -> str:

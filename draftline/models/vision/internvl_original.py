@@ -56,6 +56,11 @@ class OriginalInternVL(InternVL):
             vision_feature_layer=given.get("select_layer", -1),
         )
 
+    @property
+    def slice_shape(self) -> tuple[int, int, int]:
+        edge = self.checkpoint.config.get("force_image_size")
+        return (3, edge, edge) if edge else super().slice_shape
+
     @cached_property
     def placeholder_id(self) -> int:
         """Only the tokenizer's files record it."""

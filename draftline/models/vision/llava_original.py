@@ -1,5 +1,6 @@
 """LLaVA as its authors' code saves it: `mm_` settings in the config, `mm_projector` in the weights."""
 
+import ast
 import math
 import re
 from functools import cached_property
@@ -62,7 +63,9 @@ class OriginalLlava(Composed):
 
     @cached_property
     def _grid(self) -> TileGrid:
-        resolutions = [[height, width] for width, height in self.checkpoint.config["image_grid_pinpoints"]]
+        given = self.checkpoint.config["image_grid_pinpoints"]
+        sizes = ast.literal_eval(given) if isinstance(given, str) else given
+        resolutions = [[height, width] for width, height in sizes]
         return TileGrid(resolutions, self.slice_shape[1], math.isqrt(self.rows_per_tile))
 
     @cached_property
@@ -82,6 +85,10 @@ def _completed(vision: VisionSettings, checkpoint: Checkpoint) -> VisionSettings
     if config.get("mm_vision_select_feature") == "cls_patch":
         found["drop_tokens"] = 0
     if vision.tower is None:
+        if config.get("s2"):
+            raise SetupError(
+                f"{checkpoint.name} runs its tower at several scales (s2); set vision.tower to file.py:factory"
+            )
         # The name comes from a downloaded file, so it must never be taken for a plug-in.
         name = config["mm_vision_tower"]
         found["tower"] = str(checkpoint.folder / name) if (checkpoint.folder / name).is_dir() else name

@@ -1,0 +1,70 @@
+"""A checkpoint that would give wrong answers stops start-up, with the cause."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from draftline.errors import SetupError
+from draftline.models.language import LanguageCheckpoint
+from draftline.prompts.preprocessor import Preprocessor
+from draftline.textfiles import read_json
+from tests.support.engine import start_engine
+from tests.support.tiny_models import save_tiny_model
+from tests.support.tiny_vision import tiny, write_json
+
+QUERIES = "model.layers.0.self_attn.q_proj.weight"
+
+
+def rewrite(folder, change, **config):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    write_json(folder / "config.json", read_json(folder / "config.json") | config)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(QUERIES, torch.float8_e4m3fn), (QUERIES, torch.int8), (QUERIES.replace("weight", "qweight"), torch.int32)],
+)
+def test_quantised_weights_are_refused(tmp_path, name, dtype):
+    save_tiny_model(tmp_path)
+
+    def quantise(tensors):
+        tensors[name] = (100 * tensors.pop(QUERIES)).to(dtype)
+
+    rewrite(tmp_path, quantise, quantization_config={"quant_method": "any"})
+    with pytest.raises(SetupError, match=r"q_proj\.weight.*quantised weights are not read"):
+        start_engine(tmp_path)
+
+
+def test_a_tensor_that_transformers_would_draw_at_random_is_named(tmp_path):
+    save_tiny_model(tmp_path, "granite")
+    rewrite(tmp_path, lambda tensors: tensors.pop(QUERIES))
+    with pytest.raises(SetupError, match=f"lacks 1 tensors, such as {QUERIES}"):
+        start_engine(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("content", ["", "version https://git-lfs.github.com/spec/v1\n"])
+def test_weights_that_were_never_downloaded_are_named(tmp_path, file, content):
+    write_json(tmp_path / "config.json", {"model_type": "llama"})
+    (tmp_path / file).write_text(content)
+    with pytest.raises(SetupError, match=f"{file}; download it again"):
+        LanguageCheckpoint(str(tmp_path)).embedding_table()
+
+
+def test_no_one_is_asked_whether_to_run_a_checkpoints_code(tmp_path, monkeypatch):
+    questions = []
+    monkeypatch.setattr("builtins.input", questions.append)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    write_json(
+        tmp_path / "config.json", {"model_type": "own", "auto_map": classes, "llm_config": {"model_type": "phi3"}}
+    )
+    with pytest.raises(SetupError, match="cannot run phi3"):
+        LanguageCheckpoint(str(tmp_path)).embedding_table()
+    assert not questions
+
+
+def test_a_vision_setting_that_does_nothing_is_named(caplog):
+    Preprocessor(tiny("llava").settings(vision={"feature_layer": -1, "feature_cache_mib": 1}))
+    assert [message.split()[0] for message in caplog.messages] == ["vision.feature_layer"]
