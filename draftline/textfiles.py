@@ -43,6 +43,12 @@ def read_text(path: Path) -> str:
     return "".join(read_lines(path))
 
 
+def require_file(path: Path) -> Path:
+    if path.exists() and not path.is_file():
+        raise SetupError(f"{path} is read more than once, so it must be a file, not a pipe or a folder")
+    return path
+
+
 def first_line(path: Path) -> str:
     """The first that is not blank, stripped."""
     return next(filter(None, map(str.strip, read_lines(path))), "")
@@ -68,9 +74,7 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
 
 def read_json_records(path: Path) -> Iterator[tuple[str, Any]]:
     """Yields (where it stands, value) from JSON lines, an array, or indented objects. Only lines are streamed."""
-    if path.exists() and not path.is_file():
-        raise SetupError(f"{path} is read more than once, so it must be a file, not a pipe or a folder")
-    start = first_line(path)
+    start = first_line(require_file(path))
     if start.startswith("["):
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(read_json(path), start=1))
     elif start == "{":

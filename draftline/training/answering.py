@@ -105,6 +105,7 @@ class Worker:
         self._finished: queue.SimpleQueue[_Job | Exception] = queue.SimpleQueue()
         self._unsaved: list[Answer] = []
         self._saved_at = 0.0
+        self._refusals, self._last_refusal = 0, ""
 
     def run(self) -> None:
         self._make_scenes()
@@ -112,6 +113,10 @@ class Worker:
             self._say("the engine is ready")
             self._saved_at = self._elapsed()
             self._answer(engine)
+        if self._refusals:
+            self._say(
+                f"left out {self._refusals:,} prompts that the target refused; the last one: {self._last_refusal}"
+            )
         del engine
         gc.collect()  # The engine's parts refer to each other, and training wants their memory.
 
@@ -149,17 +154,18 @@ class Worker:
             conversation = next(self._conversations)
             try:
                 prompt = self._prompt(conversation)
+                if len(prompt) + 2 > max_context:
+                    raise InvalidRequest(f"it takes {len(prompt)} tokens, and the context holds {max_context}")
             except InvalidRequest as error:
-                reason = str(error)
-                continue
-            if len(prompt) + 2 > max_context:
-                reason = f"it takes {len(prompt)} tokens, and the context holds {max_context}"
+                self._refusals, self._last_refusal = self._refusals + 1, str(error)
                 continue
             is_sampled = not conversation.is_held_out and self._random.random() < _SAMPLED_SHARE
             sampling = Sampling(_TEMPERATURE * is_sampled, seed=self._random.getrandbits(31))
             request = Request(prompt, self._options.max_answer_tokens, sampling=sampling)
             return _Job(conversation, request, self._finished)
-        raise SetupError(f"the target refused {_MOST_REFUSALS_IN_A_ROW} prompts in a row; the last one: {reason}")
+        raise SetupError(
+            f"the target refused {_MOST_REFUSALS_IN_A_ROW} prompts in a row; the last one: {self._last_refusal}"
+        )
 
     def _prompt(self, conversation: Conversation) -> Prompt:
         if self._tokenizer.template:

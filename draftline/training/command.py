@@ -28,8 +28,9 @@ _SHARE = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="ID_OR_DIR", help="the target")
-    add("--prompts", required=True, type=Path, metavar="FILE", help='JSON lines with "prompt", or one prompt a line')
+    add("--model", metavar="ID_OR_DIR", help="the target")
+    add("--config", type=Path, metavar="FILE", help="the server's settings, for their model, [vision] and [limits]")
+    add("--prompts", required=True, type=Path, metavar="FILE", help='JSON or CSV with "prompt", or one prompt a line')
     add("--images", nargs="+", default=[], type=Path, metavar="PATH", help="folders or files; repeats count again")
     add("--output", required=True, type=Path, metavar="DIR", help="where the head goes")
     add("--data", type=Path, metavar="DIR", help="where the answers are kept and found again (default: OUTPUT/data)")

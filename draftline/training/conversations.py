@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count, cycle, islice
 from random import Random
 
+from draftline.errors import SetupError
 from draftline.prompts.chat_template import Message
 from draftline.training import phrasings
 from draftline.training.options import GenerationOptions
@@ -61,10 +62,14 @@ class Conversations:
     def _text_conversations(self) -> Iterator[Conversation]:
         workers, endless = self._options.workers, (prompt for _ in count() for prompt in self._prompts)
         first = (self._worker + self.prompts_taken * workers) % self._prompts.count
+        passed_over = 0
         for prompt in islice(endless, first, None, workers):
             is_first_pass = self.prompts_taken * workers < self._prompts.count
             self.prompts_taken += 1
-            if self._prompts.is_held_out(prompt):
+            passed_over = passed_over + 1 if self._prompts.is_held_out(prompt) else 0
+            if passed_over > self._prompts.count:
+                raise SetupError(f"all prompts of worker {self._worker} are held out; add prompts, or lower --workers")
+            if passed_over:
                 if is_first_pass:
                     yield Conversation([_user(prompt)], is_held_out=True)
             elif self._random.random() < (0.6 if is_first_pass else 0.15):

@@ -2,10 +2,10 @@
 
 import json
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from functools import partial
 
 import torch
+import xxhash
 
 from draftline.config import Settings, load_settings
 from draftline.devices import target_device
@@ -16,6 +16,7 @@ from draftline.textfiles import read_json
 from draftline.training.answering import Progress, Worker
 from draftline.training.files import make_folder, replacing
 from draftline.training.options import GenerationOptions
+from draftline.training.processes import run_apart
 from draftline.training.sources import PromptFile, split_images
 
 _MAX_CONTEXT = 8192
@@ -36,10 +37,7 @@ def generate(settings: Settings, language: LanguageCheckpoint, options: Generati
         torch.cuda.empty_cache()
         return
     # One loop cannot keep a GPU busy at this batch size: its host work takes longer than its kernels.
-    threads = max(1, torch.get_num_threads() // (2 * len(workers)))
-    with ProcessPoolExecutor(len(workers), get_context("spawn"), torch.set_num_threads, (threads,)) as pool:
-        for outcome in [pool.submit(_work, settings, options, worker, started) for worker in workers]:
-            outcome.result()
+    run_apart([partial(_work, settings, options, worker, started) for worker in workers])
 
 
 def _work(settings: Settings, options: GenerationOptions, worker: int, started: float) -> None:
@@ -48,21 +46,33 @@ def _work(settings: Settings, options: GenerationOptions, worker: int, started: 
 
 def _claim_folder(language: LanguageCheckpoint, options: GenerationOptions) -> None:
     """Answers made from other inputs would blur the line between trained and held out."""
-    recipe = {
+    images = sorted({(image.name, image.stat().st_size) for image in options.images})
+    inputs = {
         "--model": language.fingerprint,
         "--prompts": PromptFile(options.prompts).digest,
         "--images": [image.name for image in split_images(options.images)[1]],
+        "files in --images": xxhash.xxh3_64_hexdigest(json.dumps(images).encode()),
         "--workers": options.workers,
     }
-    path = make_folder(options.folder) / "recipe.json"
-    if path.exists() and any(options.folder.glob("answers/*.table")):
-        stored = read_json(path)
-        if changed := [flag for flag, value in recipe.items() if stored.get(flag) != value]:
+    manner = {
+        "--max-answer-tokens": options.max_answer_tokens,
+        "--image-share": options.image_share,
+        "--image-size": options.image_size,
+        "--full-size-share": options.full_size_share,
+    }
+    path, recipe = make_folder(options.folder) / "recipe.json", inputs | manner
+    stored = read_json(path) if path.exists() else recipe
+    changed = [name for name, value in recipe.items() if stored.get(name, value) != value]  # Older folders hold fewer.
+    if any(options.folder.glob("answers/*.table")):
+        if other := [name for name in changed if name in inputs]:
             raise SetupError(
-                f"the answers in {options.folder} were made with other {' and '.join(changed)}; "
+                f"the answers in {options.folder} were made with other {' and '.join(other)}; "
                 "remove that folder, or choose another with --data"
             )
-    elif path.exists() and read_json(path) != recipe:
+        if changed:
+            print(f"keeping the answers in {options.folder}, made with other {' and '.join(changed)}", flush=True)
+        recipe |= stored
+    elif changed:
         for scene in options.folder.glob("scenes/*.safetensors"):
             scene.unlink()
     with replacing(path) as unfinished:
@@ -76,6 +86,8 @@ def _engine_settings(settings: Settings, language: LanguageCheckpoint, options: 
         "model": settings.model,
         "target_device": str(device),
         "draft": "none",
+        "vision": settings.vision.model_dump(exclude_unset=True),
+        "limits": settings.limits.model_dump(exclude_unset=True),
         "speculation.max_draft_tokens": 1,
         "engine.max_batch_size": options.batch_size,
         "engine.max_batch_tokens": 8192 if free_gib else None,

@@ -19,7 +19,7 @@ from draftline.training.trainer import Trainer
 
 
 def train_head(args: Namespace) -> None:
-    settings = load_settings(None, {"model": args.model, "target_device": args.device, "draft": "none"})
+    settings = _settings(args)
     language, device = LanguageCheckpoint(settings.model), target_device(settings)
     if not language.is_native:
         raise SetupError(f"draft heads need a Llama-family target, not {language.config.model_type!r}")
@@ -35,6 +35,14 @@ def train_head(args: Namespace) -> None:
         Trainer(settings, language, generation.folder, head, training).run()
 
 
+def _settings(args: Namespace) -> Settings:
+    served = load_settings(getattr(args, "config", None), {"model": args.model})
+    if "model" not in served.model_fields_set:
+        raise SetupError("name the target with --model, or in the file that --config names")
+    values = served.model_dump(include={"model", "vision", "limits"}, exclude_unset=True)
+    return load_settings(None, values | {"target_device": args.device, "draft": "none"})
+
+
 def _holds_head(args: Namespace) -> bool:
     config = read_json(args.output / "config.json")
     return isinstance(config, dict) and config.get("format") == HEAD_FORMAT
@@ -44,7 +52,8 @@ def _generation_options(args: Namespace, settings: Settings, on_gpu: bool) -> Ge
     prompt_count = PromptFile(args.prompts).count
     images = find_images(args.images)
     if images and find_family(settings) is None:
-        raise SetupError(f"{args.model} takes no images; leave out --images")
+        raise SetupError(f"{settings.model} takes no images; leave out --images")
+    print(f"found {prompt_count:,} prompts and {len(set(images)):,} images", flush=True)
     answers = args.answers or (None if args.generate_seconds else 2 * prompt_count)
     return GenerationOptions(
         prompts=args.prompts,

@@ -98,11 +98,12 @@ class SceneMaker:
             [self._read(self._held_out[turn % len(self._held_out)])] if is_held_out else self._draw(number, random)
         )
         is_full_size = len(pictures) == 1 and random.random() < self._options.full_size_share
-        given = PromptInput(
-            messages=json.dumps([question_about(len(pictures), "?")]),
-            image_pixels=torch.from_numpy(np.stack([np.asarray(each.resize(pictures[0].size)) for each in pictures])),
-        )
-        prompt = (self._full_size if is_full_size else self._usual).encode(given)
+        encoder = self._full_size if is_full_size else self._usual
+        try:
+            prompt = _encode(encoder, pictures)
+        except InvalidRequest:  # A group may overfill a context that holds one image well.
+            pictures = pictures[:1]
+            prompt = _encode(encoder, pictures)
         end = after_images(prompt.ids, self._placeholder_id)
         start = Prompt(
             prompt.ids[:end],
@@ -129,3 +130,8 @@ class SceneMaker:
             raise SetupError(f"{error}; repair or remove it") from error
         image.thumbnail((_LARGEST_EDGE, _LARGEST_EDGE))
         return image
+
+
+def _encode(encoder: PromptEncoder, pictures: list[Image.Image]) -> Prompt:
+    pixels = torch.from_numpy(np.stack([np.asarray(each.resize(pictures[0].size)) for each in pictures]))
+    return encoder.encode(PromptInput(messages=json.dumps([question_about(len(pictures), "?")]), image_pixels=pixels))

@@ -1,22 +1,28 @@
 """The user's prompts and images, and which of them are held out."""
 
+import csv
+import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import xxhash
 
 from draftline.errors import SetupError
-from draftline.textfiles import read_json_lines, read_lines
+from draftline.textfiles import first_line, read_json_records, read_lines, require_file
 
 HELD_OUT_ONE_IN = 40
-_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"}
+_IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"),
+}
+_JSON_START = re.compile(r'(\[\s*)?\{\s*("|$)|\[$')
 
 
 class PromptFile:
     """Read anew for each pass. The split goes by text, so copies of a prompt fall on one side."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = require_file(path)
         self._held_out_bucket = _bucket(next(iter(self), ""))
         self.count = trainable = 0
         digest = xxhash.xxh3_64()
@@ -25,38 +31,81 @@ class PromptFile:
             trainable += not self.is_held_out(prompt)
             digest.update(prompt.encode(errors="replace"))
         self.digest = digest.hexdigest()
+        if not self.count:
+            raise SetupError(f"{path} has no prompts")
         if not trainable:
             raise SetupError(f"{path} has too few different prompts to hold some out and train on the rest")
 
     def __iter__(self) -> Iterator[str]:
-        lines = (line.strip() for line in read_lines(self._path) if line.strip())
-        if self._path.suffix != ".jsonl" and not next(iter(read_lines(self._path)), "").startswith('{"'):
-            yield from lines
-            return
-        for number, record in read_json_lines(self._path):
-            prompt = record.get("prompt") if isinstance(record, dict) else None
-            if not isinstance(prompt, str) or not prompt.strip():
-                raise SetupError(f'{self._path}, line {number}: expected an object with a "prompt" text')
-            yield prompt
+        suffix = self._path.suffix.lower()
+        if suffix in (".csv", ".tsv"):
+            return _table_prompts(self._path)
+        if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(first_line(self._path)):
+            return _json_prompts(self._path)
+        return filter(None, map(str.strip, read_lines(self._path)))
 
     def is_held_out(self, prompt: str) -> bool:
         """The first prompt always is, so that even a short file gets a score."""
         return _bucket(prompt) == self._held_out_bucket
 
 
+def _json_prompts(path: Path) -> Iterator[str]:
+    for origin, record in read_json_records(path):
+        prompt = record.get("prompt") if isinstance(record, dict) else record
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise SetupError(f'{origin}: expected an object with a "prompt" text')
+        yield prompt
+
+
+def _table_prompts(path: Path) -> Iterator[str]:
+    """The column headed `prompt`, or the only column."""
+    header = first_line(path)
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=header.count)
+    reader = csv.reader(read_lines(path), delimiter=delimiter, strict=True)
+    rows = (row for row in reader if any(map(str.strip, row)))
+    try:
+        first = next(rows, ["prompt"])
+        names = [name.strip().lower() for name in first]
+        if "prompt" not in names:
+            if len(names) > 1:
+                raise SetupError(f'{path} has no column headed "prompt"; for one prompt a line, name the file .txt')
+            names = ["prompt"]
+            yield first[0].strip()
+        for row in rows:
+            if len(row) != len(names):
+                raise SetupError(f"{path}, line {reader.line_num}: expected {len(names)} fields, got {len(row)}")
+            if not (prompt := row[names.index("prompt")].strip()):
+                raise SetupError(f"{path}, line {reader.line_num}: the prompt is empty")
+            yield prompt
+    except csv.Error as error:
+        raise SetupError(f"{path}, line {reader.line_num}: not valid CSV: {error}") from error
+
+
 def find_images(paths: Iterable[Path]) -> tuple[Path, ...]:
+    """A folder gives the files with an image's suffix. A file that is named is taken whatever its suffix."""
     images: list[Path] = []
     for path in paths:
-        candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
-        found = [
-            file.resolve()
-            for file in candidates
-            if file.suffix.lower() in _IMAGE_SUFFIXES and file.is_file() and not file.name.startswith(".")
-        ]
+        if not path.exists():
+            raise SetupError(f"found no images at {path}, which does not exist")
+        found = [path] if path.is_file() else sorted(_images_below(path))
         if not found:
             raise SetupError(f"found no images at {path}")
-        images += found
+        images += [file.resolve() for file in found]
     return tuple(images)
+
+
+def _images_below(top: Path) -> Iterator[Path]:
+    """Follows links, and leaves out what is hidden: thumbnails and notebooks' copies would leak held-out images."""
+
+    def refuse(error: OSError) -> None:
+        raise SetupError(f"cannot list {error.filename}: {error.strerror}") from error
+
+    seen = set()
+    for name, folders, files in os.walk(top, onerror=refuse, followlinks=True):
+        seen.add(Path(name).resolve())
+        folders[:] = [each for each in folders if not each.startswith(".") and Path(name, each).resolve() not in seen]
+        paths = (Path(name, file) for file in files if not file.startswith("."))
+        yield from (path for path in paths if path.suffix.lower() in _IMAGE_SUFFIXES and path.is_file())
 
 
 def split_images(images: tuple[Path, ...]) -> tuple[list[Path], list[Path]]:

@@ -1,20 +1,39 @@
 """Interruptions, limits and bad input."""
 
+import multiprocessing
+import os
+import re
+import signal
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from draftline.errors import SetupError
+from draftline.textfiles import read_json
+from draftline.training import scenes
 from draftline.training.answering import without_loop
+from draftline.training.conversations import Conversations
+from draftline.training.processes import run_apart
 from draftline.training.shards import Shards
-from draftline.training.sources import PromptFile, find_images, split_images
+from draftline.training.sources import PromptFile, find_images
 from draftline.training.trainer import Trainer
-from tests.support.tiny_vision import tiny
+from tests.support.tiny_vision import picture, tiny, write_json
 
 SMALL = {"answers": 24, "batch_size": 4, "max_answer_tokens": 6, "batch_tokens": 60, "epochs": 1, "unroll": 2}
+CONSTANT_PROJECTOR = """
+import torch
+
+def make():
+    layer = torch.nn.Linear(32, 64)
+    layer.weight.data.zero_(), layer.bias.data.fill_(0.25)
+    return layer
+"""
 
 
 def interrupt_after(monkeypatch, owner, method, calls):
@@ -75,7 +94,7 @@ def test_answers_to_other_prompts_are_not_reused(train, tmp_path):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("", "too few different prompts"),
+        ("", "has no prompts"),
         ("same\nsame\n", "too few different prompts"),
         ('{"prompt": "a"}\n{"text": "b"}\n', 'line 2: expected an object with a "prompt"'),
         ('{"prompt": "a"}\n{"prompt": \n', "line 2: not valid JSON"),
@@ -105,18 +124,69 @@ def test_bad_flags_are_refused(train, target, tmp_path):
         train(tmp_path, epochs="nan")
 
 
-def test_plain_lines_are_read_as_windows_saves_them(tmp_path):
-    (tmp_path / "prompts.txt").write_bytes("Grüße\r\n\r\nsecond\r\n".encode("utf-16"))
-    assert list(PromptFile(tmp_path / "prompts.txt")) == ["Grüße", "second"]
+def test_answers_about_other_images_are_not_reused(train, tmp_path, capsys):
+    flags = SMALL | {"model": tiny("idefics3").folder, "images": tmp_path / "1.png", "scenes": 1, "answers": 8}
+    picture(30, 20).save(tmp_path / "1.png")
+    train(tmp_path / "head", **flags)
+    train(tmp_path / "head", **flags | {"image_size": 48})
+    assert "made with other --image-size" in capsys.readouterr().out
+
+    picture(40, 20).save(tmp_path / "1.png")
+    with pytest.raises(SetupError, match="made with other files in --images"):
+        train(tmp_path / "head", **flags)
+
+    recipe = tmp_path / "head/data/recipe.json"
+    first_fields = ("--model", "--prompts", "--images", "--workers")
+    write_json(recipe, {name: read_json(recipe)[name] for name in first_fields})
+    assert train(tmp_path / "head", **flags)["steps"]
 
 
-def test_a_held_out_image_stays_out_even_if_named_again(tmp_path):
-    files = [tmp_path / f"{name}.jpg" for name in "abc"]
-    for file in files:
-        file.touch()
-    trainable, held_out = split_images(find_images([tmp_path, *files]))
-    assert held_out == [files[1]]
-    assert trainable == [files[0], files[2]] * 2
+def test_prompts_that_are_left_out_are_counted(train, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text(f"one\n{'語' * 600}\nthree\nfour\n", encoding="utf-8")
+    train(tmp_path / "head", prompts=tmp_path / "prompts.txt", **SMALL)
+    assert re.search(r"left out \d+ prompts .* tokens, but the context holds 512", capsys.readouterr().out)
+
+
+def test_a_settings_file_brings_a_projector_and_a_group_too_large_becomes_one_image(train, tmp_path, monkeypatch):
+    settings = '[vision]\nprojector = "own.py:make"\n[limits]\nmax_images = 1\n'
+    (tmp_path / "draftline.toml").write_text(settings)
+    (tmp_path / "own.py").write_text(CONSTANT_PROJECTOR)
+    picture(30, 20).save(tmp_path / "1.png")
+    monkeypatch.setattr(scenes, "_SEVERAL_SHARE", 1)
+    monkeypatch.setattr(scenes, "_DRAWN_SHARE", 0)
+    flags = SMALL | {"model": tiny("llava").folder, "images": tmp_path / "1.png", "scenes": 1, "answers": 8}
+
+    train(tmp_path / "head", config=tmp_path / "draftline.toml", **flags)
+
+    scene = scenes.SceneStore(tmp_path / "head/data").read(0)
+    assert (scene.images, scene.start.rows[-16:].unique().tolist()) == (1, [0.25])
+
+
+def test_a_worker_with_only_held_out_prompts_stops(tmp_path):
+    (tmp_path / "prompts.txt").write_text("one\ntwo\n")
+    options = SimpleNamespace(seed=0, workers=2, scenes=0)
+    conversations = Conversations(options, PromptFile(tmp_path / "prompts.txt"), worker=0, start=0)
+    assert next(conversations).is_held_out
+    with pytest.raises(SetupError, match="lower --workers"):
+        next(conversations)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [(partial(find_images, [Path("/no/such")]), "found no images"), (partial(os._exit, 9), "status 9")],
+)
+def test_one_workers_failure_ends_the_others(job, cause):
+    with pytest.raises(SetupError, match=cause):
+        run_apart([signal.pause, job])
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.slow
+def test_workers_share_the_answers(train, tmp_path):
+    train(tmp_path, workers=2, **SMALL)
+    shards = Shards(tmp_path / "data")
+    assert {name: len(shards.table(name)) for name in shards.names()} == {"0-00000": 12, "1-00000": 12}
 
 
 def test_only_looping_answers_are_cut():
