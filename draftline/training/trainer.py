@@ -23,6 +23,7 @@ from draftline.training.corpus import Corpus, Pack
 from draftline.training.files import replacing
 from draftline.training.lessons import Channels, Lessons
 from draftline.training.objective import Objective
+from draftline.training.optimizers import make_optimizers
 from draftline.training.options import HeadOptions, TrainingOptions
 from draftline.training.student import Student
 from draftline.training.teacher import Teacher
@@ -49,7 +50,7 @@ class Trainer:
         self._lessons = Lessons(teacher, corpus, head, config.rms_norm_eps, options.cache_gib)
         final_gain = language.reader()("norm.weight", (language.hidden_size,)).to(device)
         self._student = Student(config, head, final_gain, options.seed)
-        self._optimizers = _optimizers(list(self._student.weights.values()), options.learning_rate)
+        self._optimizers = make_optimizers(list(self._student.weights.values()), options.learning_rate)
         live_vocab = min(tokenizer.size, language.vocab_size)
         self._token_ids = torch.from_numpy(corpus.commonest_tokens(head.draft_vocab, live_vocab, tokenizer.end_ids))
         if self._state_file.exists():
@@ -172,11 +173,3 @@ class Trainer:
 
     def _say(self, news: str) -> None:
         print(f"training {self._elapsed():5.0f} s: {news}", flush=True)
-
-
-def _optimizers(weights: list[torch.Tensor], rate: float) -> list[torch.optim.Optimizer]:
-    matrices, gains = ([weight for weight in weights if weight.ndim == ndim] for ndim in (2, 1))
-    return [
-        torch.optim.Muon(matrices, rate, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(gains, rate, betas=(0.9, 0.99), weight_decay=0.0),
-    ]
