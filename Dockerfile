@@ -9,7 +9,9 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 # Triton's Python backend takes its packages from the first Python on PATH.
+# The base image's PYTHONPATH would put DALI's packages and the working folder before them.
 ENV PATH=/opt/draftline/bin:$PATH \
+    PYTHONPATH="" \
     DRAFTLINE_CACHE=/opt/draftline/ops \
     HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \

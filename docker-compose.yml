@@ -15,6 +15,7 @@ x-server: &server
     - ${DRAFTLINE_MODELS:-./models}:/models:ro
     - cache:/cache
   shm_size: 4gb
+  init: true # A restart orphans the models' processes, and someone must reap them.
   restart: unless-stopped
   stop_grace_period: 45s # Above server.drain_seconds.
   cap_drop: [ALL]

@@ -48,6 +48,7 @@ def test_hadolint_finds_nothing():
 )
 def test_each_profile_is_a_valid_server_published_on_loopback(profile, devices):
     service = compose_services("--profile", profile)[profile]
+    assert service["init"] and service["shm_size"] and service["restart"] == "unless-stopped"
 
     settings = served_with(["--config", ROOT / "deploy" / "draftline.toml", *service["command"]])
 
