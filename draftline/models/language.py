@@ -83,12 +83,13 @@ class LanguageCheckpoint:
 
     def transformers_model(self, dtype: torch.dtype, **options: Any) -> Any:
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.checkpoint.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
             )
         except (ValueError, OSError) as error:
             reason = str(error).splitlines()[0]
             raise SetupError(f"cannot run {self.config.model_type} as a causal model: {reason}") from error
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers would go on with random ones.
             raise SetupError(f"{self.checkpoint.name} lacks {len(missing)} tensors, such as {missing[0]}")
         return model.eval()

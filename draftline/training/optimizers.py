@@ -18,7 +18,7 @@ class Float32Muon(torch.optim.Muon):
     """torch orthogonalises in bfloat16, which most CPUs multiply twenty times slower. The state is the same."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in (each for each in group["params"] if each.grad is not None):
                 average = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))

@@ -10,11 +10,12 @@ from draftline.kernels import kernels_for
 from draftline.kernels.records import PAGE, Layout, Rows, Runs, upload
 from draftline.models.cache import KVCache
 from draftline.models.decoder import LlamaDecoder
+from draftline.prompts.feature_cache import FeatureCache
 from draftline.training.batch import Batch
 from draftline.training.corpus import Pack
 from draftline.training.scenes import SceneStore
 
-_SCENES_ON_DEVICE = 4096
+_SCENE_BYTES_ON_DEVICE = 4 * 2**30
 _SCORED_AT_ONCE = 4096
 
 
@@ -22,7 +23,7 @@ class Teacher:
     def __init__(self, decoder: LlamaDecoder, data_folder: Path, packs: list[Pack]) -> None:
         self.decoder, self.device = decoder, decoder.table.device
         self.scene = lru_cache(maxsize=256)(SceneStore(data_folder).read)
-        self._scene_rows = lru_cache(maxsize=_SCENES_ON_DEVICE)(self._upload_scene)
+        self._uploaded = FeatureCache(_SCENE_BYTES_ON_DEVICE)
         self.rope = decoder.make_rope(2 * max(int(pack.entries["length"].max()) for pack in packs))
         blocks = max(pack.rows // PAGE + len(pack.entries) for pack in packs)
         self._cache = KVCache(decoder.cache_shape, blocks + 1, self.device)
@@ -67,7 +68,11 @@ class Teacher:
             added[:, start : start + given.shape[1]] = upload(given, self.device, added.dtype)
         return [] if added is None else list(added)
 
-    def _upload_scene(self, number: int) -> torch.Tensor:
-        rows = self.scene(number).start.rows
-        assert rows is not None
-        return upload(rows, self.device, self.decoder.table.dtype)
+    def _scene_rows(self, number: int) -> torch.Tensor:
+        key = str(number).encode()
+        if (rows := self._uploaded.get(key)) is None:
+            stored = self.scene(number).start.rows
+            assert stored is not None
+            rows = upload(stored, self.device, self.decoder.table.dtype)
+            self._uploaded.put(key, rows)
+        return rows
