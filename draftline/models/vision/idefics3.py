@@ -11,7 +11,7 @@ from torch import nn
 
 from draftline.errors import SetupError
 from draftline.models.vision.family import Family, ImageLayout, Projection, Tower, load_image_processor, with_sdpa
-from draftline.models.vision.resample import FILTERS, resize
+from draftline.models.vision.resample import FILTERS, resize_where_it_is
 
 _EDGE = "<fake_token_around_image>"
 
@@ -35,7 +35,7 @@ class Idefics3(Family):
         return "".join(lines) + ("\n" if lines else "") + f"{_EDGE}<global-img>{tile}{_EDGE}"
 
     def slice_image(self, image: Image.Image) -> tuple[torch.Tensor, ImageLayout]:
-        """The processor's steps and its very pixels, on the device: Pillow takes longer than the tower."""
+        """The processor's steps and its very pixels, on the device: Pillow takes longer than a GPU's tower."""
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
         processor, edge = self.image_processor, self.slice_shape[1]
@@ -43,13 +43,13 @@ class Idefics3(Family):
         if processor.do_resize:
             longest_edge = self.settings.image_size or processor.size["longest_edge"]
             size = get_resize_output_image_size(pixels, longest_edge)  # type: ignore[arg-type]
-            pixels = resize(pixels, *size, processor.resample)
+            pixels = resize_where_it_is(pixels, *size, processor.resample)
         rows, columns = _grid(pixels.shape[1], pixels.shape[2], edge) if processor.do_image_splitting else (1, 1)
-        pixels = resize(pixels, rows * edge, columns * edge, processor.resample)
+        pixels = resize_where_it_is(pixels, rows * edge, columns * edge, processor.resample)
         if rows * columns == 1:
             return self._normalise(pixels[None]), self.layout(0, 0)
         tiles = pixels.reshape(3, rows, edge, columns, edge).permute(1, 3, 0, 2, 4).flatten(0, 1)
-        whole = resize(pixels, edge, edge, processor.resample)
+        whole = resize_where_it_is(pixels, edge, edge, processor.resample)
         return self._normalise(torch.cat([tiles, whole[None]])), self.layout(rows, columns)
 
     def load_tower(self) -> Tower:

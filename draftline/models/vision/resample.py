@@ -11,6 +11,7 @@ from functools import lru_cache
 import numpy as np
 import PIL
 import torch
+from PIL import Image
 from PIL.Image import Resampling
 
 _PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
@@ -39,6 +40,14 @@ FILTERS: dict[int, tuple[Callable[[np.ndarray], np.ndarray], int]] = {
     Resampling.BILINEAR: (_bilinear, 1),
 }
 """Each filter with its radius."""
+
+
+def resize_where_it_is(image: torch.Tensor, height: int, width: int, resample: int) -> torch.Tensor:
+    """As `resize`. On a CPU, Pillow itself gives those pixels several times faster."""
+    if image.is_cuda or image.shape[1:] == (height, width):
+        return resize(image, height, width, resample)
+    resized = Image.fromarray(image.permute(1, 2, 0).numpy()).resize((width, height), resample)
+    return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
 
 
 def resize(image: torch.Tensor, height: int, width: int, resample: int) -> torch.Tensor:
