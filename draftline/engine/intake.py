@@ -27,7 +27,7 @@ class Intake:
     ) -> None:
         self._settings, self._spec, self._drafter = settings, spec, drafter
         self._end_ids = tuple(token for token in tokenizer.end_ids if token < spec.vocab_size)
-        self._validator = Validator(settings, spec, max_context)
+        self._validator = Validator(settings, spec, max_context, tokenizer.size)
         self._guides = GuideCompiler(tokenizer, spec.vocab_size)
 
     def sequences(self, request: Request, listener: Listener) -> list[Sequence]:

@@ -7,12 +7,11 @@ from draftline.devices import dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
-from draftline.models.decoder import context_limit
+from draftline.models.decoder import context_limit, served_context
 from draftline.models.language import LanguageCheckpoint
 from draftline.rounds.board import BoardSpec
 from draftline.rounds.stages import CacheCost
 
-_DEFAULT_MAX_CONTEXT = 32768
 _CPU_CACHE_GIB = 2
 _GPU_HEADROOM = 0.08, 3 * 2**30
 """A share of the free memory, and bytes, left for activations, graphs and the vision models."""
@@ -33,7 +32,7 @@ def board_spec(
     return BoardSpec(
         max_batch_size=engine.max_batch_size,
         max_batch_tokens=engine.max_batch_tokens,
-        max_context=engine.max_context or min(limit, _DEFAULT_MAX_CONTEXT),
+        max_context=served_context(target.config, engine.max_context),
         max_drafts=max(settings.speculation.max_draft_tokens, drafter.tree.size if drafter.tree else 0),
         hidden_size=target.hidden_size,
         vocab_size=target.vocab_size,

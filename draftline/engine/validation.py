@@ -16,7 +16,8 @@ _LARGEST = 1e9
 
 
 class Validator:
-    def __init__(self, settings: Settings, spec: BoardSpec, max_context: int) -> None:
+    def __init__(self, settings: Settings, spec: BoardSpec, max_context: int, live_vocab: int | None = None) -> None:
+        self._live_vocab = min(live_vocab or spec.vocab_size, spec.vocab_size)
         self._limits, self._spec, self._max_context = settings.limits, spec, max_context
         self._max_drafts = settings.speculation.max_draft_tokens
 
@@ -118,6 +119,10 @@ class Validator:
             _require(
                 weight <= np.finfo(np.float32).max, "embedding_bias and logit_bias_weights", "finite or -inf", weight
             )
+        banned = {token for token, weight in request.logit_bias.items() if weight == -math.inf}
+        banned.update(word[0] for word in request.bad_ids if len(word) == 1)
+        if sum(token < self._live_vocab for token in banned) == self._live_vocab:
+            raise InvalidRequest(f"the bias and the bad words ban all {self._live_vocab} tokens; allow at least one")
         if drafts := request.client_drafts:
             self._check_ids("draft_input_ids", drafts.ids)
             if drafts.logits is not None:

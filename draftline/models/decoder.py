@@ -12,6 +12,8 @@ from draftline.models.cache import CacheShape, KVCache
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.rope import Rope
 
+_DEFAULT_CONTEXT_CAP = 32768
+
 
 class Decoder(Protocol):
     table: torch.Tensor
@@ -91,6 +93,10 @@ def padding_mask(vocab_size: int, live_vocab: int, device: torch.device) -> torc
     if live_vocab >= vocab_size:
         return None
     return torch.where(torch.arange(vocab_size, device=device) < live_vocab, 0.0, -torch.inf)
+
+
+def served_context(config: Any, asked: int | None) -> int:
+    return asked or min(context_limit(config), _DEFAULT_CONTEXT_CAP)
 
 
 def context_limit(config: Any) -> int:

@@ -5,13 +5,11 @@ import torch
 from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.errors import InvalidRequest
-from draftline.models.decoder import context_limit
+from draftline.models.decoder import served_context
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.images import check_pixel_count
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.prompt import NO_ID
-
-_DEFAULT_CONTEXT_CAP = 32768
 
 
 class InputChecks:
@@ -24,7 +22,7 @@ class InputChecks:
         self.vocab_size = language.vocab_size
         self.dtype = dtype_on(target_device(settings), settings)
         config = language.config
-        self.context = settings.engine.max_context or min(context_limit(config), _DEFAULT_CONTEXT_CAP)
+        self.context = served_context(config, settings.engine.max_context)
         self._layer_count = config.num_hidden_layers
         self._has_multimodal_rope = "mrope_section" in (getattr(config, "rope_parameters", None) or {})
 

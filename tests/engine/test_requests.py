@@ -37,6 +37,7 @@ NO_IDS = np.full(3, -1, dtype=np.int32)
         ({"end_ids": (9999,)}, "end_id"),
         ({"bad_ids": ((),)}, "bad words"),
         ({"logit_bias": {3: float("nan")}}, "embedding_bias"),
+        ({"logit_bias": dict.fromkeys(range(1, 398), -np.inf), "bad_ids": ((0,),)}, "ban all 398 tokens"),
         ({"client_drafts": ClientDrafts((1,) * 9)}, "draft_input_ids must be from 0 to 8"),
         ({"client_drafts": ClientDrafts((1, 2), np.zeros((1, 398), dtype=np.float32))}, "draft_logits"),
         ({"guide": Guide("regex", "(")}, "guided_decoding_guide is not a valid regex"),
