@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from weakref import WeakSet
 
 from draftline.config import Settings
 from draftline.engine.assembly import Parts, assemble
@@ -26,7 +27,8 @@ class Ticket:
 
     def __init__(self, engine: "Engine", listener: Listener) -> None:
         self._engine, self._listener = engine, listener
-        self._sequences: list[Sequence] = []
+        # They point back here. A cycle would keep their prompts until a full collection.
+        self._sequences: WeakSet[Sequence] = WeakSet()
         self._is_open = True
 
     def cancel(self) -> None:
@@ -38,7 +40,7 @@ class Ticket:
 
     def _start(self, sequence: Sequence) -> None:
         if self._is_open:
-            self._sequences = [other for other in self._sequences if not other.is_done] + [sequence]
+            self._sequences.add(sequence)
             self._engine.parts.loop.scheduler.waiting.append(sequence)
 
     def _deliver(self, update: Update | Exception) -> None:

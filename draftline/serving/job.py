@@ -15,17 +15,21 @@ from draftline.serving.outputs import pack
 
 
 class Job:
-    """Any thread may `start` or `abort` it. Only the responder's thread calls `respond`, and so sends."""
+    """Any thread may `start` or `abort` it. Only the responder's thread calls `respond` and `fail`, and so sends.
 
-    def __init__(self, channel: Channel, request_id: str, row_count: int, wake: Callable[["Job"], None]) -> None:
+    It holds the request's shared memory, so once over it must be part of no reference cycle.
+    """
+
+    def __init__(
+        self, channel: Channel, request_id: str, row_count: int, wake: Callable[["Job", BaseException | None], None]
+    ) -> None:
         self.channel = channel
         self.request_id = request_id
         self.arrival_ns = time.monotonic_ns()
-        self.is_over = False
+        self.is_over = self.is_aborted = False
         self.rows: list[list[SequenceAnswer]] = [[] for _ in range(row_count)]
         self._wake = wake
         self._inboxes: list[deque[Update]] = [deque() for _ in range(row_count)]
-        self._error: BaseException | None = None
         self._unfinished_rows = row_count
         self._tickets: dict[int, Ticket] = {}
         # The engine may report on a row before `submit` has returned its ticket.
@@ -35,10 +39,6 @@ class Job:
     def has_news(self) -> bool:
         return any(self._inboxes)
 
-    @property
-    def is_aborted(self) -> bool:
-        return self._error is not None
-
     def start(self, row: int, engine: Engine, request: Request, delivery: Delivery, tokenizer: ChatTokenizer) -> None:
         indices = range(request.num_sequences)
         self.rows[row] = [SequenceAnswer(tokenizer, request, delivery, row, index) for index in indices]
@@ -47,24 +47,33 @@ class Job:
                 self._tickets[row] = engine.submit(request, self._listener(row, delivery.stream))
 
     def abort(self, error: BaseException) -> None:
-        self._error = self._error or error
-        self._wake(self)
+        """The error is handed on and not kept, since its traceback may lead back here."""
+        self.is_aborted = True
+        self._wake(self, error)
+
+    def fail(self, error: BaseException) -> None:
+        for ticket in self._end():
+            ticket.cancel()
+        self.channel.fail(error)
 
     def respond(self) -> None:
         """Sends whatever is due."""
-        if self._error is not None:
-            self.is_over = True
-            with self._tickets_lock:
-                for ticket in self._tickets.values():
-                    ticket.cancel()
-            self.channel.fail(self._error)
+        if self.is_aborted:
             return
         responses = [grid for row, inbox in enumerate(self._inboxes) if inbox for grid in self._read(row)]
         for count, grid in enumerate(responses, start=1):
             is_last = not self._unfinished_rows and count == len(responses)
             is_labelled = len(self.rows) > 1 or len(self.rows[0]) > 1
             self.channel.send(pack(grid, self.channel.wanted, is_labelled, self.arrival_ns), is_last)
-            self.is_over = is_last
+            if is_last:
+                self._end()
+
+    def _end(self) -> list[Ticket]:
+        """Gives up the tickets, whose listeners lead back here."""
+        self.is_over = True
+        with self._tickets_lock:
+            tickets, self._tickets = self._tickets, {}
+        return list(tickets.values())
 
     def _listener(self, row: int, stream: bool) -> Listener:
         enqueue = self._inboxes[row].append
@@ -78,7 +87,7 @@ class Job:
             enqueue(event)
             if awaits_first_token or event.finish_reason:
                 awaits_first_token = awaits_first_token and not event.token_ids
-                self._wake(self)
+                self._wake(self, None)
 
         return listen
 

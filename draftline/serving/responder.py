@@ -9,7 +9,6 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from draftline.serving.channel import Cancelled
@@ -24,16 +23,17 @@ _LONGEST_SEARCH = 64
 class Responder:
     def __init__(self, on_over: Callable[[Job], None]) -> None:
         self._on_over = on_over
-        self._urgent: SimpleQueue[Job | None] = SimpleQueue()
+        self._urgent: SimpleQueue[tuple[Job, BaseException | None] | None] = SimpleQueue()
         self._to_visit: deque[Job] = deque()
         self._to_poll: deque[Job] = deque()
         self._known: set[Job] = set()
+        self._next_visit = self._next_poll = 0.0
         self._thread = threading.Thread(target=self._run, name="responder", daemon=True)
         self._thread.start()
 
-    def wake(self, job: Job) -> None:
-        """Serves the job now, and from then on in turn."""
-        self._urgent.put(job)
+    def wake(self, job: Job, error: BaseException | None = None) -> None:
+        """Serves the job now, and from then on in turn. An error ends it."""
+        self._urgent.put((job, error))
 
     def close(self) -> None:
         """Serves the jobs that were woken before, then stops."""
@@ -41,34 +41,38 @@ class Responder:
         self._thread.join()
 
     def _run(self) -> None:
-        next_visit = next_poll = 0.0
-        while True:
-            with suppress(Empty):
-                pause = max(next_visit - time.monotonic(), 0) if self._known else None
-                if (job := self._urgent.get(timeout=pause)) is None:
-                    return
-                if not self._known:  # A first visit at once would only slow down the job's own start.
-                    next_visit = self._after(_SECONDS_BETWEEN_CHUNKS)
-                self._serve_now(job)
-            if not self._known or time.monotonic() < next_visit:
+        while self._serve_urgent():
+            if not self._known or time.monotonic() < self._next_visit:
                 continue
             self._visit_one()
-            if self._known and time.monotonic() >= next_poll:
+            if self._known and time.monotonic() >= self._next_poll:
                 self._poll_one()
-                next_poll = self._after(_SECONDS_BETWEEN_POLLS)
-            next_visit = self._after(_SECONDS_BETWEEN_CHUNKS)
+                self._next_poll = self._after(_SECONDS_BETWEEN_POLLS)
+            self._next_visit = self._after(_SECONDS_BETWEEN_CHUNKS)
+
+    def _serve_urgent(self) -> bool:
+        """Waits for a job until the next visit is due. Returns false once closed."""
+        try:
+            woken = self._urgent.get(timeout=max(self._next_visit - time.monotonic(), 0) if self._known else None)
+        except Empty:
+            return True
+        if woken:
+            self._serve_now(*woken)
+        return woken is not None
 
     def _after(self, seconds_for_all: float) -> float:
         return time.monotonic() + max(seconds_for_all / max(len(self._known), 1), _SHORTEST_PAUSE)
 
-    def _serve_now(self, job: Job) -> None:
+    def _serve_now(self, job: Job, error: BaseException | None) -> None:
         if job.is_over:
             return
+        if not self._known:  # A first visit at once would only slow down the job's own start.
+            self._next_visit = self._after(_SECONDS_BETWEEN_CHUNKS)
         if job not in self._known:
             self._known.add(job)
             self._to_visit.append(job)
             self._to_poll.append(job)
-        self._serve(job)
+        self._serve(job, error)
 
     def _visit_one(self) -> None:
         for _ in range(min(len(self._to_visit), _LONGEST_SEARCH)):
@@ -84,14 +88,17 @@ class Responder:
         if job.channel.is_cancelled():
             job.abort(Cancelled("the request was cancelled"))
 
-    def _serve(self, job: Job) -> None:
+    def _serve(self, job: Job, error: BaseException | None = None) -> None:
         try:
-            job.respond()
-        except Exception as error:  # One job's trouble must not stop the thread that serves them all.
+            if error is None:
+                job.respond()
+            else:
+                job.fail(error)
+        except Exception as trouble:  # One job's trouble must not stop the thread that serves them all.
             if job.is_over:
                 traceback.print_exc()
             else:
-                job.abort(error)
+                job.abort(trouble)
         if job.is_over:
             self._known.remove(job)
             self._to_visit.remove(job)

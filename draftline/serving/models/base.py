@@ -11,15 +11,17 @@ import triton_python_backend_utils as pb_utils
 from draftline.config import Settings
 from draftline.errors import SetupError
 from draftline.serving.environment import Notices, settings_from_environment
+from draftline.serving.heap import HeapTrimmer
 from draftline.serving.launch.checks import check_numpy
 from draftline.serving.rows import Values
-from draftline.serving.wire import error_response, read_tensors, write_tensors
+from draftline.serving.wire import TritonChannel, error_response, read_tensors, write_tensors
 
 
 class Model(ABC):
     def initialize(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
         self.notices = Notices.from_environment()
+        self._heap = HeapTrimmer()
         _show_our_log()
         try:
             check_numpy(np.__version__)
@@ -28,6 +30,9 @@ class Model(ABC):
         except Exception as error:
             self.report_failure(error)
             raise
+
+    def finalize(self) -> None:
+        self._heap.close()
 
     @abstractmethod
     def load(self, settings: Settings) -> None: ...
@@ -59,6 +64,7 @@ class CallModel(Model):
     """Answers each request before it takes the next."""
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
+        self._heap.note_call()
         return [self._respond(request) for request in requests]
 
     @abstractmethod
@@ -69,3 +75,20 @@ class CallModel(Model):
             return pb_utils.InferenceResponse(write_tensors(self.answer(read_tensors(request.inputs()))))
         except Exception as error:
             return error_response(error)
+
+
+class ChannelModel(Model):
+    """Takes each request at once, and answers it later from another thread."""
+
+    def execute(self, requests: list[Any]) -> None:
+        self._heap.note_call()
+        for request in requests:
+            channel = TritonChannel(request)
+            try:
+                self.accept(request, channel)
+            except Exception as error:
+                channel.fail(error)
+
+    @abstractmethod
+    def accept(self, request: Any, channel: TritonChannel) -> None:
+        """May raise only while the request is unanswered."""

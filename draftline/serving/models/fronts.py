@@ -14,7 +14,7 @@ from draftline.errors import DraftlineError, Overloaded
 from draftline.serving import bls
 from draftline.serving.channel import Cancelled
 from draftline.serving.launch.command import CALLS_PER_FRONT
-from draftline.serving.models.base import Model
+from draftline.serving.models.base import ChannelModel
 from draftline.serving.rows import empty_answer
 from draftline.serving.wire import TritonChannel, refuse_parameters, write_tensors
 from draftline_client.tensors import DTYPES, INPUTS
@@ -31,7 +31,7 @@ class _Call:
     is_stopped: bool = False
 
 
-class UnaryFront(Model):
+class UnaryFront(ChannelModel):
     def load(self, settings: Settings) -> None:
         self._calls: set[_Call] = set()
         self._pool = ThreadPoolExecutor(CALLS_PER_FRONT, "call")
@@ -39,24 +39,17 @@ class UnaryFront(Model):
         self._watcher = threading.Thread(target=self._pass_on_cancellations, daemon=True)
         self._watcher.start()
 
-    def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            channel = TritonChannel(request)
-            try:
-                refuse_parameters(request)
-                self._accept(request, channel)
-            except Exception as error:
-                channel.fail(error)
-
     def finalize(self) -> None:
         self._stopping.set()
         self._watcher.join()
         self._pool.shutdown(cancel_futures=True)
+        super().finalize()
 
     def added_inputs(self, given: set[str]) -> dict[str, Any]:
         return {"single_response": True}
 
-    def _accept(self, request: Any, channel: TritonChannel) -> None:
+    def accept(self, request: Any, channel: TritonChannel) -> None:
+        refuse_parameters(request)
         tensors = {tensor.name(): tensor for tensor in request.inputs()}
         if "stop" in tensors and tensors["stop"].as_numpy().any():
             for call in list(self._calls):

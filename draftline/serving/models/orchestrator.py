@@ -15,7 +15,7 @@ from draftline.engine.engine import Engine
 from draftline.errors import InvalidRequest
 from draftline.prompts.inputs import PromptInput
 from draftline.serving.metrics import Metrics
-from draftline.serving.models.base import Model
+from draftline.serving.models.base import ChannelModel
 from draftline.serving.orchestrator import Orchestrator
 from draftline.serving.remote_stages import RemoteStages
 from draftline.serving.split import SplitPlacement
@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_CHECKS = 0.2
 _SECONDS_BETWEEN_READY_POLLS = 0.02
 
 
-class OrchestratorModel(Model):
+class OrchestratorModel(ChannelModel):
     def load(self, settings: Settings) -> None:
         self._metrics = Metrics()
         colocated_engine = Engine(settings) if settings.colocate else None
@@ -39,17 +39,10 @@ class OrchestratorModel(Model):
         self._thread = threading.Thread(target=self._run, args=[colocated_engine], name="monitor", daemon=True)
         self._thread.start()
 
-    def execute(self, requests: list[Any]) -> None:
+    def accept(self, request: Any, channel: TritonChannel) -> None:
         self._was_called = True
-        for request in requests:
-            channel = TritonChannel(request)
-            try:
-                refuse_parameters(request)
-                inputs = read_tensors(request.inputs())
-            except Exception as error:
-                channel.fail(error)
-            else:
-                self._orchestrator.handle(inputs, channel, request.request_id())
+        refuse_parameters(request)
+        self._orchestrator.handle(read_tensors(request.inputs()), channel, request.request_id())
 
     def is_ready(self) -> bool:
         """Newer releases of Triton ask this."""
@@ -61,6 +54,7 @@ class OrchestratorModel(Model):
         self._stopping.set()
         self._thread.join()
         self._orchestrator.close()
+        super().finalize()
 
     def _run(self, engine: Engine | None) -> None:
         try:
@@ -75,6 +69,7 @@ class OrchestratorModel(Model):
             self._orchestrator.engine.set_exception(error)
             return
         gc.freeze()  # A full collection would walk all of torch and transformers, with the loop stopped.
+        gc.collect()  # Python spaces full collections by what the last one kept, which is now next to nothing.
         self._orchestrator.engine.set_result(engine)
         self.notices.post("ready")
         self._watch(engine)

@@ -11,7 +11,7 @@ from draftline.errors import InvalidRequest
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.preprocessor import Preprocessor
 from draftline.prompts.tokenizer import ChatTokenizer
-from draftline.serving.models.base import Model
+from draftline.serving.models.base import ChannelModel
 from draftline.serving.prompt_inputs import PromptReader
 from draftline.serving.rows import Row, Values, split_rows, stack_rows
 from draftline.serving.wire import TritonChannel, read_tensors
@@ -21,7 +21,7 @@ from draftline_client.inputs import word_list
 _THREADS = 4
 
 
-class PreprocessingModel(Model):
+class PreprocessingModel(ChannelModel):
     """Decoding and resizing release the GIL, so a few threads serve several requests at once."""
 
     def load(self, settings: Settings) -> None:
@@ -33,12 +33,12 @@ class PreprocessingModel(Model):
         self._pixel_device = target_device(settings) if settings.server.cuda_pool_mib else "cpu"
         self._pool = ThreadPoolExecutor(_THREADS, "preprocess")
 
-    def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            self._pool.submit(self._respond, request, TritonChannel(request))
+    def accept(self, request: Any, channel: TritonChannel) -> None:
+        self._pool.submit(self._respond, request, channel)
 
     def finalize(self) -> None:
         self._pool.shutdown()
+        super().finalize()
 
     def _respond(self, request: Any, channel: TritonChannel) -> None:
         try:
