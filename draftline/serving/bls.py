@@ -39,10 +39,12 @@ def call_decoupled(
     return [tensor for response in responses for tensor in _outputs(model, response)]
 
 
+def error_from(model: str, message: str) -> DraftlineError:
+    status, text = split_status(message)
+    return ERRORS_BY_STATUS[status](text) if status in ERRORS_BY_STATUS else DraftlineError(f"{model} failed: {text}")
+
+
 def _outputs(model: str, response: Any) -> list[Any]:
-    if not response.has_error():
-        return response.output_tensors()
-    status, text = split_status(response.error().message())
-    if status in ERRORS_BY_STATUS:
-        raise ERRORS_BY_STATUS[status](text)
-    raise DraftlineError(f"{model} failed: {text}")
+    if response.has_error():
+        raise error_from(model, response.error().message())
+    return response.output_tensors()

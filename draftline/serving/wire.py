@@ -58,12 +58,17 @@ def _write(name: str, value: Value) -> Any:
     return pb_utils.Tensor.from_dlpack(name, torch.utils.dlpack.to_dlpack(value))
 
 
-def error_response(error: BaseException) -> Any:
+def report(error: BaseException) -> tuple[str, str]:
+    """Logs an error that is the server's own fault. Returns its status, and a message that Triton can carry."""
     if not isinstance(error, DraftlineError):
         traceback.print_exception(error)
     status, message = describe(error)
+    return status, message.encode(errors="backslashreplace").decode().replace("\0", "\\0")
+
+
+def error_response(error: BaseException) -> Any:
+    status, message = report(error)
     code = getattr(pb_utils.TritonError, status.replace("INVALID_ARGUMENT", "INVALID_ARG"))
-    message = message.encode(errors="backslashreplace").decode().replace("\0", "\\0")
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
 

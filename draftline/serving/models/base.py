@@ -83,11 +83,14 @@ class ChannelModel(Model):
     def execute(self, requests: list[Any]) -> None:
         self._heap.note_call()
         for request in requests:
-            channel = TritonChannel(request)
+            channel = self.channel_for(request)
             try:
                 self.accept(request, channel)
             except Exception as error:
                 channel.fail(error)
+
+    def channel_for(self, request: Any) -> TritonChannel:
+        return TritonChannel(request)
 
     @abstractmethod
     def accept(self, request: Any, channel: TritonChannel) -> None:

@@ -1,7 +1,6 @@
 """The unary fronts. They pass tensors on to the orchestrator untouched, and load no torch."""
 
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from draftline.serving import bls
 from draftline.serving.channel import Cancelled
 from draftline.serving.launch.command import CALLS_PER_FRONT
 from draftline.serving.models.base import ChannelModel
+from draftline.serving.relay import new_request_id, relay
 from draftline.serving.rows import empty_answer
 from draftline.serving.wire import TritonChannel, refuse_parameters, write_tensors
 from draftline_client.tensors import DTYPES, INPUTS
@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_POLLS = 0.05
 class _Call:
     channel: TritonChannel
     callers_id: str
-    own_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    own_id: str = field(default_factory=new_request_id)
     is_sent: bool = False
     is_stopped: bool = False
 
@@ -36,7 +36,7 @@ class UnaryFront(ChannelModel):
         self._calls: set[_Call] = set()
         self._pool = ThreadPoolExecutor(CALLS_PER_FRONT, "call")
         self._stopping = threading.Event()
-        self._watcher = threading.Thread(target=self._pass_on_cancellations, daemon=True)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
     def finalize(self) -> None:
@@ -71,7 +71,7 @@ class UnaryFront(ChannelModel):
             if call.is_stopped:
                 raise Cancelled("the request was cancelled")
             call.is_sent = True
-            outputs = bls.call_decoupled("orchestrator", tensors, list(call.channel.wanted), call.own_id, call.channel)
+            outputs = relay(tensors, call.own_id, call.channel)
         except Exception as error:
             self._calls.discard(call)
             call.channel.fail(error)
@@ -79,16 +79,19 @@ class UnaryFront(ChannelModel):
             self._calls.discard(call)
             call.channel.forward(outputs, is_last=True)
 
+    def _watch(self) -> None:
+        while not self._stopping.wait(_SECONDS_BETWEEN_POLLS):
+            self._pass_on_cancellations()  # Not inline, where the last call's tensors would stay in a variable.
+
     def _pass_on_cancellations(self) -> None:
         """Triton does not cancel calls between models. A stop may overtake its call, so it is repeated."""
-        while not self._stopping.wait(_SECONDS_BETWEEN_POLLS):
-            for call in list(self._calls):
-                if call.channel.is_cancelled():
-                    call.is_stopped = True
-                if call.is_stopped and call.is_sent:
-                    stop = list(_scalars({"stop": True}, row_count=1).values())
-                    with suppress(DraftlineError):  # The server is stopping, which ends the call too.
-                        bls.call_decoupled("orchestrator", stop, ["text_output"], call.own_id)
+        for call in list(self._calls):
+            if call.channel.is_cancelled():
+                call.is_stopped = True
+            if call.is_stopped and call.is_sent:
+                stop = list(_scalars({"stop": True}, row_count=1).values())
+                with suppress(DraftlineError):  # The server is stopping, which ends the call too.
+                    bls.call_decoupled("orchestrator", stop, ["text_output"], call.own_id)
 
 
 class TokenFront(UnaryFront):

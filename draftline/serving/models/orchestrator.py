@@ -17,6 +17,7 @@ from draftline.prompts.inputs import PromptInput
 from draftline.serving.metrics import Metrics
 from draftline.serving.models.base import ChannelModel
 from draftline.serving.orchestrator import Orchestrator
+from draftline.serving.relay import RelayedChannel, is_relayed
 from draftline.serving.remote_stages import RemoteStages
 from draftline.serving.split import SplitPlacement
 from draftline.serving.wire import TritonChannel, read_tensors, refuse_parameters
@@ -38,6 +39,9 @@ class OrchestratorModel(ChannelModel):
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, args=[colocated_engine], name="monitor", daemon=True)
         self._thread.start()
+
+    def channel_for(self, request: Any) -> TritonChannel:
+        return RelayedChannel(request) if is_relayed(request) else TritonChannel(request)
 
     def accept(self, request: Any, channel: TritonChannel) -> None:
         self._was_called = True
