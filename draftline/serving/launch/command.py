@@ -17,6 +17,7 @@ CALLS_PER_FRONT = 128
 """Unary calls that a front passes on at once. Each holds one of Triton's threads until it is answered."""
 
 _SPARE_THREADS = 16
+_LARGEST_FIRST_POOL_MIB = 8
 _MOST_CPU_THREADS_BESIDE_A_GPU = 8
 
 
@@ -41,6 +42,7 @@ def triton_command(settings: Settings, triton: Installation, repository: Path, s
     server = settings.server
     python_backend = {
         "shm-region-prefix-name": shm_prefix,
+        "shm-default-byte-size": _first_pool_mib(server) * 2**20,
         "thread-pool-size": CALLS_PER_FRONT + _SPARE_THREADS,
     }
     return [
@@ -69,12 +71,20 @@ def child_environment(settings: Settings, triton: Installation) -> dict[str, str
         "GOMP_SPINCOUNT": "10000",
         "KMP_BLOCKTIME": "1",
         "OPENBLAS_NUM_THREADS": "1",
+        # Triton's hundreds of threads would each hoard freed blocks, and each arena would keep its own peak.
+        "GLIBC_TUNABLES": "glibc.malloc.tcache_max=256",
+        "MALLOC_ARENA_MAX": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
     }
     own = {SETTINGS_VARIABLE: settings.model_dump_json(exclude_unset=True)}
     return defaults | dict(os.environ) | triton.environment() | own
+
+
+def _first_pool_mib(server: ServerSettings) -> int:
+    """From Triton's 1 MiB, each model's pool would step up for thousands of requests, as rarer peaks come."""
+    return min(max(server.min_shm_mib // 64, 1), _LARGEST_FIRST_POOL_MIB)
 
 
 def _gpu_arguments(settings: Settings) -> list[str]:
