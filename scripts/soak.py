@@ -1,25 +1,27 @@
 """Loads a server on this machine with mixed, invalid and cancelled requests, and checks that it stays right.
 
 Exits with 1 unless every valid answer equals its solo run, every invalid request is refused, all cache blocks
-come back, and memory and /dev/shm stay flat after the warm-up.
+come back, and memory, /dev/shm and GPU memory stay flat after the warm-up.
 """
 
 import argparse
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from queue import SimpleQueue
+from statistics import median_low
 
 from tqdm import tqdm
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # An installed Draftline has no `scripts`.
 
 from draftline.errors import DraftlineError
+from draftline.serving.heap import SECONDS_TO_REST
 from draftline_client import Answer, Client, InvalidRequestError, RequestError
 from scripts.checking.flags import loopback_address, positive
 from scripts.checking.footprint import Footprint, ServerProcesses
@@ -28,6 +30,8 @@ from scripts.checking.traffic import Call, Case, Options, Traffic
 _PHASES = 4
 """The first is the warm-up."""
 _SECONDS_TO_SETTLE = 30
+_MEMORY_NOISE_MIB, _SHARED_NOISE_MIB = 5, 1 / 16
+"""What a phase may add however short it is, since bounded caches change their contents."""
 _MOST_CLIENTS = 512
 _SHOWN_FAULTS = 20
 
@@ -112,6 +116,25 @@ def growth_faults(warm: Footprint, last: Footprint, memory_percent: float, share
     return faults
 
 
+def leak_faults(at_rest: Mapping[int, Footprint], memory_kib: float, shared_kib: float) -> list[str]:
+    """Takes footprints by the requests sent. A new peak is one step up, while a leak shows in most phases."""
+    phase_length = median_low(after - before for before, after in pairwise(at_rest))
+    faults = []
+    for name, sizes, most_kib, noise_mib in (
+        ("memory", [each.memory_mib for each in at_rest.values()], memory_kib, _MEMORY_NOISE_MIB),
+        ("/dev/shm", [each.held_shared_mib for each in at_rest.values()], shared_kib, _SHARED_NOISE_MIB),
+        ("GPU memory", [each.gpu_memory_mib or 0 for each in at_rest.values()], memory_kib, _MEMORY_NOISE_MIB),
+    ):
+        rise_mib = median_low(after - before for before, after in pairwise(sizes))
+        if rise_mib > max(most_kib * phase_length / 1024, noise_mib):
+            faults.append(f"{name} keeps growing, by {rise_mib * 1024 / phase_length:.1f} KiB a request")
+    return faults
+
+
+def phase_ends(requests: int, warm_up: int) -> list[int]:
+    return [warm_up + (requests - warm_up) * phase // (_PHASES - 1) for phase in range(_PHASES)]
+
+
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
@@ -122,13 +145,19 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--seconds", type=positive, default=1800, help="nothing is sent after this long")
     add("--seed", type=int, default=0, help="chooses the requests")
     add("--no-images", action="store_true", help="for a text model")
-    add("--memory-growth", type=float, default=5, metavar="PERCENT", help="what still counts as flat")
-    add("--shm-growth", type=float, default=32, metavar="MIB", help="what still counts as flat")
+    add("--warm-up", type=positive, metavar="REQUESTS", help="how many of the requests, if not a quarter")
+    add("--memory-growth", type=float, default=5, metavar="PERCENT", help="the most growth after the warm-up")
+    add("--shm-growth", type=float, default=32, metavar="MIB", help="the most growth after the warm-up")
+    add("--memory-leak", type=float, default=2, metavar="KIB", help="the most steady growth a request, host or GPU")
+    add("--shm-leak", type=float, default=0.05, metavar="KIB", help="the most steady growth a request")
     add("--pid", type=positive, help="tritonserver's process, if `draftline serve` did not start it")
     add("--wait", type=positive, metavar="SECONDS", help="wait for a server that is starting")
     args = parser.parse_args(arguments)
     if args.clients > _MOST_CLIENTS or args.requests < _PHASES:
         parser.error(f"--clients must be {_MOST_CLIENTS} or fewer, and --requests {_PHASES} or more")
+    args.warm_up = args.warm_up or args.requests // _PHASES
+    if args.requests - args.warm_up < _PHASES - 1:
+        parser.error(f"--warm-up must leave {_PHASES - 1} or more of the {args.requests} requests")
     return args
 
 
@@ -144,15 +173,23 @@ def soak(args: argparse.Namespace, clients: Sequence[Client]) -> list[str]:
     print(f"{status['model']}: {len(calls)} requests from {len(clients)} clients ({fates})", flush=True)
     run = Soak(clients, args.seconds)
     run.run_alone(cases)
-    print("requests  seconds  faults  memory MiB  /dev/shm MiB")
-    faults, footprints, started = [], [], time.monotonic()
-    for phase in range(_PHASES):
-        start, end = (len(calls) * step // _PHASES for step in (phase, phase + 1))
+    print("requests  seconds  faults  memory MiB  at rest MiB  /dev/shm MiB  held KiB  GPU MiB")
+    faults, after_load, at_rest, started = [], [], {}, time.monotonic()
+    for start, end in pairwise([0, *phase_ends(len(calls), args.warm_up)]):
         faults += run.run_together(calls[start:end], f"requests {start + 1} to {end}")
-        footprints.append(now := processes.footprint())
+        after_load.append(processes.footprint())
+        time.sleep(SECONDS_TO_REST)
+        at_rest[end] = processes.footprint()
         progress = f"{end:>8}  {time.monotonic() - started:>7.1f}  {len(faults):>6}"
-        print(f"{progress}  {now.memory_mib:>10.0f}  {now.shared_memory_mib:>12.0f}", flush=True)
-    return faults + growth_faults(footprints[0], footprints[-1], args.memory_growth, args.shm_growth)
+        print(f"{progress}  {_columns(after_load[-1], at_rest[end])}", flush=True)
+    faults += growth_faults(after_load[0], after_load[-1], args.memory_growth, args.shm_growth)
+    return faults + leak_faults(at_rest, args.memory_leak, args.shm_leak)
+
+
+def _columns(after_load: Footprint, at_rest: Footprint) -> str:
+    gpu = "-" if at_rest.gpu_memory_mib is None else f"{at_rest.gpu_memory_mib:.0f}"
+    shared = f"{at_rest.shared_memory_mib:>12.0f}  {at_rest.held_shared_mib * 1024:>8.0f}"
+    return f"{after_load.memory_mib:>10.1f}  {at_rest.memory_mib:>11.1f}  {shared}  {gpu:>7}"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

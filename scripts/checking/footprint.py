@@ -1,6 +1,8 @@
 """The memory of a tritonserver on this machine and of its models' processes."""
 
 import re
+import struct
+import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,12 +11,16 @@ from pathlib import Path
 from draftline.errors import SetupError
 
 _MIB = 2**20
+_POOL_HEADER = struct.Struct("40x2Q")
 
 
 @dataclass(frozen=True)
 class Footprint:
     memory_mib: float
     shared_memory_mib: float
+    gpu_memory_mib: float | None = None
+    held_shared_mib: float = 0
+    """The part of the shared memory that is allocated. The rest is room left by the largest load so far."""
 
 
 class ServerProcesses:
@@ -38,15 +44,36 @@ class ServerProcesses:
             raise SetupError(f"a process of the server has ended, or belongs to another user: {error}") from error
         # Mapped files come and go with the page cache, so they count only where the kernel cannot tell them apart.
         memory_kib = sum(_field(status, "RssAnon") or _field(status, "VmRSS") for status in statuses)
-        return Footprint(memory_kib / 1024, _shared_bytes(maps) / _MIB)
+        sizes = _shared_files(maps)
+        held = sum(_held_bytes(file, size) for file, size in sizes.items())
+        return Footprint(memory_kib / 1024, sum(sizes.values()) / _MIB, _gpu_memory_mib(), held / _MIB)
 
 
-def _shared_bytes(maps: str) -> int:
+def _gpu_memory_mib() -> float | None:
+    """Of all GPUs and whoever uses them, since a container often cannot see what each process holds."""
+    command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    try:
+        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+        return sum(map(float, lines)) if lines else None
+    except (OSError, subprocess.CalledProcessError, ValueError):  # No driver, no GPU, or "[N/A]".
+        return None
+
+
+def _shared_files(maps: str) -> dict[str, int]:
     """From the mappings, since other programs use /dev/shm too. Each file counts once, as far as it is mapped."""
     ends: dict[str, int] = {}
     for start, end, offset, file in re.findall(r"^(\w+)-(\w+) \S+ (\w+) .* (/dev/shm/\S+)", maps, re.MULTILINE):
         ends[file] = max(ends.get(file, 0), int(offset, 16) + int(end, 16) - int(start, 16))
-    return sum(ends.values())
+    return ends
+
+
+def _held_bytes(file: str, size: int) -> int:
+    """A pool of the Python backend starts with Boost's allocator, which counts them. Any other file counts whole."""
+    with suppress(OSError), Path(file).open("rb") as pool:
+        allocated, capacity = _POOL_HEADER.unpack(pool.read(_POOL_HEADER.size).ljust(_POOL_HEADER.size))
+        if capacity == size:
+            return allocated
+    return size
 
 
 def _of_each_process(name: str) -> Iterator[tuple[Path, str]]:

@@ -1,23 +1,26 @@
 import argparse
+import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from scripts import soak
 from scripts.checking.flags import loopback_address
 from scripts.checking.footprint import Footprint, ServerProcesses
 from scripts.checking.traffic import Call, Case
+from tests.support.server import wait_for
+from tests.support.tiny_vision import HIDDEN
 
 
 def test_a_small_soak_passes(gateway_server, capsys):
-    # Thirty requests are too short a warm-up for the usual bound on memory.
-    flags = "--requests 120 --clients 16 --cases 12 --memory-growth 15"
+    flags = "--requests 300 --warm-up 180 --clients 16 --cases 12"
 
     status = soak.main(["--url", gateway_server.url, *flags.split()])
 
     output = capsys.readouterr().out
     assert status == 0, output
-    assert "96 valid, 12 invalid, 12 cancelled" in output
+    assert "240 valid, 30 invalid, 30 cancelled" in output
 
 
 def test_wrong_answers_refusals_and_missing_refusals_are_faults(gateway_server):
@@ -55,11 +58,57 @@ def test_the_footprint_covers_the_models_processes_and_their_shared_memory(gatew
     assert footprint.shared_memory_mib > 1
 
 
+def test_the_footprint_sees_the_shared_memory_that_a_request_holds(gateway_server):
+    processes, rows = ServerProcesses(gateway_server.grpc_port, None), np.ones((1024, HIDDEN), np.float32)
+    idle = processes.footprint().held_shared_mib
+
+    with gateway_server.client.stream(input_embeds=rows, max_tokens=900, ignore_eos=True) as stream:
+        next(stream)
+        assert processes.footprint().held_shared_mib - idle == pytest.approx(rows.nbytes / 2**20, abs=0.05)
+
+    wait_for(lambda: processes.footprint().held_shared_mib < idle + 0.05, seconds=30)
+
+
 def test_growth_is_a_fault():
     warm = Footprint(1000, 50)
 
     assert not soak.growth_faults(warm, Footprint(1040, 60), 5, 32)
     assert len(soak.growth_faults(warm, Footprint(1060, 90), 5, 32)) == 2
+
+
+def leaks(memory=(2000,) * 4, held=(0.5,) * 4, gpu=(None,) * 4):
+    args = soak.parse_arguments([])
+    footprints = map(Footprint, memory, (88,) * 4, gpu, held)
+    at_rest = dict(zip(soak.phase_ends(args.requests, args.warm_up), footprints, strict=True))
+    return soak.leak_faults(at_rest, args.memory_leak, args.shm_leak)
+
+
+def test_steady_growth_is_a_fault_however_small_a_share_it_is():
+    assert leaks(memory=(2085, 2100, 2119, 2136)) == ["memory keeps growing, by 34.8 KiB a request"]
+    assert leaks(memory=(9000, 9006, 9012, 9012)) == ["memory keeps growing, by 12.3 KiB a request"]
+    assert leaks(held=(0.5, 0.6, 0.7, 0.8)) == ["/dev/shm keeps growing, by 0.2 KiB a request"]
+    assert leaks(gpu=(70000, 70006, 70012, 70018)) == ["GPU memory keeps growing, by 12.3 KiB a request"]
+
+
+def test_one_new_peak_is_no_leak():
+    assert not leaks(memory=(2000, 2001, 2020, 2020), held=(1, 1, 2, 2), gpu=(900, 920, 920, 920))
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"), [("echo 700; echo 50", 750), ("echo '[N/A]'", None), ("echo 'No devices'; exit 6", None)]
+)
+def test_gpu_memory_is_what_nvidia_smi_tells(tmp_path, monkeypatch, script, expected):
+    program = tmp_path / "nvidia-smi"
+    program.write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    assert ServerProcesses(0, os.getpid()).footprint().gpu_memory_mib == expected
+
+
+def test_a_warm_up_must_leave_requests_to_judge():
+    with pytest.raises(SystemExit):
+        soak.parse_arguments(["--requests", "100", "--warm-up", "98"])
 
 
 def test_only_loopback_addresses_are_taken():

@@ -3,16 +3,14 @@
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import tritonclient.grpc as triton
 from PIL import Image
 from tritonclient.utils import InferenceServerException
 
-from draftline_client import CancelledError, Client, InvalidRequestError
+from draftline_client import CancelledError, Client
 from tests.support.server import tensors, wait_for
-from tests.support.tiny_vision import image_file
 
 LONG = {"text_input": "Hello", "max_tokens": 2000, "end_id": -1, "num_draft_tokens": 0}
 
@@ -129,21 +127,3 @@ def test_a_stream_that_is_left_behind_an_ensemble_ends_without_harm(server):
     drop_http_stream(server, "ensemble", 100)
     with Client(server.url, model="ensemble") as client, client.stream("Hi", max_tokens=100, ignore_eos=True) as stream:
         next(stream)
-
-
-def test_shared_memory_stays_flat(server):
-    def ask(index):
-        colour = (index // 8, 0, 7)  # Some pictures are new, and most are in the feature cache.
-        image = image_file(Image.new("RGB", (20, 20), colour)) if index % 10 else b"\0bad"
-        try:
-            return server.client.generate("Hi", images=[image], max_tokens=1).finish_reason is not None
-        except InvalidRequestError:
-            return False
-
-    def used_bytes():
-        return sum(region.stat().st_size for region in Path("/dev/shm").glob(f"draftline-{server.process.pid}-*"))
-
-    at_once(ask, range(200), workers=8)
-    warm = used_bytes()
-    assert sum(at_once(ask, range(200, 2000), workers=8)) == 1620
-    assert 0 < used_bytes() <= warm + 2**21
