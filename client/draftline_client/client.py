@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Unpack
 
@@ -171,6 +172,9 @@ class _Call:
         try:
             for message in self._rpc:
                 if message.error_message:
+                    # The server ends the stream next, and Triton 2.51 leaks a call whose cancellation meets that end.
+                    with suppress(grpc.RpcError):
+                        list(self._rpc)
                     raise error_for(message.error_message, _status_of(message.error_message))
                 yield read_response(message.infer_response)
         except grpc.RpcError as error:
