@@ -58,6 +58,8 @@ class EngineSettings(Section):
     """Reuse the KV entries of prompts that begin alike."""
     cuda_graphs: bool = True
     """Replay decoding rounds as CUDA graphs."""
+    capture_all_graphs: bool = False
+    """Capture the graphs for samples, edits and every draft length at start, instead of on first use."""
     random_weights: bool = False
     """Draw the decoder's weights instead of reading them. For timing a shape only."""
 

@@ -24,6 +24,8 @@ class Acceptor:
             self._windows.admit(sequence)
 
     def accept(self, shape: Shape) -> None:
+        if shape.is_static:  # Edits are behind us, so they need no graph of their own here.
+            shape = shape._replace(edited=False)
         self._board.graphs.run("accept", shape, self._accept)
 
     def _accept(self, shape: Shape) -> None:

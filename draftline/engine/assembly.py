@@ -79,7 +79,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         log.warning("the KV pool cuts the context from %d to %d tokens", spec.max_context, max_context)
     if device.type == "cuda":
         log.info("compiling kernels and capturing CUDA graphs; the first start takes longest")
-        loop.warm_up(with_drafter=draft_device(settings).type == "cuda")
+        loop.warm_up(draft_device(settings).type == "cuda", settings.engine.capture_all_graphs)
         torch.cuda.current_stream(device).synchronize()
         log.info("CUDA ops library loaded; %d CUDA graphs captured in this process", len(board.graphs.captured))
     return Parts(

@@ -37,10 +37,10 @@ class Loop:
             self._collect(self._in_flight.popleft())
         return True
 
-    def warm_up(self, with_drafter: bool) -> None:
+    def warm_up(self, with_drafter: bool, every_kind: bool = False) -> None:
         """Runs rounds of padding, which touch no sequence's cache."""
-        for shape in self._shaper.warm_up_shapes():
-            self._runner.run(shape if with_drafter else shape._replace(proposals=None))
+        for shape in self._shaper.warm_up_shapes(every_kind):
+            self._runner.warm_up(shape if with_drafter else shape._replace(proposals=None), by_stage=every_kind)
 
     def _collect(self, rounds: list[Launched]) -> None:
         first, start = rounds[0], max(rounds[0].start, self._last_arrival)

@@ -108,6 +108,12 @@ class Runner:
         else:
             self._run_stages(shape)
 
+    def warm_up(self, shape: Shape, by_stage: bool) -> None:
+        """`by_stage` adds the graphs of rounds with extras."""
+        self.run(shape)
+        if by_stage and self._is_one_graph and shape.is_static:
+            self._run_stages(shape)
+
     def _run_stages(self, shape: Shape) -> None:
         self._target.forward(shape)
         self._accept_and_draft(shape)

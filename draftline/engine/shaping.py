@@ -1,6 +1,7 @@
 """From the scheduler's plan to a round's shape: how many drafts, and which extras."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from draftline.drafters.choice import DrafterChoice
 from draftline.engine.draft_length import DraftLengthPolicy
@@ -45,23 +46,29 @@ class Shaper:
             strict=bool(client_drafts),
         )
 
-    def warm_up_shapes(self) -> Iterator[Shape]:
-        """Between them they compile every kernel and capture the graphs that default requests use."""
-        spec = self._spec
-        lengths: list[int | None] = [None]
-        if self._has_drafter and self._default_length != 0:
-            only = self._fixed_length or self._default_length
-            lengths += [only] if only else self.policy.lengths[1:]
-        base = [Shape(drafts=length or 0, proposals=length, tree=self._is_tree and bool(length)) for length in lengths]
+    def warm_up_shapes(self, every_kind: bool = False) -> Iterator[Shape]:
+        """Between them they compile every kernel and capture the graphs that default requests use, or any."""
+        spec, switch = self._spec, (False, True) if every_kind else (False,)
+        kinds = [
+            Shape((), 0, length or 0, length, self._is_tree and bool(length), sampled, edited)
+            for length, sampled, edited in product(self._warm_up_lengths(every_kind), switch, switch)
+        ]
         prompts = {min(row_class(rows + 1), spec.max_batch_tokens) for rows in range(spec.max_batch_tokens)}
-        # The largest first, so that the others fit in its memory.
-        for rows in sorted(prompts, reverse=True):
-            yield base[-1]._replace(chunks=(Chunk(rows, 0),), sampled=True)
-        for count in sorted({self._spec.padded_batch(count + 1) for count in range(spec.max_batch_size)}, reverse=True):
-            yield from (shape._replace(generating=count) for shape in base)
+        for rows in sorted(prompts, reverse=True):  # The largest first, so that the others fit in its memory.
+            yield kinds[-1]._replace(chunks=(Chunk(rows, 0),), sampled=True)
+        for count in sorted({spec.padded_batch(count + 1) for count in range(spec.max_batch_size)}, reverse=True):
+            yield from (shape._replace(generating=count) for shape in kinds)
             yield from (
-                shape._replace(chunks=(Chunk(1, 0),), generating=count - 1) for shape in base if shape.proposals
+                shape._replace(chunks=(Chunk(1, 0),), generating=count - 1) for shape in kinds if shape.proposals
             )
+
+    def _warm_up_lengths(self, every_kind: bool) -> list[int | None]:
+        if not self._has_drafter or (self._default_length == 0 and not every_kind):
+            return [None]
+        if every_kind and not self._fixed_length:
+            return [None, *range(1, self._spec.max_drafts + 1)]
+        only = self._fixed_length or self._default_length
+        return [None, only] if only else [None, *self.policy.lengths[1:]]
 
     def _draft_length(self, plan: Plan) -> int | None:
         drafting = [sequence for sequence in plan.sequences if sequence.draft_limit]
