@@ -25,7 +25,7 @@ class ModelDrafter(NetworkDrafter):
 
     def attach(self, board: Board, blocks: int) -> None:
         super().attach(board, blocks)
-        self._layers = Layers(board, self._decoder, self.cache, self._rope.table, feature_layers=())
+        self._layers = Layers.of_decoder(board, self._decoder, self.cache, self._rope.table, feature_layers=())
         self._visible = torch.ones_like(board.tokens, dtype=torch.uint8)
         self._ranks = torch.zeros_like(board.tokens)
 

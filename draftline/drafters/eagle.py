@@ -1,10 +1,14 @@
 """Drafts a chain by running one module again and again (MTP-Eagle, EAGLE, EAGLE-3)."""
 
+from collections.abc import Sequence
+
 import torch
 
 from draftline.drafters.network import NetworkDrafter
+from draftline.kernels.records import Layout
 from draftline.models.heads.head import DraftHead
 from draftline.rounds.board import Board
+from draftline.rounds.layers import Layers
 from draftline.rounds.shape import Shape
 
 
@@ -15,6 +19,7 @@ class EagleDrafter(NetworkDrafter):
 
     def attach(self, board: Board, blocks: int) -> None:
         super().attach(board, blocks)
+        self._layers = Layers(board, self._read_features, self._rope.table)
         self._newest = torch.zeros(board.spec.max_batch_size, board.spec.hidden_size, device=board.device)
         """The module's output for each drafting sequence's last accepted token."""
 
@@ -37,8 +42,12 @@ class EagleDrafter(NetworkDrafter):
         given, given_next = board.given_index[:, : shape.rows] if shape.given else (None, None)
         layout = inputs.layout(shape, rows, index.runs(index.lengths), given)
         embedded = inputs.embed(shape, rows, given_next, id_shift=1)
-        hidden = self._head.fuse(board.features[: shape.rows])
-        return self._module.forward(embedded, hidden, layout, self.cache.layers[0])
+        return self._layers.forward(embedded, layout, [board.features[: shape.rows]])[0]
+
+    def _read_features(
+        self, embedded: torch.Tensor, layout: Layout, features: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        return [self._module.forward(embedded, self._head.fuse(*features), layout, self.cache.layers[0])]
 
     def _draft(self, shape: Shape, output: torch.Tensor) -> None:
         inputs, index = self._inputs, self._board.index(shape)

@@ -20,6 +20,10 @@ class DraftLengthPolicy:
         self._reached, self._accepted = [4.0] * longest, [2.8] * longest
         self._rounds = self._batch = self._length = 0
 
+    @property
+    def latest(self) -> int:
+        return self._length
+
     def choose(self, batch: int) -> int:
         """`batch` is a size class, within which rounds cost alike."""
         choices, within = divmod(self._rounds, _ROUNDS_PER_CHOICE)

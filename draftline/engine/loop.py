@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from draftline.engine.runner import Launched, Runner
-from draftline.engine.scheduler import Scheduler
+from draftline.engine.scheduler import Plan, Scheduler
 from draftline.engine.sequence import Sequence
 from draftline.engine.shaping import Shaper
 from draftline.engine.update import EngineStats, Update
@@ -15,6 +15,9 @@ from draftline.rounds.shape import size_class
 
 _SECONDS_PER_LAUNCH = 0.005
 """Enough work to keep a GPU busy through the calls that launch the next, and little for a new request to wait on."""
+_PATIENCE, _LONGEST_PATIENCE = 3, 0.03
+"""A prompt round takes the host longer to launch than a small model takes to run it. So on a GPU, newcomers
+may gather for so many times that long, up to so many seconds, and then share one."""
 
 
 class Loop:
@@ -22,15 +25,14 @@ class Loop:
         self.scheduler, self._shaper, self._runner = scheduler, shaper, runner
         self.totals = EngineStats(drafted_by_position=[0] * max_drafts, accepted_by_position=[0] * max_drafts)
         self._in_flight: deque[list[Launched]] = deque()
-        self._last_arrival = 0.0
+        self._last_arrival = self._patient_until = 0.0
         self._round_seconds = _SECONDS_PER_LAUNCH
 
     def step(self) -> bool:
         """Returns false once there is nothing left to do."""
-        plan = self.scheduler.next_plan()
+        plan = self.scheduler.next_plan(is_patient=time.perf_counter() < self._patient_until)
         if plan:
-            rounds = math.ceil(_SECONDS_PER_LAUNCH / self._round_seconds)
-            self._in_flight.append(self._runner.launch_several(plan, self._shaper.shape(plan), rounds))
+            self._launch(plan)
         elif not self._in_flight:
             return False
         if not plan or len(self._in_flight) == self._runner.max_in_flight:
@@ -42,11 +44,19 @@ class Loop:
         for shape in self._shaper.warm_up_shapes(every_kind):
             self._runner.warm_up(shape if with_drafter else shape._replace(proposals=None), by_stage=every_kind)
 
+    def _launch(self, plan: Plan) -> None:
+        wanted = math.ceil(_SECONDS_PER_LAUNCH / self._round_seconds)
+        self._in_flight.append(rounds := self._runner.launch_several(plan, self._shaper.shape(plan), wanted))
+        if plan.readings and self._runner.max_in_flight > 1:
+            now = time.perf_counter()
+            self._patient_until = now + min(_PATIENCE * (now - rounds[0].start), _LONGEST_PATIENCE)
+
     def _collect(self, rounds: list[Launched]) -> None:
         first, start = rounds[0], max(rounds[0].start, self._last_arrival)
         for launched in rounds:
             self._collect_round(launched)
-        if not (first.shape.chunks or first.shape.strict):
+        # If a prompt round was launched meanwhile, that may be what took the time.
+        if not (first.shape.strict or any(launch[0].shape.chunks for launch in (rounds, *self._in_flight))):
             self._round_seconds = (self._last_arrival - start) / len(rounds)
             batch = size_class(len(first.plan.sequences))
             self._shaper.policy.record_cost(batch, first.shape.drafts, self._round_seconds)

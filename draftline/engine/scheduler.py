@@ -13,6 +13,8 @@ from draftline.engine.sequence import Sequence
 from draftline.kernels.records import PAGE
 from draftline.rounds.board import SCORED_ROWS
 
+_RUNNING_PER_WAITING = 4
+
 
 class Reading(NamedTuple):
     sequence: Sequence
@@ -43,7 +45,8 @@ class Scheduler:
         self._rows_per_round, self._overrun = rows_per_round, overrun
         self._clients_went_last = False
 
-    def next_plan(self) -> Plan | None:
+    def next_plan(self, is_patient: bool = False) -> Plan | None:
+        """If `is_patient`, a few newcomers do not start a prompt round that many running sequences would wait for."""
         ready = [sequence for sequence in self.running if sequence.can_generate]
         # A client's drafts are a chain of any length, so they get a round of their own.
         clients = [sequence for sequence in ready if sequence.request.client_drafts]
@@ -51,7 +54,8 @@ class Scheduler:
             plan = Plan([], [], clients)
         else:
             admitted: list[Sequence] = []
-            readings = self._read_prompts(admitted, sum(1 + sequence.proposed for sequence in ready))
+            can_wait = is_patient and len(self.waiting) * _RUNNING_PER_WAITING < len(ready)
+            readings = self._read_prompts(admitted, sum(1 + sequence.proposed for sequence in ready), can_wait)
             plan = Plan(admitted, readings, [s for s in ready if not s.request.client_drafts] if clients else ready)
             if not plan.sequences:
                 plan = Plan(admitted, [], [sequence for sequence in self.running if sequence.can_generate])
@@ -78,8 +82,10 @@ class Scheduler:
         if sequence.request.edits:
             self.edits.release(sequence.request.edits)
 
-    def _read_prompts(self, admitted: list[Sequence], generating_rows: int) -> list[Reading]:
+    def _read_prompts(self, admitted: list[Sequence], generating_rows: int, can_wait: bool) -> list[Reading]:
         unread = deque(sequence for sequence in self.running if sequence.read < sequence.read_target)
+        if can_wait and not unread:
+            return []
         readings: list[Reading] = []
         # A few rows past a round number would cost the matrix products a whole wave of tiles.
         budget = self._rows_per_round - min(generating_rows, self._rows_per_round // 2)

@@ -76,6 +76,8 @@ class Shaper:
             return self._fixed_length if drafting else None
         asked = [sequence.draft_limit for sequence in drafting if not sequence.is_adaptive]
         if len(asked) < len(drafting):
-            asked.append(self.policy.choose(size_class(len(plan.sequences))))
-        # The drafter reads prompts in any case, so that it can join in when drafts pay again.
-        return max(asked) or (0 if plan.readings else None)
+            # A prompt round's cost says nothing of the length, so it is no place to try another.
+            is_joined = plan.readings and any(sequence.is_adaptive for sequence in plan.generating)
+            asked.append(self.policy.latest if is_joined else self.policy.choose(size_class(len(plan.sequences))))
+        # A drafter with a cache reads prompts in any case, so that it can join in when drafts pay again.
+        return max(asked) or (0 if any(reading.sequence.fills_draft_cache for reading in plan.readings) else None)

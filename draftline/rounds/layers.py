@@ -1,6 +1,6 @@
-"""Makes a graph of a decoder's layers in the rounds whose shape never recurs: those that read prompts."""
+"""Makes a graph of a network's layers in the rounds whose shape never recurs: those that read prompts."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
@@ -8,6 +8,9 @@ from draftline.kernels.records import Layout, Rows, Runs, TreeRows, upload
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
 from draftline.rounds.board import Board
+
+Network = Callable[[torch.Tensor, Layout, Sequence[torch.Tensor]], list[torch.Tensor]]
+"""Takes embedded rows, their layout and other inputs. Each input and output has an entry for every row."""
 
 
 def row_class(rows: int) -> int:
@@ -45,32 +48,39 @@ class PaddedRuns(Runs):
 class Layers:
     """Copies a pass's inputs to buffers of its own, padded to a row class. No row's bits depend on padding."""
 
-    def __init__(
-        self, board: Board, decoder: Decoder, cache: KVCache, rope_table: torch.Tensor, feature_layers: Sequence[int]
-    ) -> None:
-        self._board, self._decoder, self._cache = board, decoder, cache
-        self._rope_table, self._feature_layers = rope_table, feature_layers
+    def __init__(self, board: Board, network: Network, rope_table: torch.Tensor) -> None:
+        self._board, self._network, self._rope_table = board, network, rope_table
         # A draft model reads one more row per prompt, and an empty tile looks one past the last.
         self._capacity = row_class(len(board.features) + board.spec.max_batch_size) + 1
         self._buffers: dict[Hashable, torch.Tensor] = {}
         self._runs: dict[Hashable, PaddedRuns] = {}
+        self._outputs: list[torch.Tensor] = []
 
-    def forward(self, rows: torch.Tensor, layout: Layout, layer_rows: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The residual stream entering each feature layer, then the output of the final norm."""
+    @classmethod
+    def of_decoder(
+        cls, board: Board, decoder: Decoder, cache: KVCache, rope_table: torch.Tensor, feature_layers: Sequence[int]
+    ) -> "Layers":
+        """They give the residual stream entering each feature layer, then the output of the final norm."""
+        return cls(
+            board, lambda rows, layout, added: decoder.forward(rows, layout, cache, added, feature_layers), rope_table
+        )
+
+    def forward(self, rows: torch.Tensor, layout: Layout, others: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if not self._board.graphs.can_start:
-            return self._decoder.forward(rows, layout, self._cache, layer_rows, self._feature_layers)
+            return self._network(rows, layout, others)
         count, size = len(rows), row_class(len(rows))
         held_rows, held_layout = self._hold("rows", rows, size), self._hold_layout(layout, size)
-        held_layer_rows = [self._hold(("layer", number), added, size) for number, added in enumerate(layer_rows)]
+        held_others = [self._hold(("input", number), other, size) for number, other in enumerate(others)]
 
         def run() -> None:
-            states = self._decoder.forward(held_rows, held_layout, self._cache, held_layer_rows, self._feature_layers)
-            for number, state in enumerate(states):
-                self._hold(number, state, size)
+            outputs = self._network(held_rows, held_layout, held_others)
+            for number, output in enumerate(outputs):
+                self._hold(number, output, size)
+            self._outputs = [self._buffers[number] for number in range(len(outputs))]
 
-        variant = layout.tree is None, layout.rope_table is self._rope_table, len(layer_rows)
+        variant = layout.tree is None, layout.rope_table is self._rope_table, len(others)
         self._board.graphs.replay((id(self), size, *variant), run)
-        return [self._buffers[number][:count] for number in range(len(self._feature_layers) + 1)]
+        return [output[:count] for output in self._outputs]
 
     def _hold_layout(self, layout: Layout, size: int) -> Layout:
         slots, positions, rope_rows, ids = layout.rows

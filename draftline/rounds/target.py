@@ -24,7 +24,7 @@ class TargetModel:
         rope = self.decoder.make_rope(board.spec.capacity)
         self._inputs = Inputs(board, self.decoder.table, rope, self._hook)
         self.cache = KVCache(self.decoder.cache_shape, blocks, board.device)
-        self._layers = Layers(board, self.decoder, self.cache, rope.table, board.spec.feature_layers)
+        self._layers = Layers.of_decoder(board, self.decoder, self.cache, rope.table, board.spec.feature_layers)
 
     def forward(self, shape: Shape) -> None:
         if shape.is_static:  # Sampling comes later, so it needs no graph of its own here.

@@ -53,7 +53,7 @@ def test_blocks_of_tokens_stop_where_single_tokens_would(rounds, max_tokens, dat
 
 
 @seeded
-@given(st.integers(0, 10**6), st.integers(8, 40), st.integers(1, 4), st.integers(1, 70))
+@given(st.integers(0, 10**6), st.integers(8, 40), st.integers(1, 8), st.integers(1, 70))
 def test_every_sequence_reads_its_own_text_and_every_block_comes_back(seed, size, slots, budget):
     """A cell of the pretend cache holds the whole text that was written up to it."""
     rng, pool, cache = random.Random(seed), BlockPool(size), {}
@@ -80,7 +80,7 @@ def test_every_sequence_reads_its_own_text_and_every_block_comes_back(seed, size
             scheduler.waiting.append(arriving.pop(0))
         if rng.random() < 0.02 and (live := [*scheduler.running, *scheduler.waiting]):
             scheduler.finish(rng.choice(live))
-        plan = scheduler.next_plan()
+        plan = scheduler.next_plan(is_patient=rng.random() < 0.5)
         if plan is None:
             assert not scheduler.running and not scheduler.waiting
             if arriving:
@@ -105,6 +105,21 @@ def test_every_sequence_reads_its_own_text_and_every_block_comes_back(seed, size
     assert started == [sequence for sequence in everyone if sequence.slot >= 0]
     assert pool.used == 0
     assert sorted(pool.reserve(size)[0]) == list(range(1, size + 1))
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting", "is_patient", "admitted"),
+    [(9, 2, True, 0), (9, 2, False, 2), (9, 3, True, 3), (4, 1, True, 1)],
+)
+def test_only_a_few_newcomers_among_many_sequences_wait_for_others(running, waiting, is_patient, admitted):
+    scheduler = Scheduler(BlockPool(64), EditPool(1), 16, 100, overrun=4)
+    scheduler.waiting.extend(sequence_for([1, 2], 9) for _ in range(running))
+    assert len(scheduler.next_plan(is_patient=True).admitted) == running
+    scheduler.waiting.extend(sequence_for([1, 2], 9) for _ in range(waiting))
+
+    plan = scheduler.next_plan(is_patient)
+
+    assert (len(plan.admitted), len(plan.generating)) == (admitted, running)
 
 
 def test_the_longest_unused_prefix_is_evicted_from_its_end():

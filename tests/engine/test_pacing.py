@@ -33,7 +33,7 @@ def test_at_a_length_of_none_the_drafter_reads_the_prompt_alone(engines, choose,
     choose(repeat(0))
 
     assert run(engine, random_ids(20, seed=40), 20).usage.rounds == 19
-    assert [shape.context_rows for shape in shapes] == [20]
+    assert [shape.context_rows for shape in shapes] == ([] if drafter == "ngram" else [20])
 
 
 @pytest.mark.parametrize("drafter", ["twin", "blurred", "eagle"])
