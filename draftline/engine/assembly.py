@@ -29,6 +29,8 @@ from draftline.rounds.stages import Drafter, Target
 
 log = logging.getLogger(__name__)
 
+_PATIENCE_COLOCATED, _PATIENCE_SPLIT = 3, 6
+
 
 class Parts(NamedTuple):
     loop: Loop
@@ -65,6 +67,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         Shaper(spec, choice, settings.speculation.num_draft_tokens),
         Runner(board, Stager(board, edits), target, acceptor, drafter, is_one_graph, placement.repeating),
         spec.max_drafts,
+        patience=0 if device.type == "cpu" else _PATIENCE_COLOCATED if placement.is_colocated else _PATIENCE_SPLIT,
     )
     max_context = min(spec.max_context, blocks * PAGE - spec.overrun)
     log.info(

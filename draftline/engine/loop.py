@@ -14,18 +14,20 @@ from draftline.kernels.records import PAGE
 from draftline.rounds.shape import size_class
 
 _SECONDS_PER_LAUNCH = 0.005
-"""Enough work to keep a GPU busy through the calls that launch the next, and little for a new request to wait on."""
-_PATIENCE, _LONGEST_PATIENCE = 3, 0.03
-"""A prompt round takes the host longer to launch than a small model takes to run it. So on a GPU, newcomers
-may gather for so many times that long, up to so many seconds, and then share one."""
+"""The least work to launch at once, where that is possible. It is little for a new request to wait on."""
+_LONGEST_USUAL_LAUNCH = 0.01
 
 
 class Loop:
-    def __init__(self, scheduler: Scheduler, shaper: Shaper, runner: Runner, max_drafts: int) -> None:
-        self.scheduler, self._shaper, self._runner = scheduler, shaper, runner
+    def __init__(
+        self, scheduler: Scheduler, shaper: Shaper, runner: Runner, max_drafts: int, patience: float = 0
+    ) -> None:
+        """A prompt round can take the host longer to launch than a GPU takes to run it. After one, newcomers may
+        gather for `patience` times that long, and then share the next."""
+        self.scheduler, self._shaper, self._runner, self._patience = scheduler, shaper, runner, patience
         self.totals = EngineStats(drafted_by_position=[0] * max_drafts, accepted_by_position=[0] * max_drafts)
         self._in_flight: deque[list[Launched]] = deque()
-        self._last_arrival = self._patient_until = 0.0
+        self._last_arrival = self._patient_until = self._launch_seconds = 0.0
         self._round_seconds = _SECONDS_PER_LAUNCH
 
     def step(self) -> bool:
@@ -45,11 +47,14 @@ class Loop:
             self._runner.warm_up(shape if with_drafter else shape._replace(proposals=None), by_stage=every_kind)
 
     def _launch(self, plan: Plan) -> None:
-        wanted = math.ceil(_SECONDS_PER_LAUNCH / self._round_seconds)
+        # On a busy host a launch takes longer, and must bring more work for the GPU to outlast the next.
+        wanted = math.ceil(max(_SECONDS_PER_LAUNCH, 2 * self._launch_seconds) / self._round_seconds)
         self._in_flight.append(rounds := self._runner.launch_several(plan, self._shaper.shape(plan), wanted))
-        if plan.readings and self._runner.max_in_flight > 1:
-            now = time.perf_counter()
-            self._patient_until = now + min(_PATIENCE * (now - rounds[0].start), _LONGEST_PATIENCE)
+        now = time.perf_counter()
+        if plan.readings:
+            self._patient_until = now + self._patience * min(now - rounds[0].start, _LONGEST_USUAL_LAUNCH)
+        else:
+            self._launch_seconds = now - rounds[0].start
 
     def _collect(self, rounds: list[Launched]) -> None:
         first, start = rounds[0], max(rounds[0].start, self._last_arrival)
