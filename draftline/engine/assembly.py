@@ -64,7 +64,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
     loop = Loop(
         Scheduler(BlockPool(blocks), edits, spec.max_batch_size, spec.max_batch_tokens, spec.overrun),
-        Shaper(spec, choice, settings.speculation.num_draft_tokens),
+        Shaper(spec, choice, settings.speculation.num_draft_tokens, on_cpu=device.type == "cpu"),
         Runner(board, Stager(board, edits), target, acceptor, drafter, is_one_graph, placement.repeating),
         spec.max_drafts,
         patience=0 if device.type == "cpu" else _PATIENCE_COLOCATED if placement.is_colocated else _PATIENCE_SPLIT,

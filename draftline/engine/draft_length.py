@@ -10,10 +10,27 @@ _CHOICES_PER_PROBE = 64
 _SAMPLES_TO_TRUST = 3
 _MEMORY = 0.995
 """How much of the past counts after each sequence's round."""
+_CPU_MARGIN = 1.08
+"""For what a round's cost does not show: drafts past an answer's end, and sequences that finish apart."""
+
+
+def _typical_cpu_cost(batch: int, length: int) -> float:
+    """In reads of the weights, as fitted to SmolVLM-500M on two cores. Only the ratios matter."""
+    return 1 + 0.08 * batch + 0.1 * batch * (length + 1) + length * (0.08 + 0.012 * batch)
+
+
+def _cpu_cost_from(measured: dict[int, float], batch: int, length: int) -> float:
+    """On the line through the shortest and the longest length measured, or with the typical slope if they are one."""
+    short, long = min(measured), max(measured)
+    if short == long:
+        return measured[long] * _typical_cpu_cost(batch, length) / _typical_cpu_cost(batch, long)
+    slope = max(measured[long] - measured[short], 0) / (long - short)
+    return max(measured[long] + slope * (length - long), measured[short] / (short + 1))
 
 
 class DraftLengthPolicy:
-    def __init__(self, longest: int) -> None:
+    def __init__(self, longest: int, on_cpu: bool = False) -> None:
+        self._on_cpu = on_cpu
         self.lengths = sorted({min(length, longest) for length in (*_LADDER, longest)})
         self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=7))
         # Per position: how often it was reached and how often accepted, with a hopeful prior.
@@ -30,7 +47,7 @@ class DraftLengthPolicy:
         self._rounds += 1
         if within and batch == self._batch:
             return self._length
-        best = max(self.lengths, key=lambda length: self._expected_tokens(length) / self._cost(batch, length))
+        best = max(self.lengths, key=lambda length: self._speed(batch, length))
         probes, since_probe = divmod(choices + 1, _CHOICES_PER_PROBE)
         if not since_probe:  # Costs and text drift, so a neighbour gets another chance now and then.
             rung = self.lengths.index(best)
@@ -55,13 +72,23 @@ class DraftLengthPolicy:
             total += survival
         return total
 
+    def _speed(self, batch: int, length: int) -> float:
+        margin = _CPU_MARGIN if self._on_cpu and length else 1
+        return self._expected_tokens(length) / self._cost(batch, length) / margin
+
     def _cost(self, batch: int, length: int) -> float:
-        """Until a length is measured it gets the lowest cost it could have, so that it is tried if it could win."""
-        if len(self._seconds[batch, length]) >= _SAMPLES_TO_TRUST:
-            return statistics.median(self._seconds[batch, length])
-        bounds = [
-            statistics.median(samples) * min(1, (length + 1) / (other + 1))
+        """Until a length is measured it gets the lowest cost it could have, so that it is tried if it could win.
+        On a CPU trying drafts in vain takes seconds, so there they get a typical cost."""
+        usual = min if self._on_cpu else statistics.median  # A CPU's rounds are timed exactly, but others steal time.
+        measured = {
+            other: usual(samples)
             for other in self.lengths
             if len(samples := self._seconds[batch, other]) >= _SAMPLES_TO_TRUST
-        ]
-        return max(bounds, default=1 + length / 8)
+        }
+        if length in measured:
+            return measured[length]
+        if not measured:
+            return _typical_cpu_cost(batch, length) if self._on_cpu else 1 + length / 8
+        if self._on_cpu and length:
+            return _cpu_cost_from(measured, batch, length)
+        return max(seconds * min(1, (length + 1) / (other + 1)) for other, seconds in measured.items())

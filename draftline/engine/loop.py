@@ -64,7 +64,8 @@ class Loop:
         if not (first.shape.strict or any(launch[0].shape.chunks for launch in (rounds, *self._in_flight))):
             self._round_seconds = (self._last_arrival - start) / len(rounds)
             batch = size_class(len(first.plan.sequences))
-            self._shaper.policy.record_cost(batch, first.shape.drafts, self._round_seconds)
+            if first.shape.drafts == (first.shape.proposals or 0):
+                self._shaper.policy.record_cost(batch, first.shape.drafts, self._round_seconds)
 
     def _collect_round(self, launched: Launched) -> None:
         plan, shape, policy = launched.plan, launched.shape, self._shaper.policy

@@ -12,11 +12,13 @@ from draftline.rounds.shape import Chunk, Shape, size_class
 
 
 class Shaper:
-    def __init__(self, spec: BoardSpec, drafter: DrafterChoice, default_length: int | None) -> None:
+    def __init__(
+        self, spec: BoardSpec, drafter: DrafterChoice, default_length: int | None, on_cpu: bool = False
+    ) -> None:
         self._spec, self._is_tree, self._default_length = spec, drafter.tree is not None, default_length
         self._has_drafter = drafter.kind != "none"
         self._fixed_length = drafter.tree.size if drafter.tree else drafter.window
-        self.policy = DraftLengthPolicy(spec.max_drafts)
+        self.policy = DraftLengthPolicy(spec.max_drafts, on_cpu)
 
     def shape(self, plan: Plan) -> Shape:
         count = len(plan.generating)
@@ -28,6 +30,8 @@ class Shaper:
         else:
             proposals = self._draft_length(plan)
             drafts = proposals or 0
+            if not (self._spec.cuda_graphs or self._fixed_length):  # A graph would rather verify empty places.
+                drafts = min(drafts, max((sequence.proposed for sequence in plan.generating), default=0))
         scored = [i for i, reading in enumerate(plan.readings) if reading.sequence.request.returns.context_logits]
         return Shape(
             chunks=tuple(Chunk(end - start, sequence.prompt_length - end) for sequence, start, end in plan.readings),

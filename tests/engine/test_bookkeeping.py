@@ -150,9 +150,15 @@ def run_policy(policy, acceptance, cost_per_draft, rounds=2000):
 @pytest.mark.parametrize(
     ("acceptance", "cost_per_draft"), [(0.9, 0.03), (0.7, 0.1), (0.5, 0.25), (0.7, 1.0), (0.01, 0.1)]
 )
-def test_the_draft_length_nears_the_best_down_to_none(acceptance, cost_per_draft):
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_the_draft_length_nears_the_best_down_to_none(acceptance, cost_per_draft, on_cpu):
     best = max((1 - acceptance ** (k + 1)) / (1 - acceptance) / (1 + cost_per_draft * k) for k in range(9))
-    assert run_policy(DraftLengthPolicy(8), acceptance, cost_per_draft) > 0.97 * best
+    assert run_policy(DraftLengthPolicy(8, on_cpu), acceptance, cost_per_draft) > 0.97 * best
+
+
+def test_on_a_cpu_finding_that_drafts_lose_costs_little():
+    """Each draft costs most of a plain round, as in a large batch."""
+    assert run_policy(DraftLengthPolicy(8, on_cpu=True), 0.65, 0.85, rounds=100) > 0.95
 
 
 def test_drafting_resumes_when_it_pays_again():
