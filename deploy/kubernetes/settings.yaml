@@ -6,6 +6,9 @@ data:
   draftline.toml: |
     model = "HuggingFaceTB/SmolVLM-500M-Instruct"
 
+    [engine]
+    capture_all_graphs = true
+
     [server]
     drain_seconds = 30
     # A Service balances connections, so clients must reconnect now and then to find new replicas.
