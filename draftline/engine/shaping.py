@@ -32,12 +32,11 @@ class Shaper:
             drafts = proposals or 0
             if not (self._spec.cuda_graphs or self._fixed_length):  # A graph would rather verify empty places.
                 drafts = min(drafts, max((sequence.proposed for sequence in plan.generating), default=0))
+        is_graph = self._spec.cuda_graphs and not plan.readings and not given
         scored = [i for i, reading in enumerate(plan.readings) if reading.sequence.request.returns.context_logits]
         return Shape(
             chunks=tuple(Chunk(end - start, sequence.prompt_length - end) for sequence, start, end in plan.readings),
-            generating=self._spec.padded_batch(count)
-            if self._spec.cuda_graphs and not plan.readings and not given
-            else count,
+            generating=self._spec.padded_batch(count) if is_graph else count,
             drafts=drafts,
             proposals=proposals,
             tree=self._is_tree and bool(proposals),
