@@ -62,12 +62,13 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         Windows(board, choice.window) if choice.window else None,
     )
     is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
+    gpu_patience = _PATIENCE_COLOCATED if placement.is_colocated else _PATIENCE_SPLIT
     loop = Loop(
         Scheduler(BlockPool(blocks), edits, spec.max_batch_size, spec.max_batch_tokens, spec.overrun),
         Shaper(spec, choice, settings.speculation.num_draft_tokens, on_cpu=device.type == "cpu"),
         Runner(board, Stager(board, edits), target, acceptor, drafter, is_one_graph, placement.repeating),
         spec.max_drafts,
-        patience=0 if device.type == "cpu" else _PATIENCE_COLOCATED if placement.is_colocated else _PATIENCE_SPLIT,
+        patience=0 if device.type == "cpu" else gpu_patience,
     )
     max_context = min(spec.max_context, blocks * PAGE - spec.overrun)
     log.info(
