@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from draftline.engine.edit_pool import EditPool
+from draftline.engine.scatter import Scatter
 from draftline.engine.scheduler import Plan, Reading
 from draftline.engine.sequence import Sequence
 from draftline.kernels.noise import noise_key
@@ -14,27 +15,31 @@ from draftline.rounds.shape import Shape
 
 class Stager:
     def __init__(self, board: Board, edits: EditPool) -> None:
-        self._board, self._edits = board, edits
+        self._board, self._edits, self._scatter = board, edits, Scatter(board.buffer)
         self._slots: list[int] = []
         self._edit_sets: set[int] = set()
         self._skipped = [0] * board.spec.max_batch_size
 
     def stage(self, plan: Plan, shape: Shape) -> None:
+        board, put = self._board, self._scatter.put
         for sequence in plan.admitted:
             self._admit(sequence)
         slots = [sequence.slot for sequence in plan.sequences]
         if slots != self._slots:
             self._slots = slots
-            _write(self._board.batch, slots + [self._board.padding_slot] * (len(self._board.batch) - len(slots)))
-        if shape.proposals is not None and any(s.skipped != self._skipped[s.slot] for s in plan.generating):
+            size = board.spec.max_batch_size
+            put(board.batch, (np.arange(size),), slots + [board.padding_slot] * (size - len(slots)))
+        if shape.proposals is not None:
             for sequence in plan.generating:
-                self._skipped[sequence.slot] = sequence.skipped
-            _write(self._board.skipped, self._skipped)
+                if sequence.skipped != self._skipped[sequence.slot]:
+                    self._skipped[sequence.slot] = sequence.skipped
+                    put(board.skipped, (sequence.slot,), sequence.skipped)
         if shape.given:
             self._give(plan, shape)
+        self._scatter.flush()
 
     def _admit(self, sequence: Sequence) -> None:
-        board, request, slot = self._board, sequence.request, sequence.slot
+        board, put, request, slot = self._board, self._scatter.put, sequence.request, sequence.slot
         positions, sampling = request.prompt.position_ids, request.sampling
         temperature, top_p = np.array([sampling.temperature, sampling.top_p], dtype=np.float32).view(np.int32)
         fields = {
@@ -51,13 +56,15 @@ class Stager:
             "skipped": sequence.skipped,
         }
         self._skipped[slot] = sequence.skipped
-        _write(board.slot_fields[:, slot], [fields[name] for name in SLOT_FIELDS])
+        put(board.slot_fields, (np.arange(len(fields)), slot), [fields[name] for name in SLOT_FIELDS])
         drafts = request.client_drafts.ids if request.client_drafts else ()
-        _write(board.tokens[slot], np.concatenate([request.prompt.ids, [*drafts, *[-1] * (board.spec.max_drafts + 1)]]))
+        tokens = np.concatenate([request.prompt.ids, [*drafts, *[-1] * (board.spec.max_drafts + 1)]])
+        put(board.tokens, (slot, np.arange(len(tokens))), tokens)
         blocks, pages = np.array(sequence.blocks), np.array(sequence.draft_pages)
         tables = np.zeros(board.tables.shape[::2], dtype=np.int32)
         tables[0, : len(blocks)], tables[1:, : len(pages)] = blocks, (blocks[pages], pages)
-        _write(board.tables[:, slot], tables)
+        kinds, columns = np.indices(tables.shape, sparse=True)
+        put(board.tables, (kinds, slot, columns), tables)
         if sampling.temperature:
             board.noise_keys[slot].fill_(noise_key(sampling.seed, sequence.index))
         if sequence.edit_set and sequence.edit_set not in self._edit_sets:
@@ -100,11 +107,10 @@ class Stager:
                         prompt.layer_rows.transpose(0, 1)[given],
                     )
             row, entry = row + end - start, entry + count
-        for destination, values in zip(board.given_index, index, strict=True):
-            _write(destination, values)
+        self._scatter.put(board.given_index, np.indices(index.shape, sparse=True), index)
 
 
-def _write(destination: torch.Tensor, values: torch.Tensor | np.ndarray | list) -> None:
+def _write(destination: torch.Tensor, values: torch.Tensor | np.ndarray) -> None:
     """Fills the start of `destination` without waiting for the device."""
     source = values if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values))
     if destination.is_cuda:

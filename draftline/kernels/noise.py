@@ -1,5 +1,8 @@
 """Gumbel noise as a pure function of (seed, sequence index, position, token id): SplitMix64 as a hash."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 
 GOLDEN = 0x9E3779B97F4A7C15
@@ -7,13 +10,16 @@ FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9
 SECOND_MULTIPLIER = 0x94D049BB133111EB
 BELOW_ONE = 1 - 2**-24
 
+Bits = TypeVar("Bits", torch.Tensor, np.ndarray)
+
 
 def signed(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
 
 def noise_key(seed: int, sequence_index: int) -> int:
-    return int(_absorb(_absorb(torch.tensor(0), torch.tensor(signed(seed))), torch.tensor(sequence_index)))
+    start, first, second = np.array([[0], [signed(seed)], [sequence_index]], dtype=np.int64)
+    return _absorb(_absorb(start, first), second).item()
 
 
 def uniform(keys: torch.Tensor, positions: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -27,12 +33,12 @@ def gumbel(keys: torch.Tensor, positions: torch.Tensor, ids: torch.Tensor) -> to
     return -torch.log(-torch.log1p(-uniform(keys, positions, ids)))
 
 
-def _absorb(state: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
+def _absorb(state: Bits, counter: Bits) -> Bits:
     state = state + (counter + 1) * signed(GOLDEN)
     state = (state ^ _shift(state, 30)) * signed(FIRST_MULTIPLIER)
     state = (state ^ _shift(state, 27)) * signed(SECOND_MULTIPLIER)
     return state ^ _shift(state, 31)
 
 
-def _shift(bits: torch.Tensor, count: int) -> torch.Tensor:
+def _shift(bits: Bits, count: int) -> Bits:
     return (bits >> count) & ((1 << (64 - count)) - 1)
