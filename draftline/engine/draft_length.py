@@ -1,6 +1,5 @@
 """Chooses the draft length that gives the most tokens per second, from what rounds have cost and yielded."""
 
-import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
@@ -79,9 +78,8 @@ class DraftLengthPolicy:
     def _cost(self, batch: int, length: int) -> float:
         """Until a length is measured it gets the lowest cost it could have, so that it is tried if it could win.
         On a CPU trying drafts in vain takes seconds, so there they get a typical cost."""
-        usual = min if self._on_cpu else statistics.median  # A CPU's rounds are timed exactly, but others steal time.
         measured = {
-            other: usual(samples)
+            other: min(samples)  # A late launch or a stolen core can only add time.
             for other in self.lengths
             if len(samples := self._seconds[batch, other]) >= _SAMPLES_TO_TRUST
         }

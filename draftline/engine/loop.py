@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 
+from draftline.engine.mailbox import Mailbox
 from draftline.engine.runner import Launched, Runner
 from draftline.engine.scheduler import Plan, Scheduler
 from draftline.engine.sequence import Sequence
@@ -27,7 +28,8 @@ class Loop:
         self.scheduler, self._shaper, self._runner, self._patience = scheduler, shaper, runner, patience
         self.totals = EngineStats(drafted_by_position=[0] * max_drafts, accepted_by_position=[0] * max_drafts)
         self._in_flight: deque[list[Launched]] = deque()
-        self._last_arrival = self._patient_until = self._launch_seconds = 0.0
+        self._last_collected: Mailbox | None = None
+        self._patient_until = self._launch_seconds = 0.0
         self._round_seconds = _SECONDS_PER_LAUNCH
 
     def step(self) -> bool:
@@ -36,6 +38,7 @@ class Loop:
         if plan:
             self._launch(plan)
         elif not self._in_flight:
+            self._last_collected = None
             return False
         if not plan or len(self._in_flight) == self._runner.max_in_flight:
             self._collect(self._in_flight.popleft())
@@ -57,20 +60,19 @@ class Loop:
             self._launch_seconds = now - rounds[0].start
 
     def _collect(self, rounds: list[Launched]) -> None:
-        first, start = rounds[0], max(rounds[0].start, self._last_arrival)
         for launched in rounds:
             self._collect_round(launched)
-        # If a prompt round was launched meanwhile, that may be what took the time.
-        if not (first.shape.strict or any(launch[0].shape.chunks for launch in (rounds, *self._in_flight))):
-            self._round_seconds = (self._last_arrival - start) / len(rounds)
-            batch = size_class(len(first.plan.sequences))
-            if first.shape.drafts == (first.shape.proposals or 0):
-                self._shaper.policy.record_cost(batch, first.shape.drafts, self._round_seconds)
+        shape, previous, self._last_collected = launched.shape, self._last_collected, launched.mailbox
+        if previous and not (shape.strict or shape.chunks):
+            self._round_seconds = launched.mailbox.seconds_after(previous) / len(rounds)
+            if shape.drafts == (shape.proposals or 0):
+                batch = size_class(len(launched.plan.sequences))
+                self._shaper.policy.record_cost(batch, shape.drafts, self._round_seconds)
 
     def _collect_round(self, launched: Launched) -> None:
         plan, shape, policy = launched.plan, launched.shape, self._shaper.policy
         report = launched.mailbox.wait()[: len(plan.sequences)].tolist()
-        self._last_arrival, now_ns = time.perf_counter(), time.monotonic_ns()
+        now_ns = time.monotonic_ns()
         for scores in launched.scores.values():
             scores.collect_context()
         outcomes = []

@@ -11,6 +11,7 @@ import torch
 
 from draftline.engine.acceptance import Acceptor
 from draftline.engine.controls import Controls
+from draftline.engine.mailbox import Mailbox
 from draftline.engine.scheduler import Plan
 from draftline.engine.scores import Scores, download
 from draftline.engine.sequence import Sequence
@@ -18,27 +19,6 @@ from draftline.engine.staging import Stager
 from draftline.rounds.board import Board
 from draftline.rounds.shape import Shape
 from draftline.rounds.stages import Drafter, Target
-
-
-class Mailbox:
-    """Where one round's report reaches the host."""
-
-    def __init__(self, report: torch.Tensor) -> None:
-        self._source = report
-        self._copy = torch.empty(report.shape, dtype=report.dtype, pin_memory=report.is_cuda)
-        self._array = self._copy.numpy()
-        self._arrived = torch.cuda.Event() if report.is_cuda else None
-        self._stream = torch.cuda.current_stream(report.device) if report.is_cuda else None
-
-    def post(self) -> None:
-        self._copy.copy_(self._source, non_blocking=True)
-        if self._arrived:
-            self._arrived.record(self._stream)
-
-    def wait(self) -> np.ndarray:
-        if self._arrived:
-            self._arrived.synchronize()
-        return self._array
 
 
 @dataclass
@@ -69,9 +49,8 @@ class Runner:
         self._target, self._acceptor, self._drafter, self._repeating = target, acceptor, drafter, repeating
         # A CPU has nothing to overlap with, and would only waste a round at each answer's end.
         self.max_in_flight = 2 if board.device.type == "cuda" else 1
-        self._mailboxes = cycle(
-            [Mailbox(board.report) for _ in range(self.max_in_flight * board.spec.rounds_per_launch)]
-        )
+        in_use = self.max_in_flight * board.spec.rounds_per_launch + 1  # With the one that they are timed from.
+        self._mailboxes = cycle([Mailbox(board.report) for _ in range(in_use)])
 
     def launch(self, plan: Plan, shape: Shape) -> Launched:
         asked = [min(sequence.proposed, shape.drafts) for sequence in plan.sequences]
