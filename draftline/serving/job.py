@@ -26,7 +26,7 @@ class Job:
         self.channel = channel
         self.request_id = request_id
         self.arrival_ns = time.monotonic_ns()
-        self.is_over = self.is_aborted = False
+        self.is_over = self.is_aborted = self._is_read_as_it_comes = False
         self.rows: list[list[SequenceAnswer]] = [[] for _ in range(row_count)]
         self._wake = wake
         self._inboxes: list[deque[Update]] = [deque() for _ in range(row_count)]
@@ -37,12 +37,14 @@ class Job:
 
     @property
     def has_news(self) -> bool:
-        return any(self._inboxes)
+        """Whether there are tokens that cannot wait for the answer's end."""
+        return self._is_read_as_it_comes and any(self._inboxes)
 
     def start(self, row: int, engine: Engine, request: Request, delivery: Delivery, tokenizer: ChatTokenizer) -> None:
         indices = range(request.num_sequences)
         self.rows[row] = [SequenceAnswer(tokenizer, request, delivery, row, index) for index in indices]
         with self._tickets_lock:
+            self._is_read_as_it_comes |= delivery.stream or bool(delivery.stop_words)
             if not self.is_aborted:
                 self._tickets[row] = engine.submit(request, self._listener(row, delivery.stream))
 

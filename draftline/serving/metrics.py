@@ -1,5 +1,6 @@
 """Publishes the engine's figures on Triton's Prometheus port."""
 
+import time
 from collections import deque
 from typing import Any
 
@@ -8,6 +9,7 @@ import triton_python_backend_utils as pb_utils
 from draftline.engine.update import EngineStats
 from draftline.serving.job import Job
 
+_LONGEST_PAUSE, _PAUSES_IN_ALL = 0.002, 0.2
 _SECONDS = [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": ("From a request's arrival to its first token", _SECONDS),
@@ -61,9 +63,12 @@ class Metrics:
                 observe(("tokens_per_round", 1 + usage.accepted_draft_tokens / usage.rounds))
 
     def publish(self, stats: EngineStats, unprepared_requests: int) -> None:
-        for _ in range(len(self._observations)):
+        count = len(self._observations)
+        for _ in range(count):
             name, value = self._observations.popleft()
             self._histograms[name].observe(value)
+            # Triton keeps the GIL for this round trip. Many in a row would stop the loop until the GPU ran dry.
+            time.sleep(min(_LONGEST_PAUSE, _PAUSES_IN_ALL / count))
         self._set("queue_depth", stats.waiting + unprepared_requests)
         self._set("running_sequences", stats.running)
         self._set("kv_cache_used_blocks", stats.used_blocks)

@@ -15,8 +15,9 @@ from draftline.serving.channel import Cancelled
 from draftline.serving.job import Job
 
 _SECONDS_BETWEEN_CHUNKS = 0.004
-_SECONDS_BETWEEN_POLLS = 0.01
-_SHORTEST_PAUSE = 0.001
+_SECONDS_BETWEEN_POLLS = 0.2
+"""Of one job, for a cancellation. Each poll is a round trip to the server."""
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01
 _LONGEST_SEARCH = 64
 
 
@@ -44,11 +45,11 @@ class Responder:
         while self._serve_urgent():
             if not self._known or time.monotonic() < self._next_visit:
                 continue
-            self._visit_one()
+            had_news = self._visit_one()
             if self._known and time.monotonic() >= self._next_poll:
                 self._poll_one()
                 self._next_poll = self._after(_SECONDS_BETWEEN_POLLS)
-            self._next_visit = self._after(_SECONDS_BETWEEN_CHUNKS)
+            self._next_visit = self._after(_SECONDS_BETWEEN_CHUNKS, 1 if had_news else _LONGEST_SEARCH)
 
     def _serve_urgent(self) -> bool:
         """Waits for a job until the next visit is due. Returns false once closed."""
@@ -60,8 +61,9 @@ class Responder:
             self._serve_now(*woken)
         return woken is not None
 
-    def _after(self, seconds_for_all: float) -> float:
-        return time.monotonic() + max(seconds_for_all / max(len(self._known), 1), _SHORTEST_PAUSE)
+    def _after(self, seconds_for_all: float, jobs_seen: int = 1) -> float:
+        share = jobs_seen / max(len(self._known), jobs_seen)
+        return time.monotonic() + min(max(seconds_for_all * share, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def _serve_now(self, job: Job, error: BaseException | None) -> None:
         if job.is_over:
@@ -74,13 +76,15 @@ class Responder:
             self._to_poll.append(job)
         self._serve(job, error)
 
-    def _visit_one(self) -> None:
+    def _visit_one(self) -> bool:
+        """Returns whether it found a job with news."""
         for _ in range(min(len(self._to_visit), _LONGEST_SEARCH)):
             job = self._to_visit[0]
             self._to_visit.rotate(-1)
             if job.has_news:
                 self._serve(job)
-                return
+                return True
+        return False
 
     def _poll_one(self) -> None:
         job = self._to_poll[0]
