@@ -15,7 +15,7 @@ _CPU_MARGIN = 1.08
 
 def _typical_cpu_cost(batch: int, length: int) -> float:
     """In reads of the weights, as fitted to SmolVLM-500M on two cores. Only the ratios matter."""
-    return 1 + 0.08 * batch + 0.1 * batch * (length + 1) + length * (0.08 + 0.012 * batch)
+    return 1 + 0.15 * batch + (0.05 * batch if length else 0) + length * (0.13 + 0.09 * batch)
 
 
 def _cpu_cost_from(measured: dict[int, float], batch: int, length: int) -> float:

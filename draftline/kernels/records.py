@@ -122,6 +122,8 @@ class Layout(NamedTuple):
     tree: TreeRows | None = None
     visible: torch.Tensor | None = None
     """uint8 [slots, positions]: keys marked 0 are passed over."""
+    keys_by_run: dict[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None
+    """Starts empty. On a CPU the first layer notes there what each run attends to, for the others."""
 
 
 class SamplingState(NamedTuple):

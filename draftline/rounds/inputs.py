@@ -54,7 +54,8 @@ class Inputs:
                 torch.where(given[:, None] >= 0, board.given_positions[given], rows.rope_rows[:, None])
             )
             rows = rows._replace(rope_rows=torch.arange(len(given), dtype=torch.int32, device=given.device))
-        return Layout(rows, runs, rope_table, board.draft_block_table if self._for_drafter else board.block_table, tree)
+        block_table = board.draft_block_table if self._for_drafter else board.block_table
+        return Layout(rows, runs, rope_table, block_table, tree, keys_by_run={})
 
     def layer_rows(self, shape: Shape, given: torch.Tensor | None) -> list[torch.Tensor]:
         if given is None or not shape.added_layers:

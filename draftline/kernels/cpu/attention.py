@@ -9,18 +9,22 @@ from draftline.kernels.records import LayerCache, Layout, cache_cells
 def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float) -> torch.Tensor:
     """Takes [N, heads, head size] and returns [N, heads * head size]."""
     out = torch.zeros_like(queries)
-    for start, end in zip(layout.runs.starts, layout.runs.starts[1:], strict=False):
-        cells, mask = _keys_of_run(layout, start, end)
+    asking, answers = (rows.transpose(0, 1)[None].split(layout.runs.lengths, dim=2) for rows in (queries, out))
+    known = {} if layout.keys_by_run is None else layout.keys_by_run
+    for run, (query, answer) in enumerate(zip(asking, answers, strict=True)):
+        if run not in known:
+            known[run] = _keys_of_run(layout, *layout.runs.starts[run : run + 2])
+        cells, mask = known[run]
         if len(cells):
             keys, values = (part.index_select(0, cells).transpose(0, 1)[None] for part in cache[:2])
-            out[start:end] = functional.scaled_dot_product_attention(
-                queries[start:end].transpose(0, 1)[None], keys, values, mask, scale=scale, enable_gqa=True
-            )[0].transpose(0, 1)
+            answer.copy_(
+                functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
+            )
     return out.flatten(1)
 
 
-def _keys_of_run(layout: Layout, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The cache cells that a run reads, in the text's order, and which of them each row may see."""
+def _keys_of_run(layout: Layout, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The cache cells that a run reads, in the text's order, and which of them each row may see, if not all."""
     slot, positions = layout.rows.slots[start], layout.rows.positions[start:end]
     keys = torch.arange(max(int(positions.max()) + 1, 0))
     if layout.tree and len(keys) and (node := int(layout.tree.nodes[start])):
@@ -29,4 +33,4 @@ def _keys_of_run(layout: Layout, start: int, end: int) -> tuple[torch.Tensor, to
         keys = torch.cat([keys[:root], root + path])
     if layout.visible is not None:
         keys = keys[layout.visible[slot, keys].bool()]
-    return cache_cells(layout.block_table, slot, keys), keys <= positions[:, None]
+    return cache_cells(layout.block_table, slot, keys), keys <= positions[:, None] if end - start > 1 else None
