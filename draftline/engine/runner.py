@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from itertools import cycle
 
 import numpy as np
-import torch
 
 from draftline.engine.acceptance import Acceptor
 from draftline.engine.controls import Controls
