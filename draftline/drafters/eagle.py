@@ -25,9 +25,12 @@ class EagleDrafter(NetworkDrafter):
 
     def _propose(self, shape: Shape) -> None:
         board, index = self._board, self._board.index(shape)
-        output, count = self._catch_up(shape), shape.batch_size - shape.unfinished
+        embedded, layout = self._following_tokens(shape)
+        features, count = board.features[: shape.rows], shape.batch_size - shape.unfinished
         if not (shape.proposals and count):
+            self._module.remember(embedded, self._head.fuse(features), layout, self.cache.layers[0])
             return
+        (output,) = self._layers.forward(embedded, layout, [features])
         torch.index_select(output, 0, index.newest_rows(board.report, index.starts[1:]), out=self._newest[:count])
         if board.graphs.can_start and not shape.unfinished:
             # From here on a prompt that has been read is like any other sequence, so the shape recurs.
@@ -35,14 +38,13 @@ class EagleDrafter(NetworkDrafter):
             shape = Shape((), count, shape.drafts, shape.proposals, shape.tree, shape.sampled, shape.edited)
         board.graphs.run("draft steps", shape, lambda steps: self._draft(steps, self._newest[:count]))
 
-    def _catch_up(self, shape: Shape) -> torch.Tensor:
-        """Pairs each of the target's rows with the token after it. Rejected rows are overwritten later."""
+    def _following_tokens(self, shape: Shape) -> tuple[torch.Tensor, Layout]:
+        """The token after each of the target's rows, to pair with it. Rejected rows are overwritten later."""
         board, inputs, index = self._board, self._inputs, self._board.index(shape)
         rows = inputs.locate(index.chain_rows, before_commit=True, id_shift=1)
         given, given_next = board.given_index[:, : shape.rows] if shape.given else (None, None)
         layout = inputs.layout(shape, rows, index.runs(index.lengths), given)
-        embedded = inputs.embed(shape, rows, given_next, id_shift=1)
-        return self._layers.forward(embedded, layout, [board.features[: shape.rows]])[0]
+        return inputs.embed(shape, rows, given_next, id_shift=1), layout
 
     def _read_features(
         self, embedded: torch.Tensor, layout: Layout, features: Sequence[torch.Tensor]

@@ -82,6 +82,10 @@ class Block:
         stream = kernels.add_projection(stream, attended, self._output, self._mlp_norm)
         return kernels.add_projection(stream, kernels.gated(stream, self._gate_up), self._down, next_norm)
 
+    def remember(self, stream: Stream, layout: Layout, cache: LayerCache) -> None:
+        """Only caches the rows' keys and values."""
+        self._kernels.project_qkv(stream, self._inputs, layout, cache)
+
 
 def _merge(layers: Sequence[Linear], join: Callable[[list[torch.Tensor]], torch.Tensor]) -> Linear:
     weights, biases = zip(*layers, strict=True)
