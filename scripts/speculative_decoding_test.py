@@ -117,7 +117,10 @@ def _check_length(
     args: argparse.Namespace, workload: Workload, mode: Mode, length: int | None, reference: Pass
 ) -> dict[str, Any]:
     generate, label = mode.with_drafts(length), "auto" if length is None else length
-    if length != 0:  # A GPU captures a graph the first time that it meets a batch size and a draft length.
+    if length != 0:
+        # Requests that draft keep their own prefixes, which the control has not cached for them.
+        replace(workload, max_tokens=1).run(generate, "prompts", reference)
+        # A GPU captures a graph the first time that it meets a batch size and a draft length.
         replace(workload, conversations=workload.conversations[: args.concurrency]).run(generate, "warm-up", reference)
     result = workload.run(generate, f"{label} drafts", reference)
     compares, requests, failed = not args.disable_output_comparison, 0, 0
