@@ -17,7 +17,7 @@ class Scatter:
 
     def put(self, tensor: torch.Tensor, index: tuple[int | np.ndarray, ...], values: ArrayLike) -> None:
         """Notes `tensor[index] = values`, for an int32 part of the buffer. Writes to one place must agree."""
-        start = tensor.storage_offset() - self._words.storage_offset()
+        start = (tensor.data_ptr() - self._words.data_ptr()) // self._words.element_size()
         self._places.append(start + np.ravel_multi_index(index, tensor.shape).ravel())
         self._values.append(np.ravel(values))
 
