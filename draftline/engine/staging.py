@@ -19,6 +19,7 @@ class Stager:
         self._slots: list[int] = []
         self._edit_sets: set[int] = set()
         self._skipped = [0] * board.spec.max_batch_size
+        self._table_lengths = [0] * board.spec.max_batch_size
 
     def stage(self, plan: Plan, shape: Shape) -> None:
         board, put = self._board, self._scatter.put
@@ -27,13 +28,12 @@ class Stager:
         slots = [sequence.slot for sequence in plan.sequences]
         if slots != self._slots:
             self._slots = slots
-            size = board.spec.max_batch_size
-            put(board.batch, (np.arange(size),), slots + [board.padding_slot] * (size - len(slots)))
+            put(board.batch, (0,), slots + [board.padding_slot] * (board.spec.max_batch_size - len(slots)))
         if shape.proposals is not None:
             for sequence in plan.generating:
                 if sequence.skipped != self._skipped[sequence.slot]:
                     self._skipped[sequence.slot] = sequence.skipped
-                    put(board.skipped, (sequence.slot,), sequence.skipped)
+                    put(board.skipped, (sequence.slot,), [sequence.skipped])
         if shape.given:
             self._give(plan, shape)
         self._scatter.flush()
@@ -41,11 +41,11 @@ class Stager:
     def _admit(self, sequence: Sequence) -> None:
         board, put, request, slot = self._board, self._scatter.put, sequence.request, sequence.slot
         positions, sampling = request.prompt.position_ids, request.sampling
-        temperature, top_p = np.array([sampling.temperature, sampling.top_p], dtype=np.float32).view(np.int32)
+        temperature, top_p = np.array([sampling.temperature, sampling.top_p], dtype=np.float32).view(np.int32).tolist()
         fields = {
             "lengths": sequence.prompt_length,
             "previous_lengths": sequence.prompt_length,
-            "rope_shift": 0 if positions is None else positions.max() + 1 - positions.shape[1],
+            "rope_shift": 0 if positions is None else int(positions.max()) + 1 - positions.shape[1],
             "draft_limit": sequence.draft_limit,
             "top_k": min(sampling.top_k, board.spec.vocab_size),
             "temperature": temperature,
@@ -56,15 +56,14 @@ class Stager:
             "skipped": sequence.skipped,
         }
         self._skipped[slot] = sequence.skipped
-        put(board.slot_fields, (np.arange(len(fields)), slot), [fields[name] for name in SLOT_FIELDS])
+        put(board.slot_fields, (0, slot), [fields[name] for name in SLOT_FIELDS], axis=0)
         drafts = request.client_drafts.ids if request.client_drafts else ()
-        tokens = np.concatenate([request.prompt.ids, [*drafts, *[-1] * (board.spec.max_drafts + 1)]])
-        put(board.tokens, (slot, np.arange(len(tokens))), tokens)
-        blocks, pages = np.array(sequence.blocks), np.array(sequence.draft_pages)
-        tables = np.zeros(board.tables.shape[::2], dtype=np.int32)
-        tables[0, : len(blocks)], tables[1:, : len(pages)] = blocks, (blocks[pages], pages)
-        kinds, columns = np.indices(tables.shape, sparse=True)
-        put(board.tables, (kinds, slot, columns), tables)
+        put(board.tokens, (slot, 0), [*request.prompt.ids.tolist(), *drafts, *[-1] * (board.spec.max_drafts + 1)])
+        blocks, pages = sequence.blocks, sequence.draft_pages
+        length = max(len(blocks), self._table_lengths[slot])  # Far enough to clear the slot's previous tables.
+        self._table_lengths[slot] = len(blocks)
+        for kind, table in enumerate((blocks, [blocks[page] for page in pages], pages)):
+            put(board.tables, (kind, slot, 0), table + [0] * (length - len(table)))
         if sampling.temperature:
             board.noise_keys[slot].fill_(noise_key(sampling.seed, sequence.index))
         if sequence.edit_set and sequence.edit_set not in self._edit_sets:
@@ -107,7 +106,8 @@ class Stager:
                         prompt.layer_rows.transpose(0, 1)[given],
                     )
             row, entry = row + end - start, entry + count
-        self._scatter.put(board.given_index, np.indices(index.shape, sparse=True), index)
+        for kind, entries_by_row in enumerate(index.tolist()):
+            self._scatter.put(board.given_index, (kind, 0), entries_by_row)
 
 
 def _write(destination: torch.Tensor, values: torch.Tensor | np.ndarray) -> None:
