@@ -9,7 +9,7 @@ import triton_python_backend_utils as pb_utils
 from draftline.engine.update import EngineStats
 from draftline.serving.job import Job
 
-_LONGEST_PAUSE, _PAUSES_IN_ALL = 0.002, 0.2
+_LONGEST_PAUSE, _PAUSES_IN_ALL = 0.004, 0.2
 _SECONDS = [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": ("From a request's arrival to its first token", _SECONDS),
@@ -50,24 +50,25 @@ class Metrics:
             name: self._families[name].Metric(labels={}, buckets=buckets) for name, (_, buckets) in _HISTOGRAMS.items()
         }
         self._published: dict[tuple[str, int | None], tuple[Any, int]] = {}
-        self._observations: deque[tuple[str, float]] = deque()
+        self._observations: deque[dict[str, float]] = deque()
 
     def note(self, job: Job) -> None:
         for answer in (answer for row in job.rows for answer in row if answer.token_count):
-            usage, observe = answer.usage, self._observations.append
-            observe(("time_to_first_token_seconds", (usage.first_token_ns - job.arrival_ns) / 1e9))
+            usage = answer.usage
+            figures = {"time_to_first_token_seconds": (usage.first_token_ns - job.arrival_ns) / 1e9}
             if answer.token_count > 1:
                 seconds = (usage.last_token_ns - usage.first_token_ns) / 1e9
-                observe(("time_per_token_seconds", seconds / (answer.token_count - 1)))
+                figures["time_per_token_seconds"] = seconds / (answer.token_count - 1)
             if usage.rounds:
-                observe(("tokens_per_round", 1 + usage.accepted_draft_tokens / usage.rounds))
+                figures["tokens_per_round"] = 1 + usage.accepted_draft_tokens / usage.rounds
+            self._observations.append(figures)
 
     def publish(self, stats: EngineStats, unprepared_requests: int) -> None:
         count = len(self._observations)
         for _ in range(count):
-            name, value = self._observations.popleft()
-            self._histograms[name].observe(value)
-            # Triton keeps the GIL for this round trip. Many in a row would stop the loop until the GPU ran dry.
+            for name, value in self._observations.popleft().items():
+                self._histograms[name].observe(value)
+            # Triton keeps the GIL for these round trips. Many in a row would stop the loop until the GPU ran dry.
             time.sleep(min(_LONGEST_PAUSE, _PAUSES_IN_ALL / count))
         self._set("queue_depth", stats.waiting + unprepared_requests)
         self._set("running_sequences", stats.running)
