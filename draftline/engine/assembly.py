@@ -30,6 +30,8 @@ from draftline.rounds.stages import Drafter, Target
 log = logging.getLogger(__name__)
 
 _PATIENCE_COLOCATED, _PATIENCE_SPLIT = 3, 6
+_BUSY_BATCH = 8
+"""Colocated, a smaller batch leaves the host time to launch each round, and its newcomers wait less that way."""
 
 
 class Parts(NamedTuple):
@@ -69,6 +71,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         Runner(board, Stager(board, edits), target, acceptor, drafter, is_one_graph, placement.repeating),
         spec.max_drafts,
         patience=0 if device.type == "cpu" else gpu_patience,
+        repeats_from=_BUSY_BATCH if placement.is_colocated else 1,
     )
     max_context = min(spec.max_context, blocks * PAGE - spec.overrun)
     log.info(

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 _LADDER = (0, 1, 3, 5, 8)
 _ROUNDS_PER_CHOICE = 4
 _CHOICES_PER_PROBE = 64
-_SAMPLES_TO_TRUST = 3
+_SAMPLES_TO_TRUST, _SAMPLES_KEPT = 3, 16
 _MEMORY = 0.995
 """How much of the past counts after each sequence's round."""
 _CPU_MARGIN = 1.08
@@ -31,7 +31,7 @@ class DraftLengthPolicy:
     def __init__(self, longest: int, on_cpu: bool = False) -> None:
         self._on_cpu = on_cpu
         self.lengths = sorted({min(length, longest) for length in (*_LADDER, longest)})
-        self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=7))
+        self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES_KEPT))
         # Per position: how often it was reached and how often accepted, with a hopeful prior.
         self._reached, self._accepted = [4.0] * longest, [2.8] * longest
         self._rounds = self._batch = self._length = 0

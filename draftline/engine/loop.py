@@ -21,11 +21,19 @@ _LONGEST_USUAL_LAUNCH = 0.01
 
 class Loop:
     def __init__(
-        self, scheduler: Scheduler, shaper: Shaper, runner: Runner, max_drafts: int, patience: float = 0
+        self,
+        scheduler: Scheduler,
+        shaper: Shaper,
+        runner: Runner,
+        max_drafts: int,
+        patience: float = 0,
+        repeats_from: int = 1,
     ) -> None:
         """A prompt round can take the host longer to launch than a GPU takes to run it. After one, newcomers may
-        gather for `patience` times that long, and then share the next."""
+        gather for `patience` times that long, and then share the next. Batches smaller than `repeats_from` are
+        launched a round at a time."""
         self.scheduler, self._shaper, self._runner, self._patience = scheduler, shaper, runner, patience
+        self._repeats_from = repeats_from
         self.totals = EngineStats(drafted_by_position=[0] * max_drafts, accepted_by_position=[0] * max_drafts)
         self._in_flight: deque[list[Launched]] = deque()
         self._last_collected: Mailbox | None = None
@@ -52,6 +60,8 @@ class Loop:
     def _launch(self, plan: Plan) -> None:
         # On a busy host a launch takes longer, and must bring more work for the GPU to outlast the next.
         wanted = math.ceil(max(_SECONDS_PER_LAUNCH, 2 * self._launch_seconds) / self._round_seconds)
+        if len(plan.generating) < self._repeats_from:
+            wanted = 1
         self._in_flight.append(rounds := self._runner.launch_several(plan, self._shaper.shape(plan), wanted))
         now = time.perf_counter()
         if plan.readings:
@@ -62,9 +72,12 @@ class Loop:
     def _collect(self, rounds: list[Launched]) -> None:
         for launched in rounds:
             self._collect_round(launched)
+            self._record_cost(launched)
+
+    def _record_cost(self, launched: Launched) -> None:
         shape, previous, self._last_collected = launched.shape, self._last_collected, launched.mailbox
         if previous and not (shape.strict or shape.chunks):
-            self._round_seconds = launched.mailbox.seconds_after(previous) / len(rounds)
+            self._round_seconds = launched.mailbox.seconds_after(previous)
             if shape.drafts == (shape.proposals or 0):
                 batch = size_class(len(launched.plan.sequences))
                 self._shaper.policy.record_cost(batch, shape.drafts, self._round_seconds)

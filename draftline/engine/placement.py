@@ -9,6 +9,7 @@ from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice
 from draftline.drafters.loading import load_drafter
+from draftline.engine.sizing import most_rounds_per_launch
 from draftline.models.decoder import Decoder
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
@@ -27,7 +28,7 @@ class Placement(Protocol):
     def make_board(self, spec: BoardSpec, device: torch.device) -> Board: ...
 
     def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
-        """How many rounds are worth launching at once, where reaching a stage takes longer than a round."""
+        """How many rounds may be launched at once, for when a launch takes longer than a round."""
 
     def repeating(self, rounds: int) -> AbstractContextManager[None]:
         """Inside, the loop runs one shape so many times, and waits for no result."""
@@ -53,7 +54,7 @@ class Colocated:
         return Board(spec, torch.empty(spec.nbytes, dtype=torch.uint8, device=device)).clear()
 
     def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
-        return 1
+        return most_rounds_per_launch(self._settings, target, choice)
 
     def repeating(self, rounds: int) -> AbstractContextManager[None]:
         return nullcontext()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from draftline.config import Settings
-from draftline.devices import dtype_on, target_device
+from draftline.devices import draft_device, dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
@@ -12,6 +12,7 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.rounds.board import BoardSpec
 from draftline.rounds.stages import CacheCost
 
+_MOST_ROUNDS_PER_LAUNCH = 4
 _CPU_CACHE_GIB = 2
 _GPU_HEADROOM = 0.08, 3 * 2**30
 """A share of the free memory, and bytes, left for activations, graphs and the vision models."""
@@ -20,6 +21,12 @@ _GPU_HEADROOM = 0.08, 3 * 2**30
 def uses_graphs(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> bool:
     are_native = all(model.is_native for model in (target, drafter.model) if model)
     return settings.engine.cuda_graphs and target_device(settings).type == "cuda" and are_native
+
+
+def most_rounds_per_launch(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> int:
+    """Rounds can be queued ahead only as graphs on one device: other work may wait for the device."""
+    is_one_device = drafter.kind == "none" or draft_device(settings) == target_device(settings)
+    return _MOST_ROUNDS_PER_LAUNCH if is_one_device and uses_graphs(settings, target, drafter) else 1
 
 
 def board_spec(

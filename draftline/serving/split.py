@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from draftline.config import Settings
-from draftline.devices import draft_device, target_device
 from draftline.drafters.choice import DrafterChoice
 from draftline.engine.placement import draft_model_settings
-from draftline.engine.sizing import uses_graphs
+from draftline.engine.sizing import most_rounds_per_launch
 from draftline.models.language import LanguageCheckpoint
 from draftline.rounds.board import Board, BoardSpec
 from draftline.rounds.shape import Shape
@@ -23,7 +22,6 @@ from draftline.serving.baton import COUNTER_BYTES, Baton
 from draftline.serving.shared_board import create_buffer
 from draftline.serving.worker_messages import DRAFT_MODEL_ALONE, MAIN, Attachment, pack, unpack
 
-_MOST_ROUNDS_PER_CALL = 4
 _queueing = threading.RLock()
 """The loop of a draft model that is served alone shares both processes' streams with the main one. If it queued
 its work among the rounds of one call, each process would wait for the other."""
@@ -47,10 +45,7 @@ class SplitPlacement:
         return Board(spec, buffer).clear()
 
     def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
-        """A callee can queue rounds that are still to come only as graphs: other work may wait for the device."""
-        settings = self._settings
-        is_one_device = choice.kind == "none" or draft_device(settings) == target_device(settings)
-        return _MOST_ROUNDS_PER_CALL if is_one_device and uses_graphs(settings, target, choice) else 1
+        return most_rounds_per_launch(self._settings, target, choice)
 
     @contextmanager
     def repeating(self, rounds: int) -> Iterator[None]:

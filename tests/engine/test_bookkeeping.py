@@ -134,14 +134,15 @@ def test_the_longest_unused_prefix_is_evicted_from_its_end():
     assert pool.reserve(1, [b"a"])[1] == 1
 
 
-def run_policy(policy, acceptance, cost_per_draft, rounds=2000):
-    """Tokens per unit of time, where plain decoding makes 1."""
+def run_policy(policy, acceptance, cost_per_draft, rounds=2000, late=0):
+    """Tokens per unit of time, where plain decoding makes 1. A share `late` of the rounds seem to take far longer."""
     rng, made, spent, previous = np.random.default_rng(0), 0, 0, 0
     for _ in range(rounds):
         length = policy.choose(8)
         offered, previous = min(length, previous), length
         accepted = np.minimum(rng.geometric(1 - acceptance, 8) - 1, offered)
-        policy.record_cost(8, length, cost := 1 + cost_per_draft * length)
+        cost = 1 + cost_per_draft * length
+        policy.record_cost(8, length, cost + (rng.exponential(5) if late and rng.random() < late else 0))
         policy.record_acceptance((offered, count) for count in accepted)
         made, spent = made + 1 + accepted.mean(), spent + cost
     return made / spent
@@ -154,6 +155,11 @@ def run_policy(policy, acceptance, cost_per_draft, rounds=2000):
 def test_the_draft_length_nears_the_best_down_to_none(acceptance, cost_per_draft, on_cpu):
     best = max((1 - acceptance ** (k + 1)) / (1 - acceptance) / (1 + cost_per_draft * k) for k in range(9))
     assert run_policy(DraftLengthPolicy(8, on_cpu), acceptance, cost_per_draft) > 0.97 * best
+
+
+def test_late_launches_do_not_mislead_the_draft_length():
+    undisturbed = run_policy(DraftLengthPolicy(8), 0.7, 0.1)
+    assert run_policy(DraftLengthPolicy(8), 0.7, 0.1, late=0.5) > 0.97 * undisturbed
 
 
 def test_on_a_cpu_finding_that_drafts_lose_costs_little():

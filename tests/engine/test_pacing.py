@@ -5,7 +5,7 @@ from itertools import chain, cycle, repeat
 
 import pytest
 
-from draftline.engine import loop
+from draftline.engine import assembly, loop
 from draftline.engine.draft_length import DraftLengthPolicy
 from draftline.engine.engine import Engine
 from draftline.engine.placement import Colocated
@@ -96,6 +96,7 @@ class Repeating(Colocated):
 @pytest.mark.parametrize("drafter", ["twin", "eagle", "vanilla"])
 def test_rounds_launched_together_change_no_answer(engines, monkeypatch, drafter):
     monkeypatch.setattr(loop, "_SECONDS_PER_LAUNCH", 1e3)
+    monkeypatch.setattr(assembly, "_BUSY_BATCH", 1)
     single = engines(drafter)
     end = run(single, random_ids(9), 12).ids[-1]
     requests = [request(random_ids(5 + cap, seed=cap), cap, num_draft_tokens=cap % 4) for cap in range(1, 30, 3)]
