@@ -68,7 +68,7 @@ class Benchmark:
             return [
                 partial(served.plain, [1], 32),
                 partial(served.speculation, images, 6, 64),
-                partial(served.speculation_under_load, images, 17, 81),
+                partial(served.speculation_under_load_in_pairs, images, 16, 30),
             ]
         cases: list[Callable[[], Figures]] = [partial(served.plain, [1, 32], 256), served.round_cost]
         if model == LARGE:

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ QUESTIONS = (
     "Write a paragraph about this image.",
 )
 DRAFT_LENGTHS = {"plain": 0, "5 drafts": 5, "automatic": None}
+_UNDER_LOAD = "plain", "automatic"
 
 
 class Served:
@@ -80,18 +82,25 @@ class Served:
 
     def speculation_under_load(self, images: Path, short: int, long: int) -> Figures:
         """The pictures reach the engine one by one, so the difference of two answer lengths is what shows decoding."""
-
-        def run(name: str, tokens: int) -> None:
-            asked = [request | _fixed(tokens, DRAFT_LENGTHS[name]) for request in _picture_requests(images, 32, tokens)]
-            list(self._threads.map(lambda request: self._client.stream(**request).answer(), asked))
-
-        names = "plain", "automatic"
-        for name in names:
+        run = partial(self._ask_about_32_pictures, images)
+        for name in _UNDER_LOAD:
             run(name, short)
-        runs = list(product((short, long), names))
+        runs = list(product((short, long), _UNDER_LOAD))
         times = np.median([[seconds(run, name, tokens) for tokens, name in runs] for _ in range(method.REPEATS)], 0)
         speeds = 32 * (long - short) / (times[2:] - times[:2])
-        return {f"32 pictures at once, {name}, tok/s": float(speed) for name, speed in zip(names, speeds, strict=True)}
+        return _speeds_under_load(speeds)
+
+    def speculation_under_load_in_pairs(self, images: Path, tokens: int, pairs: int) -> Figures:
+        """For a CPU, whose speed can drift by more than drafts change it: many short runs, each beside its twin."""
+        run = partial(self._ask_about_32_pictures, images)
+        for name in _UNDER_LOAD:
+            run(name, 1)
+        times = np.zeros((pairs, 2))
+        for pair in range(pairs):
+            for column in (pair % 2, 1 - pair % 2):
+                times[pair, column] = seconds(run, _UNDER_LOAD[column], tokens)
+        error = np.std(times[:, 0] / times[:, 1], ddof=1) / np.sqrt(pairs)
+        return _speeds_under_load(32 * tokens / times.mean(axis=0)) | {"their ratio's standard error": float(error)}
 
     def scaling(self, used_gib: Callable[[], float]) -> Figures:
         """Ten times the prompt, and ten times the requests."""
@@ -101,6 +110,10 @@ class Served:
         for count in (32, 320):
             figures[f"{count} requests of 512 + 128 tokens, s"] = seconds(self._generate, fresh_prompts(count), 128)
         return figures | {"GPU memory after scaling up, GiB": used_gib()}
+
+    def _ask_about_32_pictures(self, images: Path, name: str, tokens: int) -> None:
+        asked = [request | _fixed(tokens, DRAFT_LENGTHS[name]) for request in _picture_requests(images, 32, tokens)]
+        list(self._threads.map(lambda request: self._client.stream(**request).answer(), asked))
 
     def _generate(self, prompts: list[list[int]], tokens: int) -> None:
         def ask(ids: list[int]) -> int:
@@ -120,6 +133,10 @@ class Served:
 
 def _fixed(tokens: int, draft_length: int | None = 0) -> dict[str, Any]:
     return {"max_tokens": tokens, "ignore_eos": True, "num_draft_tokens": draft_length}
+
+
+def _speeds_under_load(speeds: np.ndarray) -> Figures:
+    return {f"32 pictures at once, {name}, tok/s": float(s) for name, s in zip(_UNDER_LOAD, speeds, strict=True)}
 
 
 def _picture_requests(folder: Path, count: int, max_tokens: int) -> list[dict[str, Any]]:
