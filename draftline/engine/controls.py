@@ -7,7 +7,7 @@ on the device: a controlled request never makes the host wait for a round.
 import numpy as np
 import torch
 
-from draftline.engine.processors import BadWords, fixed_bias, penalise
+from draftline.engine.processors import BadWords, fixed_bias, penalise_rows
 from draftline.engine.ratio_test import force_ratio_test
 from draftline.engine.sequence import Sequence
 from draftline.kernels.records import upload
@@ -55,8 +55,7 @@ class Controls:
         longest = max(s.prompt_length + len(s.tokens) - start for (s, _), start in zip(entries, starts, strict=True))
         text = self._text_before(rows, longest + board.spec.overrun, upload(starts, board.device)[:, None])
         penalties = upload([(p.repetition, p.presence, p.frequency) for p in settings], board.device, torch.float32)
-        picked = upload(rows, board.device)
-        board.logits[picked] = penalise(board.logits[picked], text, penalties)
+        penalise_rows(board.logits, upload(rows, board.device), text, penalties)
 
     def _forbid_early_ends(self, entries: list[tuple[Sequence, int]]) -> None:
         table = [(row, end, s.prompt_length + s.request.min_tokens) for s, row in entries for end in s.end_ids]

@@ -12,10 +12,20 @@ _ANY = -2
 
 def penalise(logits: torch.Tensor, text: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
     """`penalties` is [rows, 3]: repetition, presence, frequency."""
+    penalised = logits.clone()
+    penalise_rows(penalised, torch.arange(len(logits), device=logits.device), text, penalties)
+    return penalised
+
+
+def penalise_rows(logits: torch.Tensor, rows: torch.Tensor, text: torch.Tensor, penalties: torch.Tensor) -> None:
+    """In place. It reads only the text's ids, so its memory does not grow with the vocabulary."""
     repetition, presence, frequency = penalties.split(1, dim=1)
-    counts = torch.zeros_like(logits).scatter_add_(1, text.clamp(min=0).long(), (text >= 0).float())
-    repeated = torch.where(logits < 0, logits * repetition, logits / repetition)
-    return torch.where(counts > 0, repeated - presence - frequency * counts, logits)
+    ordered = text.sort(dim=1).values
+    ids = ordered.clamp(min=0)  # "No id" rewrites id 0 with the value that is due there.
+    counts = torch.searchsorted(ordered, ids, right=True) - torch.searchsorted(ordered, ids)
+    scores = logits[rows[:, None], ids]
+    repeated = torch.where(scores < 0, scores * repetition, scores / repetition)
+    logits[rows[:, None], ids] = torch.where(counts > 0, repeated - presence - frequency * counts, scores)
 
 
 def fixed_bias(request: Request, vocab_size: int, device: torch.device) -> torch.Tensor | None:

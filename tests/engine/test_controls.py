@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from draftline.engine.processors import penalise_rows
 from draftline.engine.request import ClientDrafts, Guide, Penalties, Returns, Sampling
 from draftline.errors import InvalidRequest
 from draftline.prompts.prompt import Prompt
@@ -47,6 +48,13 @@ def test_presence_and_frequency_count_every_token(engine, tiny, include_prompt):
         expected.append(int((logits - 0.5 * (counts > 0) - 0.8 * counts).argmax()))
     penalties = Penalties(presence=0.5, frequency=0.8, include_prompt=include_prompt)
     assert at_every_length(engine, prompt, penalties=penalties, logit_bias=FEW_TOKENS).ids == expected
+
+
+def test_penalties_change_the_named_rows_alone_and_tell_id_0_from_no_id(device):
+    logits = torch.tensor([[4.0, -2.0, 8.0]] * 4, device=device)
+    text = torch.tensor([[-1, 1, -1, 1], [0, -1, 2, 0], [-1, -1, -1, -1]], dtype=torch.int32, device=device)
+    penalise_rows(logits, torch.tensor([2, 0, 3], device=device), text, torch.tensor([[2, 1, 0.5]], device=device))
+    assert logits.tolist() == [[0, -2, 2.5], [4, -2, 8], [4, -6, 8], [4, -2, 8]]
 
 
 def test_penalties_pass_over_rows_without_ids(engine, tiny):
