@@ -40,13 +40,13 @@ class DraftLengthPolicy:
     def latest(self) -> int:
         return self._length
 
-    def choose(self, batch: int) -> int:
-        """`batch` is a size class, within which rounds cost alike."""
+    def choose(self, batch: int, room: int | None = None) -> int:
+        """`batch` is a size class, within which rounds cost alike. Drafts past `room` would overrun the answers."""
         choices, within = divmod(self._rounds, _ROUNDS_PER_CHOICE)
         self._rounds += 1
         if within and batch == self._batch:
             return self._length
-        best = max(self.lengths, key=lambda length: self._speed(batch, length))
+        best = max(self.lengths, key=lambda length: self._speed(batch, length, room))
         probes, since_probe = divmod(choices + 1, _CHOICES_PER_PROBE)
         if not since_probe:  # Costs and text drift, so a neighbour gets another chance now and then.
             rung = self.lengths.index(best)
@@ -71,9 +71,10 @@ class DraftLengthPolicy:
             total += survival
         return total
 
-    def _speed(self, batch: int, length: int) -> float:
+    def _speed(self, batch: int, length: int, room: int | None) -> float:
         margin = _CPU_MARGIN if self._on_cpu and length else 1
-        return self._expected_tokens(length) / self._cost(batch, length) / margin
+        useful = length if room is None else min(length, room)
+        return self._expected_tokens(useful) / self._cost(batch, length) / margin
 
     def _cost(self, batch: int, length: int) -> float:
         """Until a length is measured it gets the lowest cost it could have, so that it is tried if it could win.

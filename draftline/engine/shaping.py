@@ -1,5 +1,6 @@
 """From the scheduler's plan to a round's shape: how many drafts, and which extras."""
 
+import statistics
 from collections.abc import Iterator
 from itertools import product
 
@@ -17,6 +18,7 @@ class Shaper:
     ) -> None:
         self._spec, self._is_tree, self._default_length = spec, drafter.tree is not None, default_length
         self._has_drafter = drafter.kind != "none"
+        self._on_cpu = on_cpu
         self._fixed_length = drafter.tree.size if drafter.tree else drafter.window
         self.policy = DraftLengthPolicy(spec.max_drafts, on_cpu)
 
@@ -79,8 +81,15 @@ class Shaper:
             return self._fixed_length if drafting else None
         asked = [sequence.draft_limit for sequence in drafting if not sequence.is_adaptive]
         if len(asked) < len(drafting):
-            # A prompt round's cost says nothing of the length, so it is no place to try another.
-            is_joined = plan.readings and any(sequence.is_adaptive for sequence in plan.generating)
-            asked.append(self.policy.latest if is_joined else self.policy.choose(size_class(len(plan.sequences))))
+            asked.append(self._automatic_length(plan))
         # A drafter with a cache reads prompts in any case, so that it can join in when drafts pay again.
         return max(asked) or (0 if any(reading.sequence.fills_draft_cache for reading in plan.readings) else None)
+
+    def _automatic_length(self, plan: Plan) -> int:
+        batch = size_class(len(plan.sequences))
+        if self._on_cpu:  # There every row costs, so a single round of vain drafts shows.
+            room = statistics.median_high(s.max_tokens - len(s.tokens) - 1 for s in plan.sequences)
+            return self.policy.choose(batch, room)
+        # A prompt round's cost says nothing of the length, so it is no place to try another.
+        is_joined = plan.readings and any(sequence.is_adaptive for sequence in plan.generating)
+        return self.policy.latest if is_joined else self.policy.choose(batch)

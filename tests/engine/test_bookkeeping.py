@@ -167,6 +167,10 @@ def test_on_a_cpu_finding_that_drafts_lose_costs_little():
     assert run_policy(DraftLengthPolicy(8, on_cpu=True), 0.65, 0.85, rounds=100) > 0.95
 
 
+def test_no_more_is_drafted_than_the_answers_have_room_for():
+    assert [DraftLengthPolicy(8, on_cpu=True).choose(1, room) for room in (0, 1, 100)] == [0, 1, 3]
+
+
 def test_drafting_resumes_when_it_pays_again():
     policy = DraftLengthPolicy(8)
     run_policy(policy, 0.01, 0.1)

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from itertools import chain, cycle, repeat
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,9 @@ from draftline.engine.draft_length import DraftLengthPolicy
 from draftline.engine.engine import Engine
 from draftline.engine.placement import Colocated
 from draftline.engine.request import Penalties, Sampling
+from draftline.engine.scheduler import Plan, Reading
+from draftline.engine.sequence import Sequence
+from draftline.engine.shaping import Shaper
 from tests.support.engine import random_ids, request, run, run_together
 from tests.support.tiny_models import oracle_ids
 
@@ -78,6 +82,17 @@ def test_a_draft_model_takes_the_text_as_if_the_pause_were_cut_out(engines, choo
     turn = [*prompt, *answer, image, *random_ids(20, seed=44)]
     _, reused = drafts_after(turn, 1, logit_bias={9: 1e4})
     assert reused == drafts_after([*turn[:16], *turn[48:51], *turn[52:]], 1, logit_bias={9: 1e4})[1]
+
+
+def test_on_a_cpu_a_crowd_that_joins_a_lone_request_ends_the_drafting_at_once():
+    spec = SimpleNamespace(max_drafts=8, cuda_graphs=False)
+    shaper = Shaper(spec, SimpleNamespace(kind="mtp", tree=None, window=0), None, on_cpu=True)
+    first, *crowd = (
+        Sequence(request(random_ids(4)), 0, print, 100, frozenset(), list, draft_limit=8, is_adaptive=True)
+        for _ in range(32)
+    )
+    assert shaper.shape(Plan([], [], [first])).proposals
+    assert not shaper.shape(Plan(crowd, [Reading(sequence, 0, 4) for sequence in crowd], [first])).proposals
 
 
 class Repeating(Colocated):
