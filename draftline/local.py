@@ -8,8 +8,8 @@ import numpy as np
 
 from draftline.config import Settings, load_settings
 from draftline.engine.engine import Engine
-from draftline.serving.channel import describe
 from draftline.serving.orchestrator import Orchestrator
+from draftline.serving.protocol.channel import describe
 from draftline_client import Generator
 from draftline_client.errors import error_for
 from draftline_client.inputs import Arrays

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from draftline import cli
-from draftline.serving.launch.ports import free_ports
+from draftline.launch.ports import free_ports
 from draftline_client import Client
 
 _SAMPLE = Path(__file__).resolve().parents[1] / "examples" / "sample.png"

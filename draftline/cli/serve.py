@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from draftline.config import Settings, load_settings
+from draftline.launch.supervisor import Supervisor
 from draftline.serving.environment import CONFIG_VARIABLE
-from draftline.serving.launch.supervisor import Supervisor
 
 _FLAGS: dict[str, tuple[type, str, str]] = {
     "model": (str, "ID_OR_DIR", "the target model"),

@@ -8,9 +8,9 @@ import torch
 from draftline.drafters.network import NetworkDrafter
 from draftline.kernels.records import PAGE, RowIndex, Runs
 from draftline.models.decoder import Decoder
-from draftline.rounds.board import Board
+from draftline.rounds.batch_state import Board
 from draftline.rounds.layers import Layers
-from draftline.rounds.shape import Shape
+from draftline.rounds.spec import Shape
 
 
 class ModelDrafter(NetworkDrafter):

@@ -7,9 +7,9 @@ import torch
 from draftline.drafters.network import NetworkDrafter
 from draftline.kernels.records import Layout
 from draftline.models.heads.head import DraftHead
-from draftline.rounds.board import Board
+from draftline.rounds.batch_state import Board
 from draftline.rounds.layers import Layers
-from draftline.rounds.shape import Shape
+from draftline.rounds.spec import Shape
 
 
 class EagleDrafter(NetworkDrafter):

@@ -5,8 +5,8 @@ from contextlib import nullcontext
 
 import torch
 
-from draftline.rounds.board import Board
-from draftline.rounds.shape import Shape
+from draftline.rounds.batch_state import Board
+from draftline.rounds.spec import Shape
 from draftline.rounds.stages import CacheCost, Drafter
 
 _SMALL = ("slot_fields", "noise_keys", "batch", "report")

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from draftline.models.cache import CacheShape, KVCache
-from draftline.rounds.board import Board
+from draftline.rounds.batch_state import Board
 from draftline.rounds.inputs import Inputs
-from draftline.rounds.shape import Shape
+from draftline.rounds.spec import Shape
 from draftline.rounds.stages import CacheCost
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from draftline.rounds.board import Board
-from draftline.rounds.shape import Shape
+from draftline.rounds.batch_state import Board
+from draftline.rounds.spec import Shape
 from draftline.rounds.stages import CacheCost
 
 _LONGEST_MATCH = 4

@@ -7,9 +7,9 @@ from torch.nn import functional
 import draftline_ops
 from draftline.drafters.eagle import EagleDrafter
 from draftline.kernels.records import TreeRows, upload
-from draftline.rounds.board import Board
+from draftline.rounds.batch_state import Board
 from draftline.rounds.index import ancestor_table
-from draftline.rounds.shape import Shape
+from draftline.rounds.spec import Shape
 
 
 class TreeDrafter(EagleDrafter):

@@ -6,8 +6,8 @@ import torch
 from draftline.drafters.network import NetworkDrafter
 from draftline.kernels.records import Rows
 from draftline.models.heads.head import DraftHead
-from draftline.rounds.board import Board
-from draftline.rounds.shape import Shape
+from draftline.rounds.batch_state import Board
+from draftline.rounds.spec import Shape
 
 
 class VanillaDrafter(NetworkDrafter):

@@ -8,23 +8,23 @@ import torch
 from draftline.config import Settings
 from draftline.devices import draft_device, target_device, use_device
 from draftline.drafters.choice import DrafterChoice, choose_drafter
-from draftline.engine.acceptance import Acceptor
-from draftline.engine.blocks import BlockPool
-from draftline.engine.edit_pool import EditPool
-from draftline.engine.intake import Intake
+from draftline.engine.input_processor import Intake
+from draftline.engine.kv_cache.blocks import BlockPool
+from draftline.engine.kv_cache.sizing import board_spec, pool_blocks
 from draftline.engine.loop import Loop
 from draftline.engine.placement import Placement
-from draftline.engine.relaxed import RelaxedAcceptance
-from draftline.engine.runner import Runner
-from draftline.engine.scheduler import Scheduler
-from draftline.engine.shaping import Shaper
-from draftline.engine.sizing import board_spec, pool_blocks
-from draftline.engine.staging import Stager
-from draftline.engine.windows import Windows
+from draftline.engine.runner.input_upload import Stager
+from draftline.engine.runner.model_runner import Runner
+from draftline.engine.sampling.acceptance import Acceptor
+from draftline.engine.sampling.relaxed import RelaxedAcceptance
+from draftline.engine.sampling.windows import Windows
+from draftline.engine.scheduling.edit_pool import EditPool
+from draftline.engine.scheduling.round_planner import Shaper
+from draftline.engine.scheduling.scheduler import Scheduler
 from draftline.kernels.records import PAGE
 from draftline.models.language import LanguageCheckpoint
-from draftline.prompts.tokenizer import ChatTokenizer
-from draftline.rounds.board import Board
+from draftline.prompts.text.tokenizer import ChatTokenizer
+from draftline.rounds.batch_state import Board
 from draftline.rounds.stages import Drafter, Target
 
 log = logging.getLogger(__name__)

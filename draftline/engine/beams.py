@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from draftline.engine.processors import BadWords, fixed_bias, penalise
+from draftline.engine.output import FinishReason, Update, Usage
 from draftline.engine.request import Request, Returns
+from draftline.engine.sampling.logits_processors import BadWords, fixed_bias, penalise
 from draftline.engine.sequence import Sequence
-from draftline.engine.update import FinishReason, Update, Usage
 
 _CPU = torch.device("cpu")
 

@@ -12,12 +12,12 @@ from weakref import WeakSet
 from draftline.config import Settings
 from draftline.engine.assembly import Parts, assemble
 from draftline.engine.beams import BeamSearch
+from draftline.engine.output import EngineStats, Listener, Update
 from draftline.engine.placement import Colocated, Placement, draft_model_settings
 from draftline.engine.request import Request
 from draftline.engine.sequence import Sequence
-from draftline.engine.update import EngineStats, Listener, Update
 from draftline.errors import InvalidRequest, Overloaded
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer
 
 log = logging.getLogger(__name__)
 

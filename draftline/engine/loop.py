@@ -4,15 +4,15 @@ import math
 import time
 from collections import deque
 
-from draftline.engine.mailbox import Mailbox
-from draftline.engine.runner import Launched, Runner
-from draftline.engine.scheduler import Plan, Scheduler
+from draftline.engine.output import EngineStats, Update
+from draftline.engine.runner.model_runner import Launched, Runner
+from draftline.engine.runner.output_download import Mailbox
+from draftline.engine.scheduling.round_planner import Shaper
+from draftline.engine.scheduling.scheduler import Plan, Scheduler
 from draftline.engine.sequence import Sequence
-from draftline.engine.shaping import Shaper
-from draftline.engine.update import EngineStats, Update
 from draftline.errors import InvalidRequest
 from draftline.kernels.records import PAGE
-from draftline.rounds.shape import size_class
+from draftline.rounds.spec import size_class
 
 _SECONDS_PER_LAUNCH = 0.005
 """The least work to launch at once, where that is possible. It is little for a new request to wait on."""

@@ -9,11 +9,11 @@ from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice
 from draftline.drafters.loading import load_drafter
-from draftline.engine.sizing import most_rounds_per_launch
+from draftline.engine.kv_cache.sizing import most_rounds_per_launch
 from draftline.models.decoder import Decoder
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
-from draftline.rounds.board import Board, BoardSpec
+from draftline.rounds.batch_state import Board, BoardSpec
 from draftline.rounds.stages import Drafter, Target
 from draftline.rounds.target import TargetModel
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from draftline.engine.output import FinishReason, Listener, Usage
 from draftline.engine.request import Request, Returns
-from draftline.engine.update import FinishReason, Listener, Usage
 from draftline.kernels.records import PAGE
 
 if TYPE_CHECKING:
-    from draftline.engine.guides import GuideState
+    from draftline.engine.sampling.guides import GuideState
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from draftline.config import Settings
 from draftline.engine.request import Request
 from draftline.errors import InvalidRequest
 from draftline.prompts.prompt import NO_ID, Prompt
-from draftline.rounds.board import BoardSpec
+from draftline.rounds.batch_state import BoardSpec
 
 _MAX_TOP_LOG_PROBS = 64
 _LARGEST = 1e9

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
+from draftline.chat.messages import parse_messages, user_turn
+from draftline.chat.template import IMAGE_MARKER, Message
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
 from draftline.models.vision.family import Family, ImageLayout
-from draftline.prompts.chat_template import IMAGE_MARKER, Message
-from draftline.prompts.control_tokens import ControlTokens
 from draftline.prompts.inputs import PromptInput
-from draftline.prompts.messages import parse_messages, user_turn
 from draftline.prompts.prompt import NO_ID
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.control_tokens import ControlTokens
+from draftline.prompts.text.tokenizer import ChatTokenizer
 
 _ONE_ROW = ImageLayout(slices=1, rows=1, height=0, width=0)
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from draftline.rounds.shape import Shape
+from draftline.rounds.spec import Shape
 
 _capturing = threading.Lock()
 

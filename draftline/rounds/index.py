@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from draftline.kernels.records import RowIndex, Runs, TreeRows, upload
-from draftline.rounds.shape import Shape
+from draftline.rounds.spec import Shape
 from draftline_ops.tree import DraftTree
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from draftline.kernels.records import Layout, RowIndex, Rows, Runs, TreeRows
 from draftline.models.rope import Rope
 from draftline.plugins import load_plugin
 from draftline.prompts.prompt import edit_rows
-from draftline.rounds.board import Board
-from draftline.rounds.shape import Shape
+from draftline.rounds.batch_state import Board
+from draftline.rounds.spec import Shape
 
 Hook = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 

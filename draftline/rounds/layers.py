@@ -7,7 +7,7 @@ import torch
 from draftline.kernels.records import Layout, Rows, Runs, TreeRows, upload
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
-from draftline.rounds.board import Board
+from draftline.rounds.batch_state import Board
 
 Network = Callable[[torch.Tensor, Layout, Sequence[torch.Tensor]], list[torch.Tensor]]
 """Takes embedded rows, their layout and other inputs. Each input and output has an entry for every row."""

@@ -4,9 +4,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from draftline.rounds.board import Board
+from draftline.rounds.batch_state import Board
 from draftline.rounds.graphs import undisturbed
-from draftline.rounds.shape import Shape
+from draftline.rounds.spec import Shape
 
 
 class CacheCost(NamedTuple):

@@ -5,10 +5,10 @@ import torch
 from draftline.kernels.records import cache_cells
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
-from draftline.rounds.board import Board
+from draftline.rounds.batch_state import Board
 from draftline.rounds.inputs import Inputs
 from draftline.rounds.layers import Layers
-from draftline.rounds.shape import Shape
+from draftline.rounds.spec import Shape
 from draftline.rounds.stages import CacheCost
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from draftline.engine.output import FinishReason, Update, Usage
 from draftline.engine.request import Request
-from draftline.engine.update import FinishReason, Update, Usage
-from draftline.prompts.text_stream import TextStream
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.detokenizer import TextStream
+from draftline.prompts.text.tokenizer import ChatTokenizer
 
 # Enough of the prompt's end to tell whether it stops inside a character.
 _CONTEXT_IDS = 16

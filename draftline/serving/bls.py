@@ -7,9 +7,9 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from draftline.errors import DraftlineError
-from draftline.serving.channel import ERRORS_BY_STATUS
-from draftline.serving.rows import Values
-from draftline.serving.wire import TritonChannel, read_tensors, write_tensors
+from draftline.serving.protocol.channel import ERRORS_BY_STATUS
+from draftline.serving.protocol.entries import Values
+from draftline.serving.protocol.wire import TritonChannel, read_tensors, write_tensors
 from draftline_client.errors import split_status
 
 _kept_iterators: deque[Any] = deque(maxlen=256)

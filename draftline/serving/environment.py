@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from draftline.config import Settings, load_settings
+from draftline.errors import SetupError
 
 SETTINGS_VARIABLE = "DRAFTLINE_SETTINGS"
 CONFIG_VARIABLE = "DRAFTLINE_CONFIG"
@@ -19,6 +20,13 @@ def settings_from_environment() -> Settings:
         return Settings.model_validate_json(text)
     path = os.environ.get(CONFIG_VARIABLE)
     return load_settings(Path(path) if path else None)
+
+
+def check_numpy(numpy_version: str) -> None:
+    if not numpy_version.startswith("1."):
+        raise SetupError(
+            f"Triton's Python backend corrupts tensors under NumPy {numpy_version}; run: pip install 'numpy>=1.26,<2'"
+        )
 
 
 class Notices:

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from draftline.serving.catalog import MODELS
-from draftline.serving.model_configs import render_config
-from draftline.serving.reference_tables import tables
+from draftline.serving.protocol.catalog import MODELS
+from draftline.serving.protocol.model_configs import render_config
+from draftline.serving.protocol.reference_tables import tables
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _PAGES = ("tensors.md", "configuration.md")

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from draftline.engine.engine import Engine, Ticket
+from draftline.engine.output import Listener, Update
 from draftline.engine.request import Request
-from draftline.engine.update import Listener, Update
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.answers import Delivery, SequenceAnswer
-from draftline.serving.channel import Channel
-from draftline.serving.outputs import pack
+from draftline.serving.protocol.channel import Channel
+from draftline.serving.protocol.outputs import pack
 
 
 class Job:

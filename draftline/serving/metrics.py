@@ -6,7 +6,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from draftline.engine.update import EngineStats
+from draftline.engine.output import EngineStats
 from draftline.serving.job import Job
 
 _LONGEST_PAUSE, _PAUSES_IN_ALL = 0.004, 0.2

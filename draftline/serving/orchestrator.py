@@ -11,13 +11,13 @@ from draftline.engine.engine import Engine
 from draftline.engine.request import Request
 from draftline.errors import Overloaded
 from draftline.prompts.encoder import PromptEncoder, Stages
-from draftline.prompts.tokenizer import ChatTokenizer
-from draftline.serving.channel import Cancelled, Channel
+from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.job import Job
-from draftline.serving.parsing import RequestParser
-from draftline.serving.prompt_inputs import PromptReader
-from draftline.serving.responder import Responder
-from draftline.serving.rows import Row, Values, empty_answer, split_rows, strings
+from draftline.serving.output_processor import Responder
+from draftline.serving.protocol.channel import Cancelled, Channel
+from draftline.serving.protocol.entries import Row, Values, empty_answer, split_rows, strings
+from draftline.serving.protocol.parsing import RequestParser
+from draftline.serving.protocol.prompt_inputs import PromptReader
 from draftline_client.tensors import FUSING, IMAGES
 
 _SLOW_INPUTS = frozenset(

@@ -8,8 +8,8 @@ import uuid
 from typing import Any
 
 from draftline.serving import bls
-from draftline.serving.rows import strings
-from draftline.serving.wire import TritonChannel, report
+from draftline.serving.protocol.entries import strings
+from draftline.serving.protocol.wire import TritonChannel, report
 
 _ID_PREFIX = "draftline-relay-"
 

@@ -12,8 +12,8 @@ from draftline.prompts.inputs import PromptInput
 from draftline.prompts.preprocessor import Preprocessed, Preprocessor
 from draftline.prompts.prompt import EmbeddingEdits, Prompt
 from draftline.serving import bls
-from draftline.serving.catalog import MODELS
-from draftline.serving.rows import Row, Values, as_torch, split_rows, strings
+from draftline.serving.protocol.catalog import MODELS
+from draftline.serving.protocol.entries import Row, Values, as_torch, split_rows, strings
 
 _TORCH_DTYPES = {"UINT8": torch.uint8, "INT32": torch.int32, "FP16": torch.float16, "FP32": torch.float32}
 _FUSED_AS_THEY_ARE = (

@@ -11,8 +11,8 @@ import torch
 
 from draftline.kernels.records import upload
 from draftline.training.attention import Spans
-from draftline.training.scenes import Scene
-from draftline.training.shards import NO_SCENE, Answer
+from draftline.training.data.image_prefixes import Scene
+from draftline.training.data.shards import NO_SCENE, Answer
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from draftline.errors import SetupError
-from draftline.training.shards import NO_SCENE, Answer, Shards
+from draftline.training.data.shards import NO_SCENE, Answer, Shards
 
 _ROWS_PER_ANSWER_TOKEN = 3
 """Bounds a batch whose prompts are long."""

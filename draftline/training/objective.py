@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from draftline.training.lessons import Channels, Lesson
 from draftline.training.student import Student, ahead
+from draftline.training.target_features import Channels, Lesson
 from draftline.training.teacher import Teacher
 
 _WEIGHT_AFTER_A_MISS = 0.4

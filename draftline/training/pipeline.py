@@ -11,10 +11,10 @@ from draftline.models.heads.spec import HEAD_FORMAT
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family
 from draftline.textfiles import read_json
+from draftline.training.data.generation import generate
+from draftline.training.data.sources import PromptFile, find_images
 from draftline.training.files import make_folder
-from draftline.training.generation import generate
 from draftline.training.options import GenerationOptions, HeadOptions, TrainingOptions
-from draftline.training.sources import PromptFile, find_images
 from draftline.training.trainer import Trainer
 
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 from draftline.models.block import head_size_of
 from draftline.training.attention import attend
 from draftline.training.batch import Batch
-from draftline.training.lessons import Channels
 from draftline.training.options import HeadOptions
+from draftline.training.target_features import Channels
 
 _NORMS = ("embedding_norm", "hidden_norm", "input_layernorm", "post_attention_layernorm", "output_norm")
 _MERGED = {"keys_values": ("self_attn.k_proj", "self_attn.v_proj"), "gate_up": ("mlp.gate_proj", "mlp.up_proj")}

@@ -13,7 +13,7 @@ from draftline.models.decoder import LlamaDecoder
 from draftline.prompts.feature_cache import FeatureCache
 from draftline.training.batch import Batch
 from draftline.training.corpus import Pack
-from draftline.training.scenes import SceneStore
+from draftline.training.data.image_prefixes import SceneStore
 
 _SCENE_BYTES_ON_DEVICE = 4 * 2**30
 _SCORED_AT_ONCE = 4096

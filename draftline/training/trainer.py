@@ -18,14 +18,14 @@ from draftline.errors import SetupError
 from draftline.models.decoder import LlamaDecoder
 from draftline.models.heads.spec import HeadConfig, HeadTarget
 from draftline.models.language import LanguageCheckpoint
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.training.corpus import Corpus, Pack
 from draftline.training.files import replacing
-from draftline.training.lessons import Channels, Lessons
 from draftline.training.objective import Objective
 from draftline.training.optimizers import make_optimizers
 from draftline.training.options import HeadOptions, TrainingOptions
 from draftline.training.student import Student
+from draftline.training.target_features import Channels, Lessons
 from draftline.training.teacher import Teacher
 
 _WARM_UP_STEPS = 40

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
-from draftline.serving.launch.ports import free_ports
+from draftline.launch.ports import free_ports
 from draftline_client import Client
 from scripts.benchmarks.method import Figures
 from scripts.benchmarks.served import Served

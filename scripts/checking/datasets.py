@@ -8,7 +8,7 @@ from typing import Any
 
 from draftline.errors import SetupError
 from draftline.textfiles import read_json_records
-from draftline.training.sources import find_images
+from draftline.training.data.sources import find_images
 
 _TOKENS_PER_WORD = 1.3
 """TensorRT-LLM's estimate, kept so that its data sets give the same requests here."""

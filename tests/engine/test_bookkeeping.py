@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftline.engine.blocks import BlockPool
-from draftline.engine.draft_length import DraftLengthPolicy
-from draftline.engine.edit_pool import EditPool
-from draftline.engine.prefix import PrefixKeys
+from draftline.engine.kv_cache.blocks import BlockPool
+from draftline.engine.kv_cache.prefix_hashes import PrefixKeys
 from draftline.engine.request import ClientDrafts
-from draftline.engine.scheduler import Scheduler
+from draftline.engine.scheduling.draft_length import DraftLengthPolicy
+from draftline.engine.scheduling.edit_pool import EditPool
+from draftline.engine.scheduling.scheduler import Scheduler
 from draftline.engine.sequence import Sequence
 from draftline.kernels.records import PAGE
 from tests.support.engine import request

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from draftline.engine.processors import penalise_rows
 from draftline.engine.request import ClientDrafts, Guide, Penalties, Returns, Sampling
+from draftline.engine.sampling.logits_processors import penalise_rows
 from draftline.errors import InvalidRequest
 from draftline.prompts.prompt import Prompt
 from tests.support.engine import random_ids, request, run, run_together

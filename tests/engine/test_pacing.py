@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from draftline.engine import assembly, loop
-from draftline.engine.draft_length import DraftLengthPolicy
 from draftline.engine.engine import Engine
 from draftline.engine.placement import Colocated
 from draftline.engine.request import Penalties, Sampling
-from draftline.engine.scheduler import Plan, Reading
+from draftline.engine.scheduling.draft_length import DraftLengthPolicy
+from draftline.engine.scheduling.round_planner import Shaper
+from draftline.engine.scheduling.scheduler import Plan, Reading
 from draftline.engine.sequence import Sequence
-from draftline.engine.shaping import Shaper
 from tests.support.engine import random_ids, request, run, run_together
 from tests.support.tiny_models import oracle_ids
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draftline.engine.scatter import Scatter
+from draftline.engine.runner.scatter import Scatter
 
 
 @pytest.fixture

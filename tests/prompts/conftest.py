@@ -2,7 +2,7 @@ import pytest
 
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.inputs import PromptInput
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer
 from tests.support.tiny_vision import tiny
 
 

@@ -9,7 +9,7 @@ import transformers
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
 from draftline.models.checkpoint import locate
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer
 from tests.support.tiny_tokenizers import CHATML, CORPUS
 from tests.support.tiny_vision import VOCAB, tiny, write_json
 
@@ -53,7 +53,7 @@ def test_a_missing_tokenizer_is_named(tmp_path):
 
 
 def test_importing_the_text_side_loads_no_torch():
-    code = "import sys, draftline.prompts.text_stream; sys.exit('torch' in sys.modules)"
+    code = "import sys, draftline.prompts.text.detokenizer; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

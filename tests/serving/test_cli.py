@@ -8,8 +8,8 @@ import pytest
 
 from draftline.cli import main
 from draftline.errors import SetupError
+from draftline.launch.checks import check_numpy
 from draftline.serving.generated import generated_files
-from draftline.serving.launch.checks import check_numpy
 from tests.support.server import Server, free_ports
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from draftline.config import Settings
-from draftline.serving.catalog import MODELS
-from draftline.serving.launch.command import model_repository
-from draftline.serving.launch.installation import find_triton
-from draftline.serving.model_configs import render_config
+from draftline.launch.command import model_repository
+from draftline.launch.installation import find_triton
+from draftline.serving.protocol.catalog import MODELS
+from draftline.serving.protocol.model_configs import render_config
 from draftline_client import Client
 from tests.support.server import Server, free_ports, wait_for
 from tests.support.tiny_vision import HIDDEN

@@ -4,7 +4,7 @@ import pytest
 
 from draftline.config import load_settings
 from draftline.errors import InvalidRequest
-from draftline.serving.image_urls import ImageFetcher, is_listed
+from draftline.serving.protocol.image_urls import ImageFetcher, is_listed
 
 
 def fetch(url, hosts, **settings):

@@ -9,8 +9,8 @@ import pytest
 
 from draftline.config import load_settings
 from draftline.engine.engine import Engine
-from draftline.serving.channel import describe
 from draftline.serving.orchestrator import Orchestrator
+from draftline.serving.protocol.channel import describe
 from draftline_client.tensors import DTYPES, INPUTS
 from tests.support.server import wait_for
 from tests.support.tiny_vision import HIDDEN

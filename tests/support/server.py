@@ -16,8 +16,8 @@ import numpy as np
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from draftline.serving.catalog import MODELS
-from draftline.serving.launch.ports import free_ports
+from draftline.launch.ports import free_ports
+from draftline.serving.protocol.catalog import MODELS
 from draftline_client import Client
 from draftline_client.tensors import DTYPES
 

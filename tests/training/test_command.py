@@ -16,12 +16,12 @@ from safetensors.torch import load_file
 
 from draftline.errors import SetupError
 from draftline.textfiles import read_json
-from draftline.training import scenes
-from draftline.training.answering import without_loop
-from draftline.training.conversations import Conversations
-from draftline.training.processes import run_apart
-from draftline.training.shards import Shards
-from draftline.training.sources import PromptFile, find_images
+from draftline.training.data import image_prefixes
+from draftline.training.data.answering import without_loop
+from draftline.training.data.conversations import Conversations
+from draftline.training.data.processes import run_apart
+from draftline.training.data.shards import Shards
+from draftline.training.data.sources import PromptFile, find_images
 from draftline.training.trainer import Trainer
 from tests.support.tiny_vision import picture, tiny, write_json
 
@@ -152,13 +152,13 @@ def test_a_settings_file_brings_a_projector_and_a_group_too_large_becomes_one_im
     (tmp_path / "draftline.toml").write_text(settings)
     (tmp_path / "own.py").write_text(CONSTANT_PROJECTOR)
     picture(30, 20).save(tmp_path / "1.png")
-    monkeypatch.setattr(scenes, "_SEVERAL_SHARE", 1)
-    monkeypatch.setattr(scenes, "_DRAWN_SHARE", 0)
+    monkeypatch.setattr(image_prefixes, "_SEVERAL_SHARE", 1)
+    monkeypatch.setattr(image_prefixes, "_DRAWN_SHARE", 0)
     flags = SMALL | {"model": tiny("llava").folder, "images": tmp_path / "1.png", "scenes": 1, "answers": 8}
 
     train(tmp_path / "head", config=tmp_path / "draftline.toml", **flags)
 
-    scene = scenes.SceneStore(tmp_path / "head/data").read(0)
+    scene = image_prefixes.SceneStore(tmp_path / "head/data").read(0)
     assert (scene.images, scene.start.rows[-16:].unique().tolist()) == (1, [0.25])
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from draftline.prompts.prompt import Prompt
-from draftline.training.scenes import SceneStore
-from draftline.training.shards import NO_SCENE, Shards
+from draftline.training.data.image_prefixes import SceneStore
+from draftline.training.data.shards import NO_SCENE, Shards
 from tests.support.engine import request, run_together, start_engine
 from tests.support.tiny_vision import picture, tiny
 

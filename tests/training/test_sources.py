@@ -6,7 +6,7 @@ import os
 import pytest
 
 from draftline.errors import SetupError
-from draftline.training.sources import PromptFile, find_images, split_images
+from draftline.training.data.sources import PromptFile, find_images, split_images
 
 PROMPTS = ["Grüße, alle", '[Draft] Say "hi"']
 RECORDS = [{"id": number, "prompt": prompt} for number, prompt in enumerate(PROMPTS)]

@@ -6,10 +6,10 @@ import torch
 
 from draftline.models.rope import Rope
 from draftline.training.batch import lay_out
-from draftline.training.lessons import Channels
+from draftline.training.data.shards import NO_SCENE, Answer
 from draftline.training.options import HeadOptions
-from draftline.training.shards import NO_SCENE, Answer
 from draftline.training.student import Student
+from draftline.training.target_features import Channels
 from tests.support.engine import random_ids
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import save_tiny_model

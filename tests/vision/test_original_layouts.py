@@ -11,7 +11,7 @@ from draftline.errors import InvalidRequest, SetupError
 from draftline.prompts.encoder import PromptEncoder
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.prompt import NO_ID
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer
 from tests.support.tiny_vision import PINPOINTS, image_file, picture, tiny, user_message
 from tests.vision.original_layouts import tower_folder, write_original_internvl, write_original_llava
 

@@ -10,11 +10,10 @@ import triton_python_backend_utils as pb_utils
 
 from draftline.config import Settings
 from draftline.errors import SetupError
-from draftline.serving.environment import Notices, settings_from_environment
+from draftline.serving.environment import Notices, check_numpy, settings_from_environment
 from draftline.serving.heap import HeapTrimmer
-from draftline.serving.launch.checks import check_numpy
-from draftline.serving.rows import Values
-from draftline.serving.wire import TritonChannel, error_response, read_tensors, write_tensors
+from draftline.serving.protocol.entries import Values
+from draftline.serving.protocol.wire import TritonChannel, error_response, read_tensors, write_tensors
 
 
 class Model(ABC):

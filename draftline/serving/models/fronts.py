@@ -11,12 +11,12 @@ import numpy as np
 from draftline.config import Settings
 from draftline.errors import DraftlineError, Overloaded
 from draftline.serving import bls
-from draftline.serving.channel import Cancelled
-from draftline.serving.launch.command import CALLS_PER_FRONT
 from draftline.serving.models.base import ChannelModel
+from draftline.serving.protocol.catalog import CALLS_PER_FRONT
+from draftline.serving.protocol.channel import Cancelled
+from draftline.serving.protocol.entries import empty_answer
+from draftline.serving.protocol.wire import TritonChannel, refuse_parameters, write_tensors
 from draftline.serving.relay import new_request_id, relay
-from draftline.serving.rows import empty_answer
-from draftline.serving.wire import TritonChannel, refuse_parameters, write_tensors
 from draftline_client.tensors import DTYPES, INPUTS
 
 _SECONDS_BETWEEN_POLLS = 0.05

@@ -10,8 +10,8 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.checks import InputChecks
 from draftline.prompts.fuser import Fuser, fuser_input
 from draftline.serving.models.base import CallModel
-from draftline.serving.prompt_inputs import PromptReader
-from draftline.serving.rows import Row, Values, split_rows, stack_rows
+from draftline.serving.protocol.entries import Row, Values, split_rows, stack_rows
+from draftline.serving.protocol.prompt_inputs import PromptReader
 
 
 class FuserModel(CallModel):

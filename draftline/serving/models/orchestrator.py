@@ -17,10 +17,10 @@ from draftline.prompts.inputs import PromptInput
 from draftline.serving.metrics import Metrics
 from draftline.serving.models.base import ChannelModel
 from draftline.serving.orchestrator import Orchestrator
+from draftline.serving.protocol.wire import TritonChannel, read_tensors, refuse_parameters
 from draftline.serving.relay import RelayedChannel, is_relayed
 from draftline.serving.remote_stages import RemoteStages
-from draftline.serving.split import SplitPlacement
-from draftline.serving.wire import TritonChannel, read_tensors, refuse_parameters
+from draftline.serving.split.placement import SplitPlacement
 
 _SECONDS_BETWEEN_CHECKS = 0.2
 _SECONDS_BETWEEN_READY_POLLS = 0.02

@@ -4,9 +4,9 @@ from functools import cached_property
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.models.base import CallModel
-from draftline.serving.rows import Values, strings
+from draftline.serving.protocol.entries import Values, strings
 
 
 class PostprocessingModel(CallModel):

@@ -10,12 +10,12 @@ from draftline.devices import target_device
 from draftline.errors import InvalidRequest
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.preprocessor import Preprocessor
-from draftline.prompts.tokenizer import ChatTokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.models.base import ChannelModel
-from draftline.serving.prompt_inputs import PromptReader
-from draftline.serving.rows import Row, Values, split_rows, stack_rows
-from draftline.serving.wire import TritonChannel, read_tensors
-from draftline.serving.words import WordReader
+from draftline.serving.protocol.entries import Row, Values, split_rows, stack_rows
+from draftline.serving.protocol.prompt_inputs import PromptReader
+from draftline.serving.protocol.wire import TritonChannel, read_tensors
+from draftline.serving.protocol.words import WordReader
 from draftline_client.inputs import word_list
 
 _THREADS = 4

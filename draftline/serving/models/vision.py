@@ -7,10 +7,10 @@ from typing import Any
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
+from draftline.models.downloads import cached_config
 from draftline.serving import bls
-from draftline.serving.launch.downloads import cached_config
 from draftline.serving.models.base import CallModel
-from draftline.serving.rows import Row, Values, as_torch, split_rows, stack_rows
+from draftline.serving.protocol.entries import Row, Values, as_torch, split_rows, stack_rows
 
 
 class _VisionModel(CallModel):

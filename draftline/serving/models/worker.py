@@ -5,7 +5,7 @@ from typing import Literal
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
 from draftline.serving.models.base import CallModel
-from draftline.serving.rows import Values
+from draftline.serving.protocol.entries import Values
 
 
 class WorkerModel(CallModel):
@@ -14,7 +14,7 @@ class WorkerModel(CallModel):
     def load(self, settings: Settings) -> None:
         self._host = None
         if not settings.colocate:  # A bare tritonserver loads these two whatever the settings say.
-            from draftline.serving.workers import WorkerHost
+            from draftline.serving.split.workers import WorkerHost
 
             self._host = WorkerHost(settings, self.role)
 

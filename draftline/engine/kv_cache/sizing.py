@@ -1,0 +1,74 @@
+"""How large the board and the KV pool are."""
+
+from collections.abc import Iterable
+
+from draftline.config import Settings
+from draftline.devices import draft_device, dtype_on, target_device
+from draftline.drafters.choice import DrafterChoice
+from draftline.errors import SetupError
+from draftline.kernels.records import PAGE
+from draftline.models.decoder import context_limit, served_context
+from draftline.models.language import LanguageCheckpoint
+from draftline.rounds.batch_state import BoardSpec
+from draftline.rounds.stages import CacheCost
+
+_MOST_ROUNDS_PER_LAUNCH = 4
+_CPU_CACHE_GIB = 2
+_GPU_HEADROOM = 0.08, 3 * 2**30
+"""A share of the free memory, and bytes, left for activations, graphs and the vision models."""
+
+
+def uses_graphs(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> bool:
+    are_native = all(model.is_native for model in (target, drafter.model) if model)
+    return settings.engine.cuda_graphs and target_device(settings).type == "cuda" and are_native
+
+
+def most_rounds_per_launch(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> int:
+    """Rounds can be queued ahead only as graphs on one device: other work may wait for the device."""
+    is_one_device = drafter.kind == "none" or draft_device(settings) == target_device(settings)
+    return _MOST_ROUNDS_PER_LAUNCH if is_one_device and uses_graphs(settings, target, drafter) else 1
+
+
+def board_spec(
+    settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice, rounds_per_launch: int = 1
+) -> BoardSpec:
+    engine, device, limit = settings.engine, target_device(settings), context_limit(target.config)
+    if (engine.max_context or 0) > limit:
+        raise SetupError(f"engine.max_context is {engine.max_context}, but {settings.model} attends to at most {limit}")
+    vision = target.checkpoint.config.get("vision_config") or {}
+    return BoardSpec(
+        max_batch_size=engine.max_batch_size,
+        max_batch_tokens=engine.max_batch_tokens,
+        max_context=served_context(target.config, engine.max_context),
+        max_drafts=max(settings.speculation.max_draft_tokens, drafter.tree.size if drafter.tree else 0),
+        hidden_size=target.hidden_size,
+        vocab_size=target.vocab_size,
+        feature_layers=drafter.head.feature_layers if drafter.head else (),
+        added_layers=len(vision.get("deepstack_visual_indexes", ())),
+        max_edit_rows=settings.embeddings.max_edit_rows,
+        tree_choices=drafter.tree.choices if drafter.tree else (),
+        dtype=str(dtype_on(device, settings)).removeprefix("torch."),
+        cuda_graphs=uses_graphs(settings, target, drafter),
+        rounds_per_launch=rounds_per_launch,
+    )
+
+
+def pool_blocks(settings: Settings, spec: BoardSpec, costs: Iterable[CacheCost]) -> int:
+    """The most blocks that fit on every device, and no more than full batches can use."""
+    costs = [cost for cost in costs if cost.block_bytes]
+    cap = settings.engine.kv_cache_gib
+    blocks = spec.max_batch_size * spec.capacity // PAGE
+    for device in {cost.device for cost in costs}:
+        here = [cost for cost in costs if cost.device == device]
+        if device == "cpu":
+            room = (cap or _CPU_CACHE_GIB) * 2**30
+        else:
+            free = min(cost.free_bytes for cost in here)
+            room = min((cap or float("inf")) * 2**30, free * (1 - _GPU_HEADROOM[0]) - _GPU_HEADROOM[1])
+        blocks = min(blocks, int(room // sum(cost.block_bytes for cost in here)))
+        if blocks * PAGE < spec.overrun + PAGE:
+            raise SetupError(
+                f"too little memory on {device} for a KV cache after the weights; free the device, "
+                "raise engine.kv_cache_gib, or choose a smaller model or dtype"
+            )
+    return blocks

@@ -1,0 +1,1 @@
+"""Launches rounds on the device, and carries their inputs and outputs."""

@@ -1,0 +1,1 @@
+"""From a round's logits to its tokens."""

@@ -1,0 +1,44 @@
+"""What crosses BLS in the split placement: a few hundred bytes of JSON. Tensors stay on the board."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from draftline.rounds.batch_state import BoardSpec
+from draftline.rounds.spec import Chunk, Shape
+
+MAIN = "main"
+DRAFT_MODEL_ALONE = "draft model alone"
+"""The stage in `draft_model` that serves the draft model as a target of its own."""
+
+
+class Attachment(NamedTuple):
+    """Where a stage finds the board, and how many blocks its cache has."""
+
+    spec: dict[str, Any]
+    device: str
+    buffer_handle: str
+    buffer_bytes: int
+    counters_offset: int
+    blocks: int
+
+
+def pack(message: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(message).encode(), dtype=np.uint8)
+
+
+def unpack(data: np.ndarray) -> Any:
+    return json.loads(data.tobytes())
+
+
+def shape_from(values: list[Any]) -> Shape:
+    return Shape(tuple(Chunk(*chunk) for chunk in values[0]), *values[1:])
+
+
+def spec_from(values: dict[str, Any]) -> BoardSpec:
+    tuples: dict[str, Any] = {
+        "feature_layers": tuple(values["feature_layers"]),
+        "tree_choices": tuple(map(tuple, values["tree_choices"])),
+    }
+    return BoardSpec(**values | tuples)

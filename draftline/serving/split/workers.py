@@ -1,0 +1,78 @@
+"""The far side of the split placement, inside `target_model` and `draft_model`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from draftline.config import Settings
+from draftline.devices import dtype_on, target_device, use_device
+from draftline.drafters.choice import choose_drafter
+from draftline.drafters.loading import load_drafter
+from draftline.errors import InvalidRequest
+from draftline.models.language import LanguageCheckpoint
+from draftline.models.loading import load_decoder
+from draftline.prompts.text.tokenizer import ChatTokenizer
+from draftline.rounds.batch_state import Board
+from draftline.rounds.target import TargetModel
+from draftline.serving.split.messages import DRAFT_MODEL_ALONE, MAIN, Attachment, pack, shape_from, spec_from, unpack
+from draftline.serving.split.semaphore import Baton
+from draftline.serving.split.shared_state import open_buffer
+
+_NOT_PUBLIC = "control is the orchestrator's own protocol; send requests to `orchestrator`"
+
+
+@dataclass
+class _Link:
+    secret: str
+    device: torch.device
+    baton: Baton
+
+
+class WorkerHost:
+    def __init__(self, settings: Settings, role: Literal["target", "draft"]) -> None:
+        device = target_device(settings)
+        use_device(device)
+        language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
+        live_vocab = ChatTokenizer(settings).size
+        self._links: dict[str, _Link] = {}
+        self._stages: dict[str, Any] = {}
+        if role == "target":
+            decoder = load_decoder(language, live_vocab, device, dtype_on(device, settings))
+            self._stages[MAIN] = TargetModel(decoder, settings.embeddings.hook)
+            return
+        drafter, draft_decoder = load_drafter(settings, choose_drafter(settings, language), language, live_vocab, None)
+        if drafter:
+            self._stages[MAIN] = drafter
+        if draft_decoder:
+            self._stages[DRAFT_MODEL_ALONE] = TargetModel(draft_decoder, None)
+
+    def handle(self, control: np.ndarray) -> np.ndarray:
+        try:
+            name, secret, method, argument = unpack(control)
+            stage, link = self._stages[name], self._links.get(name)
+        except (ValueError, TypeError, KeyError) as error:
+            raise InvalidRequest(_NOT_PUBLIC) from error
+        if link is None and method == "cache_cost":
+            return pack(stage.cache_cost())
+        if link is None and method == "attach":
+            self._attach(name, secret, Attachment(*argument))
+            return pack(None)
+        # Triton lets any client call any model, and a stray round would corrupt every answer in the batch.
+        if link is None or secret != link.secret:
+            raise InvalidRequest(_NOT_PUBLIC)
+        use_device(link.device)
+        shape, rounds = shape_from(argument[0]), argument[1]
+        for _ in range(rounds):
+            link.baton.take()
+            getattr(stage, method)(shape)
+            link.baton.hand_over()
+        return pack(None)
+
+    def _attach(self, name: str, secret: str, given: Attachment) -> None:
+        device = torch.device(given.device)
+        use_device(device)
+        buffer = open_buffer(given.buffer_handle, given.buffer_bytes, device)
+        self._stages[name].attach(Board(spec_from(given.spec), buffer), given.blocks)
+        self._links[name] = _Link(secret, device, Baton(buffer[given.counters_offset :], is_caller=False))

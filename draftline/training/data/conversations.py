@@ -1,0 +1,107 @@
+"""An endless, varied stream of things to ask the target."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, cycle, islice
+from random import Random
+
+from draftline.chat.template import Message
+from draftline.errors import SetupError
+from draftline.training.data import phrasings
+from draftline.training.data.image_prefixes import Scene, SceneStore, question_about
+from draftline.training.data.phrasings import phrase
+from draftline.training.data.sources import PromptFile
+from draftline.training.options import GenerationOptions
+
+_FOLLOW_UP_SHARE = 0.1
+_QUESTIONS_IN_A_ROW = 4
+"""Questions about one scene share its KV blocks if they run together."""
+_PASSAGE_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    is_held_out: bool
+    scene: Scene | None = None
+    is_translation: bool = False
+
+
+class Conversations:
+    """One worker's share of the prompts and scenes."""
+
+    def __init__(self, options: GenerationOptions, prompts: PromptFile, worker: int, start: int) -> None:
+        """`start` is how many prompts of the file an earlier run took."""
+        self._options, self._prompts, self._worker = options, prompts, worker
+        self.prompts_taken = start
+        self._random = Random(f"{options.seed} worker {worker} from {start}")
+        self._answered: deque[tuple[Conversation, str]] = deque(maxlen=64)
+        self._passages: deque[str] = deque(maxlen=4)
+        self._texts, self._questions = self._text_conversations(), self._image_conversations()
+        self._has_scenes = worker < options.scenes
+
+    def __next__(self) -> Conversation:
+        if self._answered and self._random.random() < _FOLLOW_UP_SHARE:
+            return self._follow_up(*self._answered.pop())
+        if self._has_scenes and self._random.random() < self._options.image_share:
+            return next(self._questions)
+        return next(self._texts)
+
+    def offer(self, conversation: Conversation, answer: str) -> None:
+        """A later conversation may build on this answer."""
+        if len(conversation.messages) == 1 and answer.strip():
+            self._answered.append((conversation, answer.strip()))
+
+    def _follow_up(self, earlier: Conversation, answer: str) -> Conversation:
+        if earlier.is_translation:  # The only text in other languages that an English prompt file yields.
+            return Conversation([_user(phrase(phrasings.INTO_ENGLISH, self._random, answer))], earlier.is_held_out)
+        turns = [{"role": "assistant", "content": answer}, _user(phrase(phrasings.FOLLOW_UPS, self._random))]
+        return replace(earlier, messages=earlier.messages + turns)
+
+    def _text_conversations(self) -> Iterator[Conversation]:
+        workers, endless = self._options.workers, (prompt for _ in count() for prompt in self._prompts)
+        first = (self._worker + self.prompts_taken * workers) % self._prompts.count
+        passed_over = 0
+        for prompt in islice(endless, first, None, workers):
+            is_first_pass = self.prompts_taken * workers < self._prompts.count
+            self.prompts_taken += 1
+            passed_over = passed_over + 1 if self._prompts.is_held_out(prompt) else 0
+            if passed_over > self._prompts.count:
+                raise SetupError(f"all prompts of worker {self._worker} are held out; add prompts, or lower --workers")
+            if passed_over:
+                if is_first_pass:
+                    yield Conversation([_user(prompt)], is_held_out=True)
+            elif self._random.random() < (0.6 if is_first_pass else 0.15):
+                yield Conversation([_user(prompt)], is_held_out=False)
+            else:
+                yield self._task_around(prompt)
+
+    def _task_around(self, prompt: str) -> Conversation:
+        random = self._random
+        if random.random() < 0.08:
+            sentence = max(prompt.split(". "), key=len)[:300]
+            return Conversation([_user(phrase(phrasings.INTO_LANGUAGE, random, sentence))], False, is_translation=True)
+        question, _, passage = prompt.partition("\n")
+        if len(passage) < _PASSAGE_CHARACTERS:
+            return Conversation([_user(phrase(phrasings.AROUND_PROMPTS, random, prompt))], False)
+        self._passages.append(passage.strip())
+        passages = list(self._passages)[-random.randint(1, 4) :]
+        if random.random() < 0.3:  # As retrieval gives them: the one that answers stands among others.
+            return Conversation([_user("\n".join([*random.sample(passages, len(passages)), question]))], False)
+        return Conversation([_user(phrase(phrasings.AROUND_PASSAGES, random, "\n".join(passages[-2:])))], False)
+
+    def _image_conversations(self) -> Iterator[Conversation]:
+        store, random = SceneStore(self._options.folder), self._random
+        numbers = list(range(self._worker, self._options.scenes, self._options.workers))
+        random.shuffle(numbers)
+        for scene in map(store.read, cycle(numbers)):
+            for _ in range(_QUESTIONS_IN_A_ROW):
+                is_read = scene.is_graphic and random.random() < 0.75
+                about_one = phrasings.ABOUT_GRAPHICS if is_read else phrasings.ABOUT_PHOTOS
+                question = phrase(phrasings.ABOUT_SEVERAL if scene.images > 1 else about_one, random)
+                yield Conversation([question_about(scene.images, question)], scene.is_held_out, scene)
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}

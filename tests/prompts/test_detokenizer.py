@@ -1,0 +1,99 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from draftline.prompts.text.detokenizer import TextStream
+from tests.support.tiny_vision import VOCAB
+
+derandomised = settings(derandomize=True, deadline=None, max_examples=150)
+any_ids = st.lists(st.integers(-1, VOCAB), max_size=40)
+group_sizes = st.lists(st.integers(0, 6), max_size=20)
+words = ["龘靐", "🧑‍🚀", " ", "  ", "\n", "END", "to be", "é", ".", "\ufffd", "the"]
+texts = st.lists(
+    st.sampled_from(words) | st.text(st.characters(codec="utf-8", exclude_characters="▁<"), max_size=3)
+).map("".join)
+
+
+def run(stream, ids, sizes):
+    """The joined text, the ids kept and whether it stopped, when `ids` come in groups of `sizes`."""
+    text, kept = "", 0
+    for size in [*sizes, len(ids)]:
+        piece = stream.push(ids[kept : kept + size])
+        text, kept = text + piece.text, kept + piece.token_count
+        if piece.stopped:
+            return text + stream.flush(), kept, True
+    return text + stream.flush(), kept, False
+
+
+def test_a_character_split_over_tokens_is_held_until_whole(tokenizer):
+    ids = tokenizer.encode("龘靐 🧑‍🚀 ok")
+    stream = TextStream(tokenizer)
+    pieces = [stream.push([id_]).text for id_ in ids]
+    assert "".join(pieces) == "龘靐 🧑‍🚀 ok"
+    assert pieces.count("") > 10
+
+
+def test_spaces_survive_token_by_token(tokenizer):
+    ids = tokenizer.encode("to be  or\n  not")
+    assert run(TextStream(tokenizer), ids, [1] * len(ids))[0] == "to be  or\n  not"
+
+
+def test_a_stop_word_matches_as_text_inside_a_token_and_a_block(tokenizer):
+    ids = tokenizer.encode("and the END. More")
+    stream = TextStream(tokenizer, ["", "never", "e E"])
+
+    piece = stream.push(ids)
+
+    assert (piece.text, piece.stopped) == ("and the E", True)
+    assert tokenizer.decode(ids[: piece.token_count]) in ("and the EN", "and the END")
+    assert (stream.push(ids), stream.flush()) == (("", 0, True), "")
+
+
+def test_a_stop_word_in_the_context_does_not_count(tokenizer):
+    stream = TextStream(tokenizer, ["END", "D the"], context_ids=tokenizer.encode("the END"))
+    assert not stream.push(tokenizer.word_ids(" the")[0]).stopped
+
+
+def test_an_answer_that_ends_inside_a_character_is_flushed(tokenizer):
+    stream = TextStream(tokenizer)
+    assert stream.push(tokenizer.encode("ok龘")[:-1]).text == "ok"
+    assert stream.flush() == "\ufffd"
+
+
+@derandomised
+@given(text=texts, sizes=group_sizes)
+def test_real_text_streams_as_transformers_decodes_it(tokenizer, text_model, text, sizes):
+    ids = tokenizer.encode(text)
+    assert run(TextStream(tokenizer), ids, sizes)[0] == text_model.processor.decode(ids, skip_special_tokens=True)
+
+
+@derandomised
+@given(ids=any_ids, sizes=group_sizes)
+def test_any_ids_in_any_groups_join_to_the_whole_text(tokenizer, ids, sizes):
+    text, kept, stopped = run(TextStream(tokenizer), ids, sizes)
+    assert (text.encode().decode(), kept, stopped) == (tokenizer.decode(ids), len(ids), False)
+
+
+@derandomised
+@given(text=texts, cut=st.integers(0, 30))
+def test_an_answer_continues_its_context_even_inside_a_character(tokenizer, text, cut):
+    ids = tokenizer.encode(text)
+    before = TextStream(tokenizer).push(ids[:cut]).text
+    after, _, _ = run(TextStream(tokenizer, context_ids=ids[:cut]), ids[cut:], [])
+    assert before + after == tokenizer.decode(ids)
+
+
+@derandomised
+@given(
+    text=texts, sizes=group_sizes, stop_words=st.lists(st.sampled_from([*words, "ND", "o b", "e.", "靐 "]), max_size=3)
+)
+def test_the_text_ends_with_the_earliest_stop_word_however_ids_are_grouped(tokenizer, text, sizes, stop_words):
+    ids = tokenizer.encode(text)
+    whole = tokenizer.decode(ids)
+    ends = [whole.index(word) + len(word) for word in stop_words if word in whole]
+
+    streamed, kept, stopped = run(TextStream(tokenizer, stop_words), ids, sizes)
+
+    assert (streamed, stopped) == (whole[: min(ends, default=None)], bool(ends))
+    if stopped:
+        assert TextStream(tokenizer).push(ids[:kept]).text.startswith(streamed)
+        assert len(TextStream(tokenizer).push(ids[: kept - 1]).text) < len(streamed)
