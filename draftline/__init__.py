@@ -1,1 +1,5 @@
 """Multimodal speculative decoding on Triton Inference Server."""
+
+from draftline import compat
+
+compat.install()

@@ -1,4 +1,4 @@
-"""Which drafter the settings ask for. Reads no weights, so the orchestrator can size its board from it."""
+"""Which drafter the settings ask for. Reads no weights, so the orchestrator can size its batch state from it."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,12 +1,12 @@
-"""Lets a drafter run on another device than the board's."""
+"""Lets a drafter run on another device than the batch state's."""
 
 import dataclasses
 from contextlib import nullcontext
 
 import torch
 
-from draftline.rounds.batch_state import Board
-from draftline.rounds.spec import Shape
+from draftline.rounds.batch_state import BatchState
+from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost, Drafter
 
 _SMALL = ("slot_fields", "noise_keys", "batch", "report")
@@ -15,7 +15,7 @@ _EDITS = ("edit_keys", "edit_keep", "edit_rows")
 
 
 class MirroredDrafter:
-    """Copies what the round uses to a board on the drafter's device, and the drafts back."""
+    """Copies what the round uses to a batch state on the drafter's device, and the drafts back."""
 
     def __init__(self, drafter: Drafter, device: torch.device, dtype: torch.dtype) -> None:
         self._drafter, self._device, self._dtype = drafter, device, dtype
@@ -24,26 +24,26 @@ class MirroredDrafter:
     def cache_cost(self) -> CacheCost:
         return self._drafter.cache_cost()
 
-    def attach(self, board: Board, blocks: int) -> None:
-        spec = dataclasses.replace(board.spec, dtype=str(self._dtype).removeprefix("torch."))
-        self._source = board
-        self._mirror = Board(spec, torch.empty(spec.nbytes, dtype=torch.uint8, device=self._device)).clear()
+    def attach(self, state: BatchState, blocks: int) -> None:
+        config = dataclasses.replace(state.config, dtype=str(self._dtype).removeprefix("torch."))
+        self._source = state
+        self._mirror = BatchState(config, torch.empty(config.nbytes, dtype=torch.uint8, device=self._device)).clear()
         self._drafter.attach(self._mirror, blocks)
 
-    def propose(self, shape: Shape) -> None:
+    def propose(self, spec: RoundSpec) -> None:
         source, mirror = self._source, self._mirror
         self._copy(_SMALL, None)
-        self._copy(("features", "drafter_ids"), shape.rows)
-        if shape.given:
+        self._copy(("features", "drafter_ids"), spec.num_tokens)
+        if spec.given:
             self._copy(("given_index",), None)
-            self._copy(_GIVEN, shape.rows + shape.batch_size)
-        if shape.edited:
+            self._copy(_GIVEN, spec.num_tokens + spec.batch_size)
+        if spec.edited:
             self._copy(_EDITS, None)
-        here, there = source.batch[: shape.batch_size], mirror.batch[: shape.batch_size]
+        here, there = source.batch[: spec.batch_size], mirror.batch[: spec.batch_size]
         mirror.tokens[there] = source.tokens[here].to(self._device)
         mirror.tables[:, there] = source.tables[:, here].to(self._device)
         with self._on_device:
-            self._drafter.propose(shape)
+            self._drafter.propose(spec)
         source.tokens[here] = mirror.tokens[there].to(source.device)
 
     def _copy(self, names: tuple[str, ...], rows: int | None) -> None:

@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
+from draftline.compat import former_name
 from draftline.models.cache import CacheShape, KVCache
-from draftline.rounds.batch_state import Board
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.inputs import Inputs
-from draftline.rounds.spec import Shape
+from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost
 
 
 class NetworkDrafter(ABC):
+    _board = former_name("_state")
+
     def __init__(
         self, table: torch.Tensor, cache_shape: CacheShape, make_rope: Callable[[int], Any], hook: str | None
     ) -> None:
@@ -22,23 +25,23 @@ class NetworkDrafter(ABC):
     def cache_cost(self) -> CacheCost:
         return CacheCost.on(self._table.device, self._cache_shape.block_bytes)
 
-    def attach(self, board: Board, blocks: int) -> None:
-        self._board = board
-        self._rope = self._make_rope(board.spec.capacity)
-        self._inputs = Inputs(board, self._table, self._rope, self._hook, for_drafter=True)
-        self.cache = KVCache(self._cache_shape, blocks, board.device)
+    def attach(self, state: BatchState, blocks: int) -> None:
+        self._state = state
+        self._rope = self._make_rope(state.config.capacity)
+        self._inputs = Inputs(state, self._table, self._rope, self._hook, for_drafter=True)
+        self.cache = KVCache(self._cache_shape, blocks, state.device)
 
-    def propose(self, shape: Shape) -> None:
-        self._board.graphs.run("draft", shape, self._propose)
+    def propose(self, spec: RoundSpec) -> None:
+        self._state.graphs.run("draft", spec, self._propose)
 
     @abstractmethod
-    def _propose(self, shape: Shape) -> None: ...
+    def _propose(self, spec: RoundSpec) -> None: ...
 
-    def _pick(self, shape: Shape, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int) -> torch.Tensor:
+    def _pick(self, spec: RoundSpec, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int) -> torch.Tensor:
         """Writes draft number `step`, chosen with the very noise that the target will add at its position."""
-        board = self._board
-        if shape.sampled:
-            places = board.locate(board.index(shape).drafting_index([step]))
-            board.kernels.perturb(logits, board.sampling, places.slots, places.positions, token_ids)
-        batch = board.batch[shape.unfinished : shape.batch_size]
-        return board.kernels.pick_drafts(board.history, batch, logits, token_ids, step)
+        state = self._state
+        if spec.sampled:
+            places = state.locate(state.index(spec).drafting_index([step]))
+            state.kernels.perturb(logits, state.sampling, places.slots, places.positions, token_ids)
+        batch = state.batch[spec.unfinished : spec.batch_size]
+        return state.kernels.pick_drafts(state.history, batch, logits, token_ids, step)

@@ -7,63 +7,63 @@ from torch.nn import functional
 import draftline_ops
 from draftline.drafters.eagle import EagleDrafter
 from draftline.kernels.records import TreeRows, upload
-from draftline.rounds.batch_state import Board
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.index import ancestor_table
-from draftline.rounds.spec import Shape
+from draftline.rounds.spec import RoundSpec
 
 
 class TreeDrafter(EagleDrafter):
-    def attach(self, board: Board, blocks: int) -> None:
-        super().attach(board, blocks)
-        assert board.spec.tree
-        tree = self._tree = board.spec.tree
-        self._depths = upload([0, *tree.depths], board.device)
-        self._ancestors = upload(ancestor_table(tree.parents), board.device)
-        self._parent_nodes = upload(np.add(tree.parents, 1), board.device)
-        self._cumsum = upload(tree.cumsum, board.device)
+    def attach(self, state: BatchState, blocks: int) -> None:
+        super().attach(state, blocks)
+        assert state.config.tree
+        tree = self._tree = state.config.tree
+        self._depths = upload([0, *tree.depths], state.device)
+        self._ancestors = upload(ancestor_table(tree.parents), state.device)
+        self._parent_nodes = upload(np.add(tree.parents, 1), state.device)
+        self._cumsum = upload(tree.cumsum, state.device)
         self._levels = [
-            [upload(table, board.device) for table in level] for level in zip(tree.gather, tree.top_k, strict=True)
+            [upload(table, state.device) for table in level] for level in zip(tree.gather, tree.top_k, strict=True)
         ]
 
-    def _draft(self, shape: Shape, output: torch.Tensor) -> None:
-        board, tree, count = self._board, self._tree, len(output)
+    def _draft(self, spec: RoundSpec, output: torch.Tensor) -> None:
+        state, tree, count = self._state, self._tree, len(output)
         root, readout = self._module.finish(output)
         hidden = root[:, None].expand(-1, tree.size + 1, -1)
-        columns = torch.zeros(count, tree.size + 1, dtype=torch.int64, device=board.device)
+        columns = torch.zeros(count, tree.size + 1, dtype=torch.int64, device=state.device)
         for level, (gather, top_k) in enumerate(self._levels):
-            best = self._best_children(shape, readout, tree.depths if level else (0,)).view(count, -1, tree.max_top_k)
+            best = self._best_children(spec, readout, tree.depths if level else (0,)).view(count, -1, tree.max_top_k)
             if level:
                 best = functional.pad(best, (0, 0, 0, 1))
             draftline_ops.extract_tree_tokens(
                 best, columns, gather, top_k, self._cumsum, level, count, tree.depth, tree.size, tree.max_top_k
             )
             if level + 1 < tree.depth:
-                nodes, readout = self._module.finish(self._run_nodes(shape, columns, hidden))
+                nodes, readout = self._module.finish(self._run_nodes(spec, columns, hidden))
                 hidden = torch.cat([root[:, None], nodes.view(count, tree.size, -1)], dim=1)
 
-        slots = board.batch[shape.unfinished : shape.batch_size, None]
-        places = torch.arange(tree.size, device=board.device)
-        drafts = torch.where(places < board.history.draft_limit[slots], columns[:, :-1], -1)
-        board.tokens[slots, board.history.lengths[slots].clamp(min=0) + places] = drafts.int()
+        slots = state.batch[spec.unfinished : spec.batch_size, None]
+        places = torch.arange(tree.size, device=state.device)
+        drafts = torch.where(places < state.history.draft_limit[slots], columns[:, :-1], -1)
+        state.tokens[slots, state.history.lengths[slots].clamp(min=0) + places] = drafts.int()
 
-    def _best_children(self, shape: Shape, readout: torch.Tensor, depths: tuple[int, ...]) -> torch.Tensor:
-        board, token_ids = self._board, self._head.token_ids
+    def _best_children(self, spec: RoundSpec, readout: torch.Tensor, depths: tuple[int, ...]) -> torch.Tensor:
+        state, token_ids = self._state, self._head.token_ids
         logits = self._head.logits(0, readout)
-        if shape.sampled:
-            places = board.locate(board.index(shape).drafting_index(depths))
-            board.kernels.perturb(logits, board.sampling, places.slots, places.positions, token_ids)
+        if spec.sampled:
+            places = state.locate(state.index(spec).drafting_index(depths))
+            state.kernels.perturb(logits, state.sampling, places.slots, places.positions, token_ids)
         best = logits.topk(self._tree.max_top_k).indices
         return best if token_ids is None else token_ids[best].long()
 
-    def _run_nodes(self, shape: Shape, columns: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    def _run_nodes(self, spec: RoundSpec, columns: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """Feeds every node its parent's row. The root is the head's newest row, two before the length."""
-        board, index, tree = self._board, self._board.index(shape), self._tree
+        state, index, tree = self._state, self._state.index(spec), self._tree
         nodes = np.arange(1, tree.size + 1)
-        rows = board.locate(index.drafting_index(nodes - 2, np.subtract(tree.depths, 2)))
+        rows = state.locate(index.drafting_index(nodes - 2, np.subtract(tree.depths, 2)))
         rows = rows._replace(ids=columns[:, :-1].flatten().int())
         tree_rows = TreeRows(
             index.constant("nodes", lambda: np.tile(nodes, len(columns))), self._depths, self._ancestors
         )
-        layout = self._inputs.layout(shape, rows, index.runs([1] * len(rows.ids)), tree=tree_rows)
-        embedded = self._inputs.embed(shape, rows, id_shift=1)
+        layout = self._inputs.layout(spec, rows, index.runs([1] * len(rows.ids)), tree=tree_rows)
+        embedded = self._inputs.embed(spec, rows, id_shift=1)
         return self._module.forward(embedded, hidden[:, self._parent_nodes].flatten(0, 1), layout, self.cache.layers[0])

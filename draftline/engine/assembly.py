@@ -8,23 +8,23 @@ import torch
 from draftline.config import Settings
 from draftline.devices import draft_device, target_device, use_device
 from draftline.drafters.choice import DrafterChoice, choose_drafter
-from draftline.engine.input_processor import Intake
+from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_cache.blocks import BlockPool
-from draftline.engine.kv_cache.sizing import board_spec, pool_blocks
+from draftline.engine.kv_cache.sizing import batch_config, pool_blocks
 from draftline.engine.loop import Loop
 from draftline.engine.placement import Placement
-from draftline.engine.runner.input_upload import Stager
-from draftline.engine.runner.model_runner import Runner
+from draftline.engine.runner.input_upload import InputUploader
+from draftline.engine.runner.model_runner import ModelRunner
 from draftline.engine.sampling.acceptance import Acceptor
 from draftline.engine.sampling.relaxed import RelaxedAcceptance
 from draftline.engine.sampling.windows import Windows
 from draftline.engine.scheduling.edit_pool import EditPool
-from draftline.engine.scheduling.round_planner import Shaper
+from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Scheduler
 from draftline.kernels.records import PAGE
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.rounds.batch_state import Board
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.stages import Drafter, Target
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ _BUSY_BATCH = 8
 
 class Parts(NamedTuple):
     loop: Loop
-    intake: Intake
-    board: Board
+    input_processor: InputProcessor
+    state: BatchState
     target: Target
     drafter: Drafter | None
     choice: DrafterChoice
@@ -49,46 +49,52 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     use_device(device)
     language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
     choice = choose_drafter(settings, language)
-    spec = board_spec(settings, language, choice, placement.rounds_per_launch(language, choice))
+    config = batch_config(settings, language, choice, placement.rounds_per_launch(language, choice))
     target, drafter = placement.load(language, choice, tokenizer.size)
     stages = [stage for stage in (target, drafter) if stage]
-    board = placement.make_board(spec, device)
-    blocks = pool_blocks(settings, spec, [stage.cache_cost() for stage in stages])
+    state = placement.make_state(config, device)
+    blocks = pool_blocks(settings, config, [stage.cache_cost() for stage in stages])
     for stage in stages:
-        stage.attach(board, blocks + 1)
+        stage.attach(state, blocks + 1)
 
-    edits, relaxed = EditPool(spec.max_edit_rows), settings.speculation.relaxed
+    edits, relaxed = EditPool(config.max_edit_rows), settings.speculation.relaxed
     acceptor = Acceptor(
-        board,
-        RelaxedAcceptance(board, relaxed) if relaxed else None,
-        Windows(board, choice.window) if choice.window else None,
+        state,
+        RelaxedAcceptance(state, relaxed) if relaxed else None,
+        Windows(state, choice.window) if choice.window else None,
     )
     is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
     gpu_patience = _PATIENCE_COLOCATED if placement.is_colocated else _PATIENCE_SPLIT
     loop = Loop(
-        Scheduler(BlockPool(blocks), edits, spec.max_batch_size, spec.max_batch_tokens, spec.overrun),
-        Shaper(spec, choice, settings.speculation.num_draft_tokens, on_cpu=device.type == "cpu"),
-        Runner(board, Stager(board, edits), target, acceptor, drafter, is_one_graph, placement.repeating),
-        spec.max_drafts,
+        Scheduler(BlockPool(blocks), edits, config.max_batch_size, config.max_batch_tokens, config.overrun),
+        RoundPlanner(config, choice, settings.speculation.num_draft_tokens, on_cpu=device.type == "cpu"),
+        ModelRunner(state, InputUploader(state, edits), target, acceptor, drafter, is_one_graph, placement.repeating),
+        config.max_drafts,
         patience=0 if device.type == "cpu" else gpu_patience,
         repeats_from=_BUSY_BATCH if placement.is_colocated else 1,
     )
-    max_context = min(spec.max_context, blocks * PAGE - spec.overrun)
+    max_context = min(config.max_context, blocks * PAGE - config.overrun)
     log.info(
         "%s on %s in %s; drafter: %s; KV pool: %d tokens",
         settings.model,
         device,
-        spec.dtype,
+        config.dtype,
         choice.kind,
         blocks * PAGE,
     )
-    if max_context < spec.max_context:
-        log.warning("the KV pool cuts the context from %d to %d tokens", spec.max_context, max_context)
+    if max_context < config.max_context:
+        log.warning("the KV pool cuts the context from %d to %d tokens", config.max_context, max_context)
     if device.type == "cuda":
         log.info("compiling kernels and capturing CUDA graphs; the first start takes longest")
         loop.warm_up(draft_device(settings).type == "cuda", settings.engine.capture_all_graphs)
         torch.cuda.current_stream(device).synchronize()
-        log.info("CUDA ops library loaded; %d CUDA graphs captured in this process", len(board.graphs.captured))
+        log.info("CUDA ops library loaded; %d CUDA graphs captured in this process", len(state.graphs.captured))
     return Parts(
-        loop, Intake(settings, spec, choice, tokenizer, max_context), board, target, drafter, choice, max_context
+        loop,
+        InputProcessor(settings, config, choice, tokenizer, max_context),
+        state,
+        target,
+        drafter,
+        choice,
+        max_context,
     )

@@ -54,7 +54,9 @@ class BeamSearch:
             returns = Returns(context_logits=request.returns.context_logits and not beam.tokens, generation_logits=True)
             step = Request(dataclasses.replace(request.prompt, ids=ids), edits=request.edits, returns=returns)
             usage = Usage() if beam.tokens else whole.usage
-            self._start(Sequence(step, 0, partial(self._receive, place), 1, frozenset(), whole.block_keys, usage=usage))
+            self._start(
+                Sequence(step, 0, partial(self._receive, place), 1, frozenset(), whole.block_hashes, usage=usage)
+            )
 
     def _receive(self, place: int, update: Update | Exception) -> None:
         if isinstance(update, Exception):

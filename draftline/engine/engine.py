@@ -78,12 +78,12 @@ class Engine:
         self._thread = threading.Thread(target=self._run, args=[assembled], name="draftline-loop", daemon=True)
         self._thread.start()
         self.parts = assembled.result()
-        self.vocab_size, self.hidden_size = self.parts.board.spec.vocab_size, self.parts.board.spec.hidden_size
+        self.vocab_size, self.hidden_size = self.parts.state.config.vocab_size, self.parts.state.config.hidden_size
         self.max_context = self.parts.max_context
 
     def submit(self, request: Request, listener: Listener) -> Ticket:
         ticket = Ticket(self, listener)
-        sequences = self.parts.intake.sequences(request, ticket._deliver)
+        sequences = self.parts.input_processor.sequences(request, ticket._deliver)
         depth = self.settings.limits.max_queue_depth
         with self._lock:
             if self.failure:

@@ -8,27 +8,32 @@ import torch
 
 from draftline.config import Settings
 from draftline.drafters.choice import DrafterChoice
-from draftline.engine.kv_cache.prefix_hashes import PrefixKeys
+from draftline.engine.kv_cache.prefix_hashes import PrefixHashes
 from draftline.engine.output import Listener, Usage
 from draftline.engine.request import Request
 from draftline.engine.sampling.guides import GuideCompiler
 from draftline.engine.sequence import Sequence
 from draftline.engine.validation import Validator
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.rounds.batch_state import BoardSpec
+from draftline.rounds.batch_state import BatchConfig
 
 _COLDEST = 1e-5
 """Below this temperature, scaled logits could overflow; the sample is the argmax anyway."""
 
 
-class Intake:
+class InputProcessor:
     def __init__(
-        self, settings: Settings, spec: BoardSpec, drafter: DrafterChoice, tokenizer: ChatTokenizer, max_context: int
+        self,
+        settings: Settings,
+        config: BatchConfig,
+        drafter: DrafterChoice,
+        tokenizer: ChatTokenizer,
+        max_context: int,
     ) -> None:
-        self._settings, self._spec, self._drafter = settings, spec, drafter
-        self._end_ids = tuple(token for token in tokenizer.end_ids if token < spec.vocab_size)
-        self._validator = Validator(settings, spec, max_context, tokenizer.size)
-        self._guides = GuideCompiler(tokenizer, spec.vocab_size)
+        self._settings, self._config, self._drafter = settings, config, drafter
+        self._end_ids = tuple(token for token in tokenizer.end_ids if token < config.vocab_size)
+        self._validator = Validator(settings, config, max_context, tokenizer.size)
+        self._guides = GuideCompiler(tokenizer, config.vocab_size)
 
     def sequences(self, request: Request, listener: Listener) -> list[Sequence]:
         arrival_ns = time.monotonic_ns()
@@ -41,12 +46,12 @@ class Intake:
         # A drafter with a cache fills it only for requests that draft, so those cannot use others' blocks.
         fills_draft_cache = draft_limit > 0 and self._drafter.kind != "ngram"
         salt = bytes([fills_draft_cache]) + (request.edits.digest if request.edits else b"")
-        block_keys = PrefixKeys(request.prompt, salt).of if self._settings.engine.prefix_cache else lambda _: []
+        block_hashes = PrefixHashes(request.prompt, salt).of if self._settings.engine.prefix_cache else lambda _: []
         sequences = []
         for index in range(1 if request.beam_width > 1 else request.num_sequences):
             guide = self._guides.compile(request.guide) if request.guide else None
             if guide and request.client_drafts:
-                guide.advance([], [*request.client_drafts.ids, *[-1] * self._spec.max_drafts])
+                guide.advance([], [*request.client_drafts.ids, *[-1] * self._config.max_drafts])
             usage = Usage(arrival_ns=arrival_ns)
             sequences.append(
                 Sequence(
@@ -55,7 +60,7 @@ class Intake:
                     listener,
                     max_tokens,
                     end_ids,
-                    block_keys,
+                    block_hashes,
                     draft_limit,
                     is_adaptive,
                     guide,
@@ -66,7 +71,7 @@ class Intake:
         return sequences
 
     def _normalise(self, request: Request) -> Request:
-        prompt, dtype = request.prompt, getattr(torch, self._spec.dtype)
+        prompt, dtype = request.prompt, getattr(torch, self._config.dtype)
         rows, layer_rows = (
             None if part is None else part.to("cpu", dtype) for part in (prompt.rows, prompt.layer_rows)
         )
@@ -79,8 +84,8 @@ class Intake:
         drafts = request.client_drafts
         if drafts and drafts.logits is not None and drafts.logits.ndim == 2:
             # A draft model may pad the same vocabulary differently.
-            logits = drafts.logits[:, : self._spec.vocab_size]
-            logits = np.pad(logits, [(0, 0), (0, self._spec.vocab_size - logits.shape[1])], constant_values=-np.inf)
+            logits = drafts.logits[:, : self._config.vocab_size]
+            logits = np.pad(logits, [(0, 0), (0, self._config.vocab_size - logits.shape[1])], constant_values=-np.inf)
             request = dataclasses.replace(request, client_drafts=dataclasses.replace(drafts, logits=logits))
         return request
 
@@ -95,4 +100,4 @@ class Intake:
             return drafter.tree.cumsum[-1 if asked is None else min(asked, drafter.tree.depth)], False
         if drafter.window:
             return drafter.window if asked is None else min(asked, drafter.window), False
-        return (self._spec.max_drafts, True) if asked is None else (asked, False)
+        return (self._config.max_drafts, True) if asked is None else (asked, False)

@@ -5,9 +5,9 @@ import time
 from collections import deque
 
 from draftline.engine.output import EngineStats, Update
-from draftline.engine.runner.model_runner import Launched, Runner
-from draftline.engine.runner.output_download import Mailbox
-from draftline.engine.scheduling.round_planner import Shaper
+from draftline.engine.runner.model_runner import Launched, ModelRunner
+from draftline.engine.runner.output_download import OutputDownload
+from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan, Scheduler
 from draftline.engine.sequence import Sequence
 from draftline.errors import InvalidRequest
@@ -23,8 +23,8 @@ class Loop:
     def __init__(
         self,
         scheduler: Scheduler,
-        shaper: Shaper,
-        runner: Runner,
+        planner: RoundPlanner,
+        runner: ModelRunner,
         max_drafts: int,
         patience: float = 0,
         repeats_from: int = 1,
@@ -32,11 +32,11 @@ class Loop:
         """A prompt round can take the host longer to launch than a GPU takes to run it. After one, newcomers may
         gather for `patience` times that long, and then share the next. Batches smaller than `repeats_from` are
         launched a round at a time."""
-        self.scheduler, self._shaper, self._runner, self._patience = scheduler, shaper, runner, patience
+        self.scheduler, self._planner, self._runner, self._patience = scheduler, planner, runner, patience
         self._repeats_from = repeats_from
         self.totals = EngineStats(drafted_by_position=[0] * max_drafts, accepted_by_position=[0] * max_drafts)
         self._in_flight: deque[list[Launched]] = deque()
-        self._last_collected: Mailbox | None = None
+        self._last_collected: OutputDownload | None = None
         self._patient_until = self._launch_seconds = 0.0
         self._round_seconds = _SECONDS_PER_LAUNCH
 
@@ -54,17 +54,17 @@ class Loop:
 
     def warm_up(self, with_drafter: bool, every_kind: bool = False) -> None:
         """Runs rounds of padding, which touch no sequence's cache."""
-        for shape in self._shaper.warm_up_shapes(every_kind):
-            self._runner.warm_up(shape if with_drafter else shape._replace(proposals=None), by_stage=every_kind)
+        for spec in self._planner.warm_up_specs(every_kind):
+            self._runner.warm_up(spec if with_drafter else spec._replace(proposals=None), by_stage=every_kind)
 
     def _launch(self, plan: Plan) -> None:
         # On a busy host a launch takes longer, and must bring more work for the GPU to outlast the next.
         wanted = math.ceil(max(_SECONDS_PER_LAUNCH, 2 * self._launch_seconds) / self._round_seconds)
-        if len(plan.generating) < self._repeats_from:
+        if len(plan.decoding) < self._repeats_from:
             wanted = 1
-        self._in_flight.append(rounds := self._runner.launch_several(plan, self._shaper.shape(plan), wanted))
+        self._in_flight.append(rounds := self._runner.launch_several(plan, self._planner.spec(plan), wanted))
         now = time.perf_counter()
-        if plan.readings:
+        if plan.prefills:
             self._patient_until = now + self._patience * min(now - rounds[0].start, _LONGEST_USUAL_LAUNCH)
         else:
             self._launch_seconds = now - rounds[0].start
@@ -75,26 +75,26 @@ class Loop:
             self._record_cost(launched)
 
     def _record_cost(self, launched: Launched) -> None:
-        shape, previous, self._last_collected = launched.shape, self._last_collected, launched.mailbox
-        if previous and not (shape.strict or shape.chunks):
-            self._round_seconds = launched.mailbox.seconds_after(previous)
-            if shape.drafts == (shape.proposals or 0):
+        spec, previous, self._last_collected = launched.spec, self._last_collected, launched.download
+        if previous and not (spec.strict or spec.chunks):
+            self._round_seconds = launched.download.seconds_after(previous)
+            if spec.drafts == (spec.proposals or 0):
                 batch = size_class(len(launched.plan.sequences))
-                self._shaper.policy.record_cost(batch, shape.drafts, self._round_seconds)
+                self._planner.policy.record_cost(batch, spec.drafts, self._round_seconds)
 
     def _collect_round(self, launched: Launched) -> None:
-        plan, shape, policy = launched.plan, launched.shape, self._shaper.policy
-        report = launched.mailbox.wait()[: len(plan.sequences)].tolist()
+        plan, spec, policy = launched.plan, launched.spec, self._planner.policy
+        report = launched.download.wait()[: len(plan.sequences)].tolist()
         now_ns = time.monotonic_ns()
         for scores in launched.scores.values():
             scores.collect_context()
         outcomes = []
-        for place in range(shape.unfinished, len(report)):
+        for place in range(spec.unfinished, len(report)):
             sequence, (count, drafted, *tokens) = plan.sequences[place], report[place]
             sequence.in_flight -= 1
             if sequence.is_done:
                 continue
-            if sequence.is_adaptive and place >= len(shape.chunks):
+            if sequence.is_adaptive and place >= len(spec.chunks):
                 outcomes.append((launched.asked[place], count - 1))
             self._emit(launched, place, tokens[:count], drafted, now_ns)
         policy.record_acceptance(outcomes)
@@ -121,7 +121,7 @@ class Loop:
         usage.last_token_ns = now_ns
         tokens, reason = sequence.append(accepted)
         self.totals.generated_tokens += len(tokens)
-        if place >= len(launched.shape.chunks):
+        if place >= len(launched.spec.chunks):
             self._count_round(sequence, drafted, len(accepted) - 1, len(tokens))
         update = Update(sequence.index, tokens, usage, reason)
         if scores := launched.scores.get(place):

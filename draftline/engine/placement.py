@@ -13,7 +13,7 @@ from draftline.engine.kv_cache.sizing import most_rounds_per_launch
 from draftline.models.decoder import Decoder
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
-from draftline.rounds.batch_state import Board, BoardSpec
+from draftline.rounds.batch_state import BatchConfig, BatchState
 from draftline.rounds.stages import Drafter, Target
 from draftline.rounds.target import TargetModel
 
@@ -25,13 +25,13 @@ class Placement(Protocol):
         self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int
     ) -> tuple[Target, Drafter | None]: ...
 
-    def make_board(self, spec: BoardSpec, device: torch.device) -> Board: ...
+    def make_state(self, config: BatchConfig, device: torch.device) -> BatchState: ...
 
     def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
         """How many rounds may be launched at once, for when a launch takes longer than a round."""
 
     def repeating(self, rounds: int) -> AbstractContextManager[None]:
-        """Inside, the loop runs one shape so many times, and waits for no result."""
+        """Inside, the loop runs one spec so many times, and waits for no result."""
 
     def of_draft_model(self) -> "Placement":
         """A placement whose target is this one's draft model, on the same weights."""
@@ -50,8 +50,8 @@ class Colocated:
         drafter, self._draft_decoder = load_drafter(settings, choice, target, live_vocab, self.decoder)
         return TargetModel(self.decoder, settings.embeddings.hook), drafter
 
-    def make_board(self, spec: BoardSpec, device: torch.device) -> Board:
-        return Board(spec, torch.empty(spec.nbytes, dtype=torch.uint8, device=device)).clear()
+    def make_state(self, config: BatchConfig, device: torch.device) -> BatchState:
+        return BatchState(config, torch.empty(config.nbytes, dtype=torch.uint8, device=device)).clear()
 
     def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
         return most_rounds_per_launch(self._settings, target, choice)

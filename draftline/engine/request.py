@@ -71,7 +71,7 @@ class Request:
     end_ids: tuple[int, ...] | None = None
     """None is the model's own. An end token is left out of the answer."""
     stop_ids: tuple[tuple[int, ...], ...] = ()
-    """Runs of ids that end the answer and stay in it. Stop words as text are `TextStream`'s work."""
+    """Runs of ids that end the answer and stay in it. Stop words as text are `Detokenizer`'s work."""
     bad_ids: tuple[tuple[int, ...], ...] = ()
     logit_bias: dict[int, float] = field(default_factory=dict)
     guide: Guide | None = None

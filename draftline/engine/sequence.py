@@ -21,7 +21,7 @@ class Sequence:
     listener: Listener
     max_tokens: int
     end_ids: frozenset[int]
-    block_keys: Callable[[np.ndarray], list[bytes]]
+    block_hashes: Callable[[np.ndarray], list[bytes]]
     draft_limit: int = 0
     is_adaptive: bool = False
     """Whether the engine picks the draft length."""
@@ -35,7 +35,7 @@ class Sequence:
     slot: int = -1
     blocks: list[int] = field(default_factory=list)
     edit_set: int = 0
-    read: int = 0
+    num_computed_tokens: int = 0
     """Prompt rows that are cached, or scheduled to be."""
     in_flight: int = 0
     """Launched rounds that will each add at least one token."""
@@ -55,7 +55,7 @@ class Sequence:
         request = self.request
         self.prompt_length = len(request.prompt)
         self.given_length = 0 if request.prompt.rows is None else len(request.prompt.rows)
-        self.read_target = self.prompt_length - (request.client_drafts is not None)
+        self.prefill_length = self.prompt_length - (request.client_drafts is not None)
         """A client's drafts are verified together with the prompt's last row."""
         self.is_scored = request.returns != Returns()
         self._always_controlled = bool(
@@ -67,8 +67,8 @@ class Sequence:
         return self._always_controlled or (len(self.tokens) < self.request.min_tokens and bool(self.end_ids))
 
     @property
-    def can_generate(self) -> bool:
-        if self.read < self.read_target or len(self.tokens) + self.in_flight >= self.max_tokens:
+    def can_decode(self) -> bool:
+        if self.num_computed_tokens < self.prefill_length or len(self.tokens) + self.in_flight >= self.max_tokens:
             return False
         # A guide's masks need the latest tokens, so it sits a round out rather than hold up the batch.
         return not (self.in_flight and (self.guide or self.request.client_drafts))

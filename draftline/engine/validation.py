@@ -9,16 +9,18 @@ from draftline.config import Settings
 from draftline.engine.request import Request
 from draftline.errors import InvalidRequest
 from draftline.prompts.prompt import NO_ID, Prompt
-from draftline.rounds.batch_state import BoardSpec
+from draftline.rounds.batch_state import BatchConfig
 
 _MAX_TOP_LOG_PROBS = 64
 _LARGEST = 1e9
 
 
 class Validator:
-    def __init__(self, settings: Settings, spec: BoardSpec, max_context: int, live_vocab: int | None = None) -> None:
-        self._live_vocab = min(live_vocab or spec.vocab_size, spec.vocab_size)
-        self._limits, self._spec, self._max_context = settings.limits, spec, max_context
+    def __init__(
+        self, settings: Settings, config: BatchConfig, max_context: int, live_vocab: int | None = None
+    ) -> None:
+        self._live_vocab = min(live_vocab or config.vocab_size, config.vocab_size)
+        self._limits, self._config, self._max_context = settings.limits, config, max_context
         self._max_drafts = settings.speculation.max_draft_tokens
 
     def answer_length(self, request: Request) -> int:
@@ -40,7 +42,7 @@ class Validator:
             length = min(length, len(request.client_drafts.ids) + 1)
         returns = request.returns
         rows = returns.context_logits * len(request.prompt) + returns.generation_logits * length
-        size = rows * request.num_sequences * self._spec.vocab_size * 4
+        size = rows * request.num_sequences * self._config.vocab_size * 4
         if size > self._limits.max_logits_bytes:
             raise InvalidRequest(
                 f"return_context_logits and return_generation_logits would take {size} bytes; "
@@ -49,17 +51,17 @@ class Validator:
         return length
 
     def _check_prompt(self, prompt: Prompt) -> None:
-        spec, given = self._spec, 0 if prompt.rows is None else len(prompt.rows)
+        config, given = self._config, 0 if prompt.rows is None else len(prompt.rows)
         if not len(prompt):
             raise InvalidRequest("the prompt is empty: it has no tokens")
         self._check_ids("input_ids", prompt.ids[:given][prompt.ids[:given] != NO_ID])
         self._check_ids("input_ids", prompt.ids[given:])
         layers = 0 if prompt.layer_rows is None else len(prompt.layer_rows)
-        _require(layers <= spec.added_layers, "layer_embeds", f"for at most {spec.added_layers} layers", layers)
+        _require(layers <= config.added_layers, "layer_embeds", f"for at most {config.added_layers} layers", layers)
         expected = {
-            "input_embeds": (prompt.rows, (min(given, len(prompt)), spec.hidden_size)),
+            "input_embeds": (prompt.rows, (min(given, len(prompt)), config.hidden_size)),
             "position_ids": (prompt.position_ids, (3, given)),
-            "layer_embeds": (prompt.layer_rows, (layers, given, spec.hidden_size)),
+            "layer_embeds": (prompt.layer_rows, (layers, given, config.hidden_size)),
         }
         for name, (values, shape) in expected.items():
             if values is not None:
@@ -69,7 +71,7 @@ class Validator:
         for name, rows in (("input_embeds", prompt.rows), ("layer_embeds", prompt.layer_rows)):
             if rows is not None:
                 peak = max(abs(float(bound)) for bound in rows.aminmax())
-                _require(math.isfinite(peak), name, f"finite in the model's {spec.dtype}", peak)
+                _require(math.isfinite(peak), name, f"finite in the model's {config.dtype}", peak)
         if prompt.position_ids is not None:
             _require(prompt.position_ids.min() >= 0, "position_ids", "0 or more", prompt.position_ids.min())
 
@@ -92,13 +94,13 @@ class Validator:
                 1,
                 request.beam_width if request.beam_width > 1 else sequences,
             ),
-            "num_top_log_probs": (request.returns.top_log_probs, 0, min(_MAX_TOP_LOG_PROBS, self._spec.vocab_size)),
+            "num_top_log_probs": (request.returns.top_log_probs, 0, min(_MAX_TOP_LOG_PROBS, self._config.vocab_size)),
         }
         if drafts := request.client_drafts:
             ranges["the length of draft_input_ids"] = (len(drafts.ids), 0, self._max_drafts)
             ranges["draft_acceptance_threshold"] = (drafts.threshold, 1e-9, 1)
         if request.edits:
-            ranges["the number of edited embedding rows"] = (len(request.edits.ids), 1, self._spec.max_edit_rows)
+            ranges["the number of edited embedding rows"] = (len(request.edits.ids), 1, self._config.max_edit_rows)
         for name, (value, low, high) in ranges.items():
             bounds = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
             _require(value is None or low <= value <= high, name, bounds, value)
@@ -126,7 +128,7 @@ class Validator:
         if drafts := request.client_drafts:
             self._check_ids("draft_input_ids", drafts.ids)
             if drafts.logits is not None:
-                shape = [len(drafts.ids), self._spec.vocab_size]
+                shape = [len(drafts.ids), self._config.vocab_size]
                 _require(
                     list(drafts.logits.shape) == shape, "draft_logits", f"of shape {shape}", list(drafts.logits.shape)
                 )
@@ -146,8 +148,8 @@ class Validator:
 
     def _check_ids(self, name: str, ids: Iterable[int] | np.ndarray) -> None:
         values = ids if isinstance(ids, np.ndarray) else np.array(list(ids))
-        outside = values[(values < 0) | (values >= self._spec.vocab_size)]
-        _require(not len(outside), name, f"token ids from 0 to {self._spec.vocab_size - 1}", outside[:1].tolist())
+        outside = values[(values < 0) | (values >= self._config.vocab_size)]
+        _require(not len(outside), name, f"token ids from 0 to {self._config.vocab_size - 1}", outside[:1].tolist())
 
 
 def _require(holds: object, name: str, expected: str, found: object) -> None:

@@ -6,11 +6,12 @@ from functools import cached_property
 
 import torch
 
+from draftline.compat import former_name
 from draftline.kernels import kernels_for
 from draftline.kernels.records import PAGE, History, RowIndex, Rows, SamplingState
 from draftline.rounds.graphs import Graphs
 from draftline.rounds.index import RoundIndex
-from draftline.rounds.spec import Shape, size_class
+from draftline.rounds.spec import RoundSpec, size_class
 from draftline_ops.tree import DraftTree
 
 SCORED_ROWS = 256
@@ -24,7 +25,7 @@ SLOT_FIELDS = (
 
 
 @dataclass(frozen=True)
-class BoardSpec:
+class BatchConfig:
     max_batch_size: int
     max_batch_tokens: int
     max_context: int
@@ -88,7 +89,7 @@ class BoardSpec:
         return sum(_aligned_bytes(*tensor) for tensor in self.tensors().values())
 
 
-class Board:
+class BatchState:
     """One process's view. In the split placement all three processes map the same buffer."""
 
     slot_fields: torch.Tensor
@@ -101,7 +102,7 @@ class Board:
     report: torch.Tensor
     """Per sequence: new tokens, drafts offered, then the tokens."""
     paths: torch.Tensor
-    """Per generating sequence: the accepted nodes of its tree."""
+    """Per decoding sequence: the accepted nodes of its tree."""
     drafter_ids: torch.Tensor
     """For vanilla MTP: the id to pair with each row of `features`."""
     given_index: torch.Tensor
@@ -116,16 +117,17 @@ class Board:
     features: torch.Tensor
     logits: torch.Tensor
     context_logits: torch.Tensor
+    spec = former_name("config")
 
-    def __init__(self, spec: BoardSpec, buffer: torch.Tensor) -> None:
-        self.spec, self.buffer, self.device = spec, buffer, buffer.device
-        self.padding_slot = spec.max_batch_size
+    def __init__(self, config: BatchConfig, buffer: torch.Tensor) -> None:
+        self.config, self.buffer, self.device = config, buffer, buffer.device
+        self.padding_slot = config.max_batch_size
         self.kernels = kernels_for(self.device)
-        self.graphs = Graphs(self.device, spec.cuda_graphs)
-        self._indices: dict[Shape, RoundIndex] = {}
+        self.graphs = Graphs(self.device, config.cuda_graphs)
+        self._indices: dict[RoundSpec, RoundIndex] = {}
         self._latest_index: RoundIndex | None = None
         start = 0
-        for name, (shape, dtype) in spec.tensors().items():
+        for name, (shape, dtype) in config.tensors().items():
             setattr(self, name, buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
             start += _aligned_bytes(shape, dtype)
         self.block_table, self.draft_block_table, self.draft_pages = self.tables
@@ -140,7 +142,7 @@ class Board:
         self.skipped = field["skipped"]
         """How many tokens came while the drafter was idle. Its cache closes up over them."""
 
-    def clear(self) -> "Board":
+    def clear(self) -> "BatchState":
         for tensor in (self.slot_fields, self.tables, self.report, self.paths):
             tensor.zero_()
         self.history.lengths.fill_(PADDING_LENGTH)
@@ -149,14 +151,14 @@ class Board:
         self.edit_keys.fill_(NO_EDIT)
         return self
 
-    def index(self, shape: Shape) -> RoundIndex:
-        if not shape.is_static:
-            if self._latest_index is None or self._latest_index.shape != shape:
-                self._latest_index = RoundIndex(shape, self.spec.tree, self.device)
+    def index(self, spec: RoundSpec) -> RoundIndex:
+        if not spec.is_static:
+            if self._latest_index is None or self._latest_index.spec != spec:
+                self._latest_index = RoundIndex(spec, self.config.tree, self.device)
             return self._latest_index
-        if shape not in self._indices:  # Kept for good, since graphs hold the addresses.
-            self._indices[shape] = RoundIndex(shape, self.spec.tree, self.device)
-        return self._indices[shape]
+        if spec not in self._indices:  # Kept for good, since graphs hold the addresses.
+            self._indices[spec] = RoundIndex(spec, self.config.tree, self.device)
+        return self._indices[spec]
 
     def locate(
         self, index: RowIndex, before_commit: bool = False, id_shift: int = 0, for_drafter: bool = False

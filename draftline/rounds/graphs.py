@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from draftline.rounds.spec import Shape
+from draftline.rounds.spec import RoundSpec
 
 _capturing = threading.Lock()
 
@@ -41,12 +41,12 @@ class Graphs:
         """False inside a graph, which whatever runs there joins."""
         return self.enabled and not self._is_inside
 
-    def run(self, name: str, shape: Shape, stage: Callable[[Shape], None]) -> None:
-        """Runs a stage that reads and writes only the board, as a graph if its shape recurs."""
-        if self.can_start and shape.is_static:
-            self.replay((name, shape), partial(stage, shape))
+    def run(self, name: str, spec: RoundSpec, stage: Callable[[RoundSpec], None]) -> None:
+        """Runs a stage that reads and writes only the batch state, as a graph if its spec recurs."""
+        if self.can_start and spec.is_static:
+            self.replay((name, spec), partial(stage, spec))
         else:
-            stage(shape)
+            stage(spec)
 
     def replay(self, key: Hashable, work: Callable[[], None]) -> None:
         """`work` must launch the same kernels on the same addresses whenever `key` is the same."""

@@ -1,4 +1,4 @@
-"""Makes a graph of a network's layers in the rounds whose shape never recurs: those that read prompts."""
+"""Makes a graph of a network's layers in the rounds whose spec never recurs: those that read prompts."""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -7,7 +7,7 @@ import torch
 from draftline.kernels.records import Layout, Rows, Runs, TreeRows, upload
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
-from draftline.rounds.batch_state import Board
+from draftline.rounds.batch_state import BatchState
 
 Network = Callable[[torch.Tensor, Layout, Sequence[torch.Tensor]], list[torch.Tensor]]
 """Takes embedded rows, their layout and other inputs. Each input and output has an entry for every row."""
@@ -48,25 +48,30 @@ class PaddedRuns(Runs):
 class Layers:
     """Copies a pass's inputs to buffers of its own, padded to a row class. No row's bits depend on padding."""
 
-    def __init__(self, board: Board, network: Network, rope_table: torch.Tensor) -> None:
-        self._board, self._network, self._rope_table = board, network, rope_table
+    def __init__(self, state: BatchState, network: Network, rope_table: torch.Tensor) -> None:
+        self._state, self._network, self._rope_table = state, network, rope_table
         # A draft model reads one more row per prompt, and an empty tile looks one past the last.
-        self._capacity = row_class(len(board.features) + board.spec.max_batch_size) + 1
+        self._capacity = row_class(len(state.features) + state.config.max_batch_size) + 1
         self._buffers: dict[Hashable, torch.Tensor] = {}
         self._runs: dict[Hashable, PaddedRuns] = {}
         self._outputs: list[torch.Tensor] = []
 
     @classmethod
     def of_decoder(
-        cls, board: Board, decoder: Decoder, cache: KVCache, rope_table: torch.Tensor, feature_layers: Sequence[int]
+        cls,
+        state: BatchState,
+        decoder: Decoder,
+        cache: KVCache,
+        rope_table: torch.Tensor,
+        feature_layers: Sequence[int],
     ) -> "Layers":
         """They give the residual stream entering each feature layer, then the output of the final norm."""
         return cls(
-            board, lambda rows, layout, added: decoder.forward(rows, layout, cache, added, feature_layers), rope_table
+            state, lambda rows, layout, added: decoder.forward(rows, layout, cache, added, feature_layers), rope_table
         )
 
     def forward(self, rows: torch.Tensor, layout: Layout, others: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        if not self._board.graphs.can_start:
+        if not self._state.graphs.can_start:
             return self._network(rows, layout, others)
         count, size = len(rows), row_class(len(rows))
         held_rows, held_layout = self._hold("rows", rows, size), self._hold_layout(layout, size)
@@ -79,7 +84,7 @@ class Layers:
             self._outputs = [self._buffers[number] for number in range(len(outputs))]
 
         variant = layout.tree is None, layout.rope_table is self._rope_table, len(others)
-        self._board.graphs.replay((id(self), size, *variant), run)
+        self._state.graphs.replay((id(self), size, *variant), run)
         return [output[:count] for output in self._outputs]
 
     def _hold_layout(self, layout: Layout, size: int) -> Layout:
@@ -97,7 +102,7 @@ class Layers:
             tree = TreeRows(*(self._hold(name, part, size) for name, part in tree._asdict().items()))
         key = size, tree is None
         if key not in self._runs:
-            self._runs[key] = PaddedRuns(size, size if tree else self._board.spec.max_batch_size, layout.runs)
+            self._runs[key] = PaddedRuns(size, size if tree else self._state.config.max_batch_size, layout.runs)
         self._runs[key].stand_for(layout.runs)
         return layout._replace(rows=rows, runs=self._runs[key], rope_table=rope_table, tree=tree)
 

@@ -15,14 +15,14 @@ class Chunk(NamedTuple):
     """Prompt rows after this chunk."""
 
 
-class Shape(NamedTuple):
-    """Sequences come in order: unfinished prompts, prompts that end here, then those generating."""
+class RoundSpec(NamedTuple):
+    """Sequences come in order: unfinished prompts, prompts that end here, then those decoding."""
 
     chunks: tuple[Chunk, ...] = ()
-    generating: int = 0
+    decoding: int = 0
     """Counting padding."""
     drafts: int = 0
-    """Verified for each generating sequence."""
+    """Verified for each decoding sequence."""
     proposals: int | None = None
     """Drafted for the next round. 0 only keeps the drafter's cache current; None leaves it idle."""
     tree: bool = False
@@ -49,23 +49,23 @@ class Shape(NamedTuple):
 
     @property
     def batch_size(self) -> int:
-        return len(self.chunks) + self.generating
+        return len(self.chunks) + self.decoding
 
     @property
     def unfinished(self) -> int:
         return sum(chunk.remaining > 0 for chunk in self.chunks)
 
     @property
-    def context_rows(self) -> int:
+    def num_prefill_tokens(self) -> int:
         return sum(chunk.length for chunk in self.chunks)
 
     @property
-    def rows(self) -> int:
-        return self.context_rows + self.generating * self.width
+    def num_tokens(self) -> int:
+        return self.num_prefill_tokens + self.decoding * self.width
 
     @property
     def logit_rows(self) -> int:
-        return len(self.chunks) + self.generating * self.width
+        return len(self.chunks) + self.decoding * self.width
 
     def logits_of(self, sequence: int) -> slice:
         contexts = len(self.chunks)

@@ -4,9 +4,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from draftline.rounds.batch_state import Board
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.graphs import undisturbed
-from draftline.rounds.spec import Shape
+from draftline.rounds.spec import RoundSpec
 
 
 class CacheCost(NamedTuple):
@@ -26,18 +26,18 @@ class CacheCost(NamedTuple):
 class Stage(Protocol):
     def cache_cost(self) -> CacheCost: ...
 
-    def attach(self, board: Board, blocks: int) -> None:
+    def attach(self, state: BatchState, blocks: int) -> None:
         """Allocates the cache. Target and drafter have the same blocks."""
 
 
 class Target(Stage, Protocol):
-    def forward(self, shape: Shape) -> None:
+    def forward(self, spec: RoundSpec) -> None:
         """Reads the round's rows; writes `logits`, and `features` if the round drafts."""
 
-    def keep_paths(self, shape: Shape) -> None:
+    def keep_paths(self, spec: RoundSpec) -> None:
         """Moves the cache entries of each tree's accepted path to their places in the text."""
 
 
 class Drafter(Stage, Protocol):
-    def propose(self, shape: Shape) -> None:
-        """Catches up with the tokens just committed; writes `shape.proposals` drafts after each sequence."""
+    def propose(self, spec: RoundSpec) -> None:
+        """Catches up with the tokens just committed; writes `spec.proposals` drafts after each sequence."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from draftline.engine.output import FinishReason, Update, Usage
 from draftline.engine.request import Request
-from draftline.prompts.text.detokenizer import TextStream
+from draftline.prompts.text.detokenizer import Detokenizer
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
 # Enough of the prompt's end to tell whether it stops inside a character.
@@ -16,7 +16,7 @@ _CONTEXT_IDS = 16
 
 @dataclass(frozen=True)
 class Delivery:
-    """How one row's answer is to be sent."""
+    """How one entry's answer is to be sent."""
 
     stream: bool
     single_response: bool
@@ -44,15 +44,15 @@ class Part:
 
 
 class SequenceAnswer:
-    """One sequence of one row. Used by the responder's thread alone."""
+    """One sequence of one entry. Used by the output processor's thread alone."""
 
     def __init__(
-        self, tokenizer: ChatTokenizer, request: Request, delivery: Delivery, row_index: int, index: int
+        self, tokenizer: ChatTokenizer, request: Request, delivery: Delivery, entry_index: int, index: int
     ) -> None:
         self.tokenizer = tokenizer
         self.request = request
         self.delivery = delivery
-        self.row_index = row_index
+        self.entry_index = entry_index
         self.index = index
         self.finish_reason: FinishReason | None = None
         self.usage = Usage()
@@ -61,10 +61,10 @@ class SequenceAnswer:
         self._part = Part()
         self._sent_text = ""
         context = [] if delivery.is_chat else request.prompt.ids[-_CONTEXT_IDS:].tolist()
-        self._text = TextStream(tokenizer, delivery.stop_words, context)
+        self._text = Detokenizer(tokenizer, delivery.stop_words, context)
         if delivery.echo:
             self._part.echoed_ids = request.prompt.ids.tolist()
-            self._part.text = TextStream(tokenizer).push(self._part.echoed_ids).text
+            self._part.text = Detokenizer(tokenizer).push(self._part.echoed_ids).text
 
     @property
     def has_new_tokens(self) -> bool:

@@ -15,24 +15,24 @@ from draftline.serving.protocol.outputs import pack
 
 
 class Job:
-    """Any thread may `start` or `abort` it. Only the responder's thread calls `respond` and `fail`, and so sends.
+    """Any thread may `start` or `abort` it. Only the output processor calls `respond` and `fail`, and so sends.
 
     It holds the request's shared memory, so once over it must be part of no reference cycle.
     """
 
     def __init__(
-        self, channel: Channel, request_id: str, row_count: int, wake: Callable[["Job", BaseException | None], None]
+        self, channel: Channel, request_id: str, entry_count: int, wake: Callable[["Job", BaseException | None], None]
     ) -> None:
         self.channel = channel
         self.request_id = request_id
         self.arrival_ns = time.monotonic_ns()
         self.is_over = self.is_aborted = self._is_read_as_it_comes = False
-        self.rows: list[list[SequenceAnswer]] = [[] for _ in range(row_count)]
+        self.entries: list[list[SequenceAnswer]] = [[] for _ in range(entry_count)]
         self._wake = wake
-        self._inboxes: list[deque[Update]] = [deque() for _ in range(row_count)]
-        self._unfinished_rows = row_count
+        self._inboxes: list[deque[Update]] = [deque() for _ in range(entry_count)]
+        self._unfinished_entries = entry_count
         self._tickets: dict[int, Ticket] = {}
-        # The engine may report on a row before `submit` has returned its ticket.
+        # The engine may report on an entry before `submit` has returned its ticket.
         self._tickets_lock = threading.Lock()
 
     @property
@@ -40,13 +40,13 @@ class Job:
         """Whether there are tokens that cannot wait for the answer's end."""
         return self._is_read_as_it_comes and any(self._inboxes)
 
-    def start(self, row: int, engine: Engine, request: Request, delivery: Delivery, tokenizer: ChatTokenizer) -> None:
+    def start(self, entry: int, engine: Engine, request: Request, delivery: Delivery, tokenizer: ChatTokenizer) -> None:
         indices = range(request.num_sequences)
-        self.rows[row] = [SequenceAnswer(tokenizer, request, delivery, row, index) for index in indices]
+        self.entries[entry] = [SequenceAnswer(tokenizer, request, delivery, entry, index) for index in indices]
         with self._tickets_lock:
             self._is_read_as_it_comes |= delivery.stream or bool(delivery.stop_words)
             if not self.is_aborted:
-                self._tickets[row] = engine.submit(request, self._listener(row, delivery.stream))
+                self._tickets[entry] = engine.submit(request, self._listener(entry, delivery.stream))
 
     def abort(self, error: BaseException) -> None:
         """The error is handed on and not kept, since its traceback may lead back here."""
@@ -62,10 +62,10 @@ class Job:
         """Sends whatever is due."""
         if self.is_aborted:
             return
-        responses = [grid for row, inbox in enumerate(self._inboxes) if inbox for grid in self._read(row)]
+        responses = [grid for entry, inbox in enumerate(self._inboxes) if inbox for grid in self._read(entry)]
         for count, grid in enumerate(responses, start=1):
-            is_last = not self._unfinished_rows and count == len(responses)
-            is_labelled = len(self.rows) > 1 or len(self.rows[0]) > 1
+            is_last = not self._unfinished_entries and count == len(responses)
+            is_labelled = len(self.entries) > 1 or len(self.entries[0]) > 1
             self.channel.send(pack(grid, self.channel.wanted, is_labelled, self.arrival_ns), is_last)
             if is_last:
                 self._end()
@@ -77,8 +77,8 @@ class Job:
             tickets, self._tickets = self._tickets, {}
         return list(tickets.values())
 
-    def _listener(self, row: int, stream: bool) -> Listener:
-        enqueue = self._inboxes[row].append
+    def _listener(self, entry: int, stream: bool) -> Listener:
+        enqueue = self._inboxes[entry].append
         awaits_first_token = stream
 
         def listen(event: Update | Exception) -> None:
@@ -93,15 +93,15 @@ class Job:
 
         return listen
 
-    def _read(self, row: int) -> Iterator[list[list[SequenceAnswer]]]:
-        """Yields the sequences of each response that the row's new updates make due."""
-        answers = self.rows[row]
-        changed = list(self._absorb(row))
+    def _read(self, entry: int) -> Iterator[list[list[SequenceAnswer]]]:
+        """Yields the sequences of each response that the entry's new updates make due."""
+        answers = self.entries[entry]
+        changed = list(self._absorb(entry))
         is_finished = bool(changed) and all(answer.finish_reason for answer in answers)
-        self._unfinished_rows -= is_finished
-        if self.rows[0][0].delivery.single_response:  # Row 0 speaks for the batch.
-            if is_finished and not self._unfinished_rows:
-                yield self.rows
+        self._unfinished_entries -= is_finished
+        if self.entries[0][0].delivery.single_response:  # Entry 0 speaks for the batch.
+            if is_finished and not self._unfinished_entries:
+                yield self.entries
         elif answers[0].request.beam_width > 1:
             if is_finished:
                 yield [answers]
@@ -110,13 +110,13 @@ class Job:
                 if answer.finish_reason or (answer.delivery.stream and answer.has_new_tokens):
                     yield [[answer]]
 
-    def _absorb(self, row: int) -> Iterator[SequenceAnswer]:
-        inbox, answers = self._inboxes[row], self.rows[row]
+    def _absorb(self, entry: int) -> Iterator[SequenceAnswer]:
+        inbox, answers = self._inboxes[entry], self.entries[entry]
         updates = [inbox.popleft() for _ in range(len(inbox))]
         for answer in answers:
             own = updates if len(answers) == 1 else [u for u in updates if u.sequence_index == answer.index]
             if own and not answer.finish_reason:
                 if answer.absorb(own):
                     with self._tickets_lock:
-                        self._tickets[row].stop(answer.index)
+                        self._tickets[entry].stop(answer.index)
                 yield answer

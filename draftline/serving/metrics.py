@@ -53,7 +53,7 @@ class Metrics:
         self._observations: deque[dict[str, float]] = deque()
 
     def note(self, job: Job) -> None:
-        for answer in (answer for row in job.rows for answer in row if answer.token_count):
+        for answer in (answer for entry in job.entries for answer in entry if answer.token_count):
             usage = answer.usage
             figures = {"time_to_first_token_seconds": (usage.first_token_ns - job.arrival_ns) / 1e9}
             if answer.token_count > 1:

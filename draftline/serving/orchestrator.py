@@ -13,9 +13,9 @@ from draftline.errors import Overloaded
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.job import Job
-from draftline.serving.output_processor import Responder
+from draftline.serving.output_processor import OutputProcessor
 from draftline.serving.protocol.channel import Cancelled, Channel
-from draftline.serving.protocol.entries import Row, Values, empty_answer, split_rows, strings
+from draftline.serving.protocol.entries import Entry, Values, empty_answer, split_entries, strings
 from draftline.serving.protocol.parsing import RequestParser
 from draftline.serving.protocol.prompt_inputs import PromptReader
 from draftline_client.tensors import FUSING, IMAGES
@@ -41,7 +41,7 @@ class Orchestrator:
         # Two pools, so that a text prompt never waits behind someone else's pictures.
         self._quick_pool = ThreadPoolExecutor(2, "prompt")
         self._slow_pool = ThreadPoolExecutor(4, "slow-prompt")
-        self._responder = Responder(self._forget)
+        self._output_processor = OutputProcessor(self._forget)
         self._lock = threading.Lock()
         self._jobs: set[Job] = set()
         self._unprepared = 0
@@ -59,14 +59,14 @@ class Orchestrator:
     def handle(self, inputs: Values, channel: Channel, request_id: str = "") -> None:
         """Returns at once. The answer, or any error, goes to the channel."""
         try:
-            rows = split_rows(inputs)
-            if rows[0].scalar("stop"):
+            entries = split_entries(inputs)
+            if entries[0].scalar("stop"):
                 self._cancel(request_id)
                 channel.send(empty_answer(), is_last=True)
-            elif rows[0].scalar("return_status"):
+            elif entries[0].scalar("return_status"):
                 channel.send({"status": strings(self._status())[None]}, is_last=True)
             else:
-                self._accept(rows, channel, request_id)
+                self._accept(entries, channel, request_id)
         except Exception as error:
             channel.fail(error)
 
@@ -81,14 +81,14 @@ class Orchestrator:
         self.engine.cancel()
         for job in list(self._jobs):
             job.abort(Overloaded("the server is stopping"))
-        self._responder.close()
+        self._output_processor.close()
         for pool in (self._quick_pool, self._slow_pool):
             pool.shutdown(cancel_futures=True)
         if not self.engine.cancelled() and not self.engine.exception():
             self.engine.result().close()
 
-    def _accept(self, rows: list[Row], channel: Channel, request_id: str) -> None:
-        job = Job(channel, request_id, len(rows), self._responder.wake)
+    def _accept(self, entries: list[Entry], channel: Channel, request_id: str) -> None:
+        job = Job(channel, request_id, len(entries), self._output_processor.wake)
         depth = self._settings.limits.max_queue_depth
         with self._lock:
             self._refuse_if_draining()
@@ -96,27 +96,27 @@ class Orchestrator:
                 raise Overloaded(f"the queue is full: limits.max_queue_depth is {depth}; try again later")
             self._unprepared += 1
             self._jobs.add(job)
-        pool = self._quick_pool if _SLOW_INPUTS.isdisjoint(rows[0]) else self._slow_pool
-        pool.submit(self._prepare, job, rows)
-        self._responder.wake(job)
+        pool = self._quick_pool if _SLOW_INPUTS.isdisjoint(entries[0]) else self._slow_pool
+        pool.submit(self._prepare, job, entries)
+        self._output_processor.wake(job)
 
-    def _prepare(self, job: Job, rows: list[Row]) -> None:
+    def _prepare(self, job: Job, entries: list[Entry]) -> None:
         try:
-            for index, row in enumerate(rows):
+            for index, entry in enumerate(entries):
                 if not job.is_aborted:
-                    self._start_row(job, index, row)
+                    self._start_entry(job, index, entry)
         except Exception as error:
             job.abort(error)
         finally:
             with self._lock:
                 self._unprepared -= 1
 
-    def _start_row(self, job: Job, index: int, row: Row) -> None:
+    def _start_entry(self, job: Job, index: int, entry: Entry) -> None:
         engine = self.engine.result()
-        if row.scalar("use_draft_model"):
+        if entry.scalar("use_draft_model"):
             engine = engine.draft_engine()
-        controls, delivery = self._parser.controls(row, engine.vocab_size), self._parser.delivery(row)
-        given = self._reader.read(row)
+        controls, delivery = self._parser.controls(entry, engine.vocab_size), self._parser.delivery(entry)
+        given = self._reader.read(entry)
         request = Request(self.encoder.encode(given), edits=given.edits, **controls)
         job.start(index, engine, request, delivery, self.tokenizer)
 

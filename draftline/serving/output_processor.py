@@ -21,7 +21,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01
 _LONGEST_SEARCH = 64
 
 
-class Responder:
+class OutputProcessor:
     def __init__(self, on_over: Callable[[Job], None]) -> None:
         self._on_over = on_over
         self._urgent: SimpleQueue[tuple[Job, BaseException | None] | None] = SimpleQueue()
@@ -29,7 +29,7 @@ class Responder:
         self._to_poll: deque[Job] = deque()
         self._known: set[Job] = set()
         self._next_visit = self._next_poll = 0.0
-        self._thread = threading.Thread(target=self._run, name="responder", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="output-processor", daemon=True)
         self._thread.start()
 
     def wake(self, job: Job, error: BaseException | None = None) -> None:

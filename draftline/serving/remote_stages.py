@@ -13,7 +13,7 @@ from draftline.prompts.preprocessor import Preprocessed, Preprocessor
 from draftline.prompts.prompt import EmbeddingEdits, Prompt
 from draftline.serving import bls
 from draftline.serving.protocol.catalog import MODELS
-from draftline.serving.protocol.entries import Row, Values, as_torch, split_rows, strings
+from draftline.serving.protocol.entries import Entry, Values, as_torch, split_entries, strings
 
 _TORCH_DTYPES = {"UINT8": torch.uint8, "INT32": torch.int32, "FP16": torch.float16, "FP32": torch.float32}
 _FUSED_AS_THEY_ARE = (
@@ -47,40 +47,40 @@ class RemoteStages:
             "image_input": given.pixel_values,
             "input_ids": given.input_ids,
         }
-        row = _call("preprocessing", inputs, ["input_ids", "pixel_values", "image_layout", "position_ids"])
-        return Preprocessed(**{name: as_torch(value) for name, value in row.items()})
+        entry = _call("preprocessing", inputs, ["input_ids", "pixel_values", "image_layout", "position_ids"])
+        return Preprocessed(**{name: as_torch(value) for name, value in entry.items()})
 
     def _encode_images(self, pixel_values: torch.Tensor, image_layout: torch.Tensor) -> torch.Tensor:
         inputs = {"pixel_values": pixel_values, "image_layout": image_layout}
-        row = _call("vision_encoder", inputs, ["vision_features"], self._vision.encoder_model)
-        return as_torch(row["vision_features"])
+        entry = _call("vision_encoder", inputs, ["vision_features"], self._vision.encoder_model)
+        return as_torch(entry["vision_features"])
 
     def _project(self, vision_features: torch.Tensor, image_layout: torch.Tensor) -> Projected:
         inputs = {"vision_features": vision_features, "image_layout": image_layout}
         # No names ask for all outputs, since a replacement need not declare `layer_features`.
-        row = _call("projector", inputs, [], self._vision.projector_model)
-        return Projected(as_torch(row["image_features"]), row.tensor("layer_features"))
+        entry = _call("projector", inputs, [], self._vision.projector_model)
+        return Projected(as_torch(entry["image_features"]), entry.tensor("layer_features"))
 
     def _fuse(self, given: FuserInput) -> Prompt:
         inputs = {name: getattr(given, name) for name in _FUSED_AS_THEY_ARE} | _edit_tensors(given.edits)
-        row = _call("embedding_fuser", inputs, ["input_ids", "input_embeds", "position_ids", "layer_embeds"])
-        layers = row.tensor("layer_embeds")
+        entry = _call("embedding_fuser", inputs, ["input_ids", "input_embeds", "position_ids", "layer_embeds"])
+        layers = entry.tensor("layer_embeds")
         return Prompt(
-            row["input_ids"],
-            as_torch(row["input_embeds"]).to(self._dtype),
-            row.get("position_ids"),
+            entry["input_ids"],
+            as_torch(entry["input_embeds"]).to(self._dtype),
+            entry.get("position_ids"),
             None if layers is None else layers.to(self._dtype),
         )
 
 
-def _call(stage: str, inputs: Values, outputs: list[str], replacement: str | None = None) -> Row:
+def _call(stage: str, inputs: Values, outputs: list[str], replacement: str | None = None) -> Entry:
     datatypes = {tensor.name: tensor.datatype for tensor in MODELS[stage].inputs}
     batch = {
         name: (value if isinstance(value, np.ndarray) else value.to(_TORCH_DTYPES[datatypes[name]]))[None]
         for name, value in inputs.items()
         if value is not None and len(value)
     }
-    return split_rows(bls.call(replacement or stage, batch, outputs))[0]
+    return split_entries(bls.call(replacement or stage, batch, outputs))[0]
 
 
 def _edit_tensors(edits: EmbeddingEdits | None) -> Values:

@@ -11,8 +11,8 @@ import torch
 
 from draftline.kernels.records import upload
 from draftline.training.attention import Spans
-from draftline.training.data.image_prefixes import Scene
-from draftline.training.data.shards import NO_SCENE, Answer
+from draftline.training.data.image_prefixes import ImagePrefix
+from draftline.training.data.shards import NO_PREFIX, Answer
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +21,8 @@ class Batch:
     """[rows]."""
     positions: torch.Tensor
     """[rows, 3], for RoPE."""
-    scenes: list[tuple[int, int]]
-    """The first row of each prompt that starts with a scene, and the scene's number."""
+    prefixes: list[tuple[int, int]]
+    """The first row of each prompt that starts with an image prefix, and that prefix's number."""
     lengths: np.ndarray
     anchors: torch.Tensor
     """[anchors]: their rows."""
@@ -34,7 +34,7 @@ class Batch:
     """For each module: vanilla MTP's module k never sees a sequence's first k rows. None is all."""
 
 
-def lay_out(answers: list[Answer], scenes: dict[int, Scene], modules: int, device: torch.device) -> Batch:
+def lay_out(answers: list[Answer], prefixes: dict[int, ImagePrefix], modules: int, device: torch.device) -> Batch:
     lengths = np.array([len(answer.ids) for answer in answers])
     prompt_lengths = np.array([answer.prompt_length for answer in answers])
     starts = np.cumsum(lengths) - lengths
@@ -42,7 +42,7 @@ def lay_out(answers: list[Answer], scenes: dict[int, Scene], modules: int, devic
     anchors = np.flatnonzero(offsets >= prompt_lengths.repeat(lengths) - 1)
     positions = offsets[:, None].repeat(3, axis=1)
     for start, answer in zip(starts, answers, strict=True):
-        given = None if answer.scene == NO_SCENE else scenes[answer.scene].start.position_ids
+        given = None if answer.prefix == NO_PREFIX else prefixes[answer.prefix].start.position_ids
         if given is not None:
             own = positions[start : start + len(answer.ids)]
             own += given.max() + 1 - given.shape[1]
@@ -50,8 +50,8 @@ def lay_out(answers: list[Answer], scenes: dict[int, Scene], modules: int, devic
     return Batch(
         ids=upload(np.concatenate([answer.ids for answer in answers]).clip(min=0), device),
         positions=upload(positions, device),
-        scenes=[
-            (int(start), each.scene) for start, each in zip(starts, answers, strict=True) if each.scene != NO_SCENE
+        prefixes=[
+            (int(start), each.prefix) for start, each in zip(starts, answers, strict=True) if each.prefix != NO_PREFIX
         ],
         lengths=lengths,
         anchors=upload(anchors, device, torch.int64),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from draftline.errors import SetupError
-from draftline.training.data.shards import NO_SCENE, Answer, Shards
+from draftline.training.data.shards import NO_PREFIX, Answer, Shards
 
 _ROWS_PER_ANSWER_TOKEN = 3
 """Bounds a batch whose prompts are long."""
@@ -40,7 +40,7 @@ class Corpus:
             table = random.permutation(self._shards.table(name))
             table = table[(table["length"] > table["prompt_length"] + 1) & (table["prompt_length"] >= shortest_prompt)]
             self.training += self._packs(name, table[~table["is_held_out"]])
-            for kind, is_kind in (("text", table["scene"] == NO_SCENE), ("images", table["scene"] != NO_SCENE)):
+            for kind, is_kind in (("text", table["scene"] == NO_PREFIX), ("images", table["scene"] != NO_PREFIX)):
                 for pack in self._packs(name, table[table["is_held_out"] & is_kind]):
                     packs = self.held_out.setdefault(kind, [])
                     if sum(earlier.answer_tokens for earlier in packs) < _HELD_OUT_TOKENS:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from draftline.training.student import Student, ahead
-from draftline.training.target_features import Channels, Lesson
+from draftline.training.target_features import Channels, TargetFeatures
 from draftline.training.teacher import Teacher
 
 _WEIGHT_AFTER_A_MISS = 0.4
@@ -22,19 +22,19 @@ class Objective:
         self._columns = torch.full((len(output),), -1, device=output.device)
         self._columns[token_ids] = torch.arange(len(token_ids), device=output.device)
 
-    def backward(self, lesson: Lesson, steps: int, temperature: float) -> torch.Tensor:
+    def backward(self, target: TargetFeatures, steps: int, temperature: float) -> torch.Tensor:
         """Leaves the gradient of the cross-entropy to the target's distribution on the student's weights.
 
         At an output row that gradient is the student's expected output embedding less the teacher's, so no
         logits are kept, and the teacher's half serves every step. Returns the first step's loss on greedy tokens.
         """
         output = self._output
-        final = (lesson.final_states(self._channels) / temperature).to(output.dtype)
+        final = (target.final_states(self._channels) / temperature).to(output.dtype)
         wanted = ahead((final @ output.T).softmax(1) @ output, steps)
-        columns = ahead(self._columns[lesson.choices][:, None], steps)
+        columns = ahead(self._columns[target.choices][:, None], steps)
         with torch.enable_grad():
-            outputs = list(self._unroll(lesson, steps))
-        anchors_after = lesson.batch.anchors_after[:, None]
+            outputs = list(self._unroll(target, steps))
+        anchors_after = target.batch.anchors_after[:, None]
         reach = torch.full(anchors_after.shape, 1 / len(final), device=output.device)
         gradients = []
         for step, rows in enumerate(outputs, start=1):
@@ -48,14 +48,14 @@ class Objective:
         torch.autograd.backward(outputs, gradients)
         return loss
 
-    def tokens_per_round(self, lessons: Iterable[Lesson], drafts: int) -> float:
+    def tokens_per_round(self, targets: Iterable[TargetFeatures], drafts: int) -> float:
         """Replays the rounds of greedy decoding: each starts where the one before ended."""
         tokens = rounds = 0
-        for lesson in lessons:
-            choices = ahead(lesson.choices, drafts)[1:]
-            guesses = [self._token_ids[(rows @ self._output.T).argmax(1)] for rows in self._unroll(lesson, drafts)]
+        for target in targets:
+            choices = ahead(target.choices, drafts)[1:]
+            guesses = [self._token_ids[(rows @ self._output.T).argmax(1)] for rows in self._unroll(target, drafts)]
             accepted = (torch.stack(guesses) == torch.stack(choices)).cumprod(0).sum(0).tolist()
-            starts = lesson.batch.spans[0].queries
+            starts = target.batch.spans[0].queries
             # The prompt's pass gives an answer's first token, and its last anchor has nothing left to draft.
             for anchor, end in zip(starts[:-1], starts[1:] - 2, strict=True):
                 tokens += int(end - anchor)
@@ -63,8 +63,8 @@ class Objective:
                     anchor, rounds = anchor + accepted[anchor] + 1, rounds + 1
         return tokens / rounds
 
-    def _unroll(self, lesson: Lesson, steps: int) -> Iterator[torch.Tensor]:
-        batch, teacher = lesson.batch, self._teacher
+    def _unroll(self, target: TargetFeatures, steps: int) -> Iterator[torch.Tensor]:
+        batch, teacher = target.batch, self._teacher
         return self._student.unroll(
-            batch, lesson.features(), teacher.embed(batch), teacher.rope.at(batch.positions), steps
+            batch, target.features(), teacher.embed(batch), teacher.rope.at(batch.positions), steps
         )

@@ -6,13 +6,13 @@ import torch
 
 from draftline.training.batch import Batch, lay_out
 from draftline.training.corpus import Corpus, Pack
-from draftline.training.data.shards import NO_SCENE
+from draftline.training.data.shards import NO_PREFIX
 from draftline.training.options import HeadOptions
 from draftline.training.teacher import Teacher
 
 _CPU_CACHE_GIB = 2
 _GPU_HEADROOM = 0.06, 10 * 2**30
-"""A share of the free memory, and bytes, left for activations and scenes."""
+"""A share of the free memory, and bytes, left for activations and image prefixes."""
 
 
 class Channels(NamedTuple):
@@ -22,7 +22,7 @@ class Channels(NamedTuple):
     spread: torch.Tensor
 
 
-class Lesson(NamedTuple):
+class TargetFeatures(NamedTuple):
     batch: Batch
     codes: torch.Tensor
     """int8 [rows, layers, H]."""
@@ -43,22 +43,22 @@ class Lesson(NamedTuple):
         return torch.addcmul(channels.mean[-1], standard, channels.spread[-1]) * self.final_sizes
 
 
-class Lessons:
+class TargetFeatureCache:
     def __init__(
         self, teacher: Teacher, corpus: Corpus, head: HeadOptions, eps: float, cache_gib: float | None
     ) -> None:
         self._teacher, self._corpus, self._head, self._eps = teacher, corpus, head, eps
         self.channels = self._measure_channels()
-        self._kept: dict[int, Lesson] = {}
+        self._kept: dict[int, TargetFeatures] = {}
         wanted = sum(pack.rows for pack in corpus.packs)
         rows = min(wanted, int(_room(teacher.device, cache_gib)) // self.channels.mean.numel())
         # One allocation, since thousands made between a step's temporaries would fragment the memory.
         self._free = torch.empty(rows, *self.channels.mean.shape, dtype=torch.int8, device=teacher.device)
         self.cached_share = rows / wanted
 
-    def __getitem__(self, pack: Pack) -> Lesson:
-        if lesson := self._kept.get(id(pack)):
-            return lesson
+    def __getitem__(self, pack: Pack) -> TargetFeatures:
+        if target := self._kept.get(id(pack)):
+            return target
         batch = self._lay_out(pack)
         levelled, sizes, choices = self._read(batch)
         standard = levelled.sub_(self.channels.mean).div_(self.channels.spread)
@@ -67,15 +67,17 @@ class Lessons:
         codes = standard.div_(units).round_()
         fits = len(codes) <= len(self._free)
         stored = self._free[: len(codes)].copy_(codes) if fits else codes.to(torch.int8)
-        lesson = Lesson(batch, stored, units, sizes[:, -1][batch.anchors], choices)
+        target = TargetFeatures(batch, stored, units, sizes[:, -1][batch.anchors], choices)
         if fits:
-            self._kept[id(pack)], self._free = lesson, self._free[len(codes) :]
-        return lesson
+            self._kept[id(pack)], self._free = target, self._free[len(codes) :]
+        return target
 
     def _lay_out(self, pack: Pack) -> Batch:
         answers = self._corpus.read(pack)
-        scenes = {answer.scene: self._teacher.scene(answer.scene) for answer in answers if answer.scene != NO_SCENE}
-        return lay_out(answers, scenes, self._head.modules, self._teacher.device)
+        prefixes = {
+            answer.prefix: self._teacher.prefix(answer.prefix) for answer in answers if answer.prefix != NO_PREFIX
+        }
+        return lay_out(answers, prefixes, self._head.modules, self._teacher.device)
 
     def _read(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         features, choices = self._teacher.read(batch, self._head.feature_layers)

@@ -13,25 +13,25 @@ from draftline.models.decoder import LlamaDecoder
 from draftline.prompts.feature_cache import FeatureCache
 from draftline.training.batch import Batch
 from draftline.training.corpus import Pack
-from draftline.training.data.image_prefixes import SceneStore
+from draftline.training.data.image_prefixes import ImagePrefixStore
 
-_SCENE_BYTES_ON_DEVICE = 4 * 2**30
+_PREFIX_BYTES_ON_DEVICE = 4 * 2**30
 _SCORED_AT_ONCE = 4096
 
 
 class Teacher:
     def __init__(self, decoder: LlamaDecoder, data_folder: Path, packs: list[Pack]) -> None:
         self.decoder, self.device = decoder, decoder.table.device
-        self.scene = lru_cache(maxsize=256)(SceneStore(data_folder).read)
-        self._uploaded = FeatureCache(_SCENE_BYTES_ON_DEVICE)
+        self.prefix = lru_cache(maxsize=256)(ImagePrefixStore(data_folder).read)
+        self._uploaded = FeatureCache(_PREFIX_BYTES_ON_DEVICE)
         self.rope = decoder.make_rope(2 * max(int(pack.entries["length"].max()) for pack in packs))
         blocks = max(pack.rows // PAGE + len(pack.entries) for pack in packs)
         self._cache = KVCache(decoder.cache_shape, blocks + 1, self.device)
 
     def embed(self, batch: Batch) -> torch.Tensor:
         rows = kernels_for(self.device).lookup(self.decoder.table, batch.ids)
-        for start, number in batch.scenes:
-            given = self._scene_rows(number)
+        for start, number in batch.prefixes:
+            given = self._prefix_rows(number)
             rows[start : start + len(given)] = given
         return rows
 
@@ -60,18 +60,18 @@ class Teacher:
 
     def _layer_rows(self, batch: Batch) -> list[torch.Tensor]:
         added = None
-        for start, number in batch.scenes:
-            if (given := self.scene(number).start.layer_rows) is None:
+        for start, number in batch.prefixes:
+            if (given := self.prefix(number).start.layer_rows) is None:
                 break
             if added is None:
                 added = self.decoder.table.new_zeros(len(given), len(batch.ids), given.shape[2])
             added[:, start : start + given.shape[1]] = upload(given, self.device, added.dtype)
         return [] if added is None else list(added)
 
-    def _scene_rows(self, number: int) -> torch.Tensor:
+    def _prefix_rows(self, number: int) -> torch.Tensor:
         key = str(number).encode()
         if (rows := self._uploaded.get(key)) is None:
-            stored = self.scene(number).start.rows
+            stored = self.prefix(number).start.rows
             assert stored is not None
             rows = upload(stored, self.device, self.decoder.table.dtype)
             self._uploaded.put(key, rows)

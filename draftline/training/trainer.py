@@ -25,7 +25,7 @@ from draftline.training.objective import Objective
 from draftline.training.optimizers import make_optimizers
 from draftline.training.options import HeadOptions, TrainingOptions
 from draftline.training.student import Student
-from draftline.training.target_features import Channels, Lessons
+from draftline.training.target_features import Channels, TargetFeatureCache
 from draftline.training.teacher import Teacher
 
 _WARM_UP_STEPS = 40
@@ -47,7 +47,7 @@ class Trainer:
         teacher = Teacher(
             LlamaDecoder(language, tokenizer.size, device, dtype_on(device, settings)), data, corpus.packs
         )
-        self._lessons = Lessons(teacher, corpus, head, config.rms_norm_eps, options.cache_gib)
+        self._features = TargetFeatureCache(teacher, corpus, head, config.rms_norm_eps, options.cache_gib)
         final_gain = language.reader()("norm.weight", (language.hidden_size,)).to(device)
         self._student = Student(config, head, final_gain, options.seed)
         self._optimizers = make_optimizers(list(self._student.weights.values()), options.learning_rate)
@@ -55,13 +55,13 @@ class Trainer:
         self._token_ids = torch.from_numpy(corpus.commonest_tokens(head.draft_vocab, live_vocab, tokenizer.end_ids))
         if self._state_file.exists():
             self._resume(device)
-        self._objective = Objective(self._student, teacher, self._lessons.channels, self._token_ids.to(device))
+        self._objective = Objective(self._student, teacher, self._features.channels, self._token_ids.to(device))
 
     def run(self) -> None:
         options, packs = self._options, self._corpus.training
         self._say(
             f"{sum(pack.answer_tokens for pack in packs):,} answer tokens in {len(packs):,} batches; "
-            f"{self._lessons.cached_share:.0%} of their features fit in the cache"
+            f"{self._features.cached_share:.0%} of their features fit in the cache"
         )
         reported_at, tokens = self._elapsed(), 0
         for pack in islice(self._order(), self._step, None):
@@ -86,7 +86,7 @@ class Trainer:
     def _learn(self, pack: Pack) -> torch.Tensor:
         options = self._options
         scale = min((self._step + 1) / _WARM_UP_STEPS, max(1 - self._progress(), 0) / _DECAY_SHARE, 1)
-        loss = self._objective.backward(self._lessons[pack], options.unroll, options.label_temperature)
+        loss = self._objective.backward(self._features[pack], options.unroll, options.label_temperature)
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = options.learning_rate * scale
             optimizer.step()
@@ -105,7 +105,7 @@ class Trainer:
         if not math.isfinite(loss):
             raise SetupError(f"training diverged by step {self._step}; lower --learning-rate")
         scores = {
-            kind: self._objective.tokens_per_round((self._lessons[pack] for pack in packs), self._options.drafts)
+            kind: self._objective.tokens_per_round((self._features[pack] for pack in packs), self._options.drafts)
             for kind, packs in self._corpus.held_out.items()
         }
         listed = ", ".join(f"{kind} {score:.2f}" for kind, score in scores.items()) or "no answers"
@@ -122,7 +122,7 @@ class Trainer:
             "seconds": self._elapsed(),
             "weights": self._student.weights,
             "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
-            "channels": tuple(self._lessons.channels),
+            "channels": tuple(self._features.channels),
             "token_ids": self._token_ids,
         }
         with replacing(self._state_file) as path:
@@ -139,7 +139,7 @@ class Trainer:
             weight.copy_(state["weights"][name])
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
-        self._lessons.channels, self._token_ids = Channels(*state["channels"]), state["token_ids"].cpu()
+        self._features.channels, self._token_ids = Channels(*state["channels"]), state["token_ids"].cpu()
         self._step, self._started = state["step"], self._started - state["seconds"]
         self._say(f"resuming after step {self._step:,}")
 
@@ -162,7 +162,7 @@ class Trainer:
             "held_out_tokens_per_round": {kind: round(score, 3) for kind, score in scores.items()},
         }
         with replacing(output / "model.safetensors") as path:
-            save_file(self._student.tensors(self._lessons.channels) | {"token_ids": self._token_ids.int()}, path)
+            save_file(self._student.tensors(self._features.channels) | {"token_ids": self._token_ids.int()}, path)
         with replacing(output / "config.json") as path:
             path.write_text(json.dumps(config.model_dump() | {"training": training}, indent=2) + "\n")
         self._state_file.unlink(missing_ok=True)

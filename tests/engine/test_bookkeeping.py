@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftline.engine.kv_cache.blocks import BlockPool
-from draftline.engine.kv_cache.prefix_hashes import PrefixKeys
+from draftline.engine.kv_cache.prefix_hashes import PrefixHashes
 from draftline.engine.request import ClientDrafts
 from draftline.engine.scheduling.draft_length import DraftLengthPolicy
 from draftline.engine.scheduling.edit_pool import EditPool
@@ -24,7 +24,7 @@ tokens = st.integers(0, 3)
 
 def sequence_for(ids, max_tokens, end_ids=(), **options):
     asked = request(ids, max_tokens, **options)
-    return Sequence(asked, 0, print, max_tokens, frozenset(end_ids), PrefixKeys(asked.prompt, b"").of)
+    return Sequence(asked, 0, print, max_tokens, frozenset(end_ids), PrefixHashes(asked.prompt, b"").of)
 
 
 @seeded
@@ -87,11 +87,11 @@ def test_every_sequence_reads_its_own_text_and_every_block_comes_back(seed, size
                 continue
             break
         started += plan.admitted
-        assert sum(end - start for _, start, end in plan.readings) <= budget
+        assert sum(end - start for _, start, end in plan.prefills) <= budget
         assert len({sequence.slot for sequence in scheduler.running}) == len(scheduler.running) <= slots
         holders = Counter(block for sequence in scheduler.running for block in sequence.blocks)
         assert pool.used == len(holders) <= size and 0 not in holders
-        work = plan.readings + [(each, len(text_of(each)) - 1, len(text_of(each))) for each in plan.generating]
+        work = plan.prefills + [(each, len(text_of(each)) - 1, len(text_of(each))) for each in plan.decoding]
         for sequence, start, end in work:
             cache |= {cell(sequence, position): text_of(sequence)[: position + 1] for position in range(start, end)}
         for sequence, _, end in work:
@@ -119,7 +119,7 @@ def test_only_a_few_newcomers_among_many_sequences_wait_for_others(running, wait
 
     plan = scheduler.next_plan(is_patient)
 
-    assert (len(plan.admitted), len(plan.generating)) == (admitted, running)
+    assert (len(plan.admitted), len(plan.decoding)) == (admitted, running)
 
 
 def test_the_longest_unused_prefix_is_evicted_from_its_end():

@@ -20,7 +20,7 @@ FEW_TOKENS_FOR_ORACLE = {"sequence_bias": [[[token], bias] for token, bias in FE
 
 @pytest.fixture(params=["twin", "tree"])
 def engine(request, engines):
-    """Controls see a drafter only as a chain or a tree of drafts."""
+    """Sampler see a drafter only as a chain or a tree of drafts."""
     return engines(request.param)
 
 

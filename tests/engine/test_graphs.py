@@ -24,7 +24,7 @@ def test_no_graph_is_captured_late_for_default_requests_or_with_all_captured(tin
         kinds += [{"num_draft_tokens": length} for length in (0, 2, 7)]
     settings = {"engine__capture_all_graphs": capture_all, "engine__max_batch_size": 4, "engine__max_batch_tokens": 300}
     with start_engine(tiny.folder, tiny.root / "eagle", target_device="cuda", **settings) as engine:
-        at_start = set(engine.parts.board.graphs.captured)
+        at_start = set(engine.parts.state.graphs.captured)
         for options in kinds:
             run_together(engine, [request(random_ids(1 + 31 * n, n), 5 + 3 * n, **options) for n in range(7)])
-        assert set(engine.parts.board.graphs.captured) == at_start
+        assert set(engine.parts.state.graphs.captured) == at_start

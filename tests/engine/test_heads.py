@@ -37,19 +37,19 @@ class Recorded:
         with start_engine(tmp_path / "target", draft, **settings) as engine:
             for stage in (engine.parts.target, engine.parts.drafter):
                 stage.cache.entries.fill_(float("nan"))
-            self._watch(engine.parts.drafter, engine.parts.board, drafts)
+            self._watch(engine.parts.drafter, engine.parts.state, drafts)
             answer = run(engine, prompt, 60, sampling=Sampling(TEMPERATURE), num_draft_tokens=DRAFTS)
         self.embedded = torch.cat([rows, head.embed(answer.ids)])
         self.hidden = head.features(self.embedded)
         self.rounds = [(length, drafts) for length, drafts in self.rounds if length <= len(self.embedded)]
         self.steps = set(np.diff([length for length, _ in self.rounds]).tolist())
 
-    def _watch(self, drafter, board, count):
-        def propose(shape, original=drafter.propose):
-            original(shape)
-            if not shape.unfinished:
-                length = int(board.history.lengths[0])
-                self.rounds.append((length, board.tokens[0, length : length + count].tolist()))
+    def _watch(self, drafter, state, count):
+        def propose(spec, original=drafter.propose):
+            original(spec)
+            if not spec.unfinished:
+                length = int(state.history.lengths[0])
+                self.rounds.append((length, state.tokens[0, length : length + count].tolist()))
 
         drafter.propose = propose
 

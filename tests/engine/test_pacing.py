@@ -11,8 +11,8 @@ from draftline.engine.engine import Engine
 from draftline.engine.placement import Colocated
 from draftline.engine.request import Penalties, Sampling
 from draftline.engine.scheduling.draft_length import DraftLengthPolicy
-from draftline.engine.scheduling.round_planner import Shaper
-from draftline.engine.scheduling.scheduler import Plan, Reading
+from draftline.engine.scheduling.round_planner import RoundPlanner
+from draftline.engine.scheduling.scheduler import Plan, PrefillChunk
 from draftline.engine.sequence import Sequence
 from tests.support.engine import random_ids, request, run, run_together
 from tests.support.tiny_models import oracle_ids
@@ -33,11 +33,11 @@ def choose(monkeypatch):
 def test_at_a_length_of_none_the_drafter_reads_the_prompt_alone(engines, choose, monkeypatch, drafter):
     engine, shapes = engines(drafter), []
     propose = engine.parts.drafter.propose
-    monkeypatch.setattr(engine.parts.drafter, "propose", lambda shape: (shapes.append(shape), propose(shape)))
+    monkeypatch.setattr(engine.parts.drafter, "propose", lambda spec: (shapes.append(spec), propose(spec)))
     choose(repeat(0))
 
     assert run(engine, random_ids(20, seed=40), 20).usage.rounds == 19
-    assert [shape.context_rows for shape in shapes] == ([] if drafter == "ngram" else [20])
+    assert [spec.num_prefill_tokens for spec in shapes] == ([] if drafter == "ngram" else [20])
 
 
 @pytest.mark.parametrize("drafter", ["twin", "blurred", "eagle"])
@@ -63,12 +63,12 @@ def test_drafts_pass_again_after_a_pause_and_in_the_next_turn(engines, choose, d
 
 
 def test_a_draft_model_takes_the_text_as_if_the_pause_were_cut_out(engines, choose, monkeypatch):
-    engine, prompt, board = engines("blurred"), random_ids(20, seed=43), engines("blurred").parts.board
+    engine, prompt, state = engines("blurred"), random_ids(20, seed=43), engines("blurred").parts.state
 
     def drafts_after(ids, count, **options):
         answer = run(engine, ids, count, **options)
         end = len(ids) + count
-        return answer.ids, board.tokens[int(board.batch[0]), end : end + 5].tolist()
+        return answer.ids, state.tokens[int(state.batch[0]), end : end + 5].tolist()
 
     choose(chain(repeat(0, 30), [5]))
     answer, paused = drafts_after(prompt, 31)
@@ -85,14 +85,14 @@ def test_a_draft_model_takes_the_text_as_if_the_pause_were_cut_out(engines, choo
 
 
 def test_on_a_cpu_a_crowd_that_joins_a_lone_request_ends_the_drafting_at_once():
-    spec = SimpleNamespace(max_drafts=8, cuda_graphs=False)
-    shaper = Shaper(spec, SimpleNamespace(kind="mtp", tree=None, window=0), None, on_cpu=True)
+    config = SimpleNamespace(max_drafts=8, cuda_graphs=False)
+    planner = RoundPlanner(config, SimpleNamespace(kind="mtp", tree=None, window=0), None, on_cpu=True)
     first, *crowd = (
         Sequence(request(random_ids(4)), 0, print, 100, frozenset(), list, draft_limit=8, is_adaptive=True)
         for _ in range(32)
     )
-    assert shaper.shape(Plan([], [], [first])).proposals
-    assert not shaper.shape(Plan(crowd, [Reading(sequence, 0, 4) for sequence in crowd], [first])).proposals
+    assert planner.spec(Plan([], [], [first])).proposals
+    assert not planner.spec(Plan(crowd, [PrefillChunk(sequence, 0, 4) for sequence in crowd], [first])).proposals
 
 
 class Repeating(Colocated):

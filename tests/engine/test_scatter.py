@@ -1,4 +1,4 @@
-"""Small writes to the board, gathered."""
+"""Small writes to the batch state, gathered."""
 
 import pytest
 import torch

@@ -61,8 +61,8 @@ def test_a_draft_model_passes_over_rows_it_cannot_read(engines):
     drafts = []
     for prompt in (Prompt(np.array(ids, dtype=np.int32)), Prompt(holed, torch.randn(len(holed), 64))):
         run(engine, prompt, 1, num_draft_tokens=6, logit_bias={9: 1e4})
-        board = engine.parts.board
-        drafts.append(board.tokens[int(board.batch[0]), len(prompt) : len(prompt) + 7].tolist())
+        state = engine.parts.state
+        drafts.append(state.tokens[int(state.batch[0]), len(prompt) : len(prompt) + 7].tolist())
     assert drafts[0] == drafts[1]
     assert min(drafts[0]) >= 0
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftline.prompts.text.detokenizer import TextStream
+from draftline.prompts.text.detokenizer import Detokenizer
 from tests.support.tiny_vision import VOCAB
 
 derandomised = settings(derandomize=True, deadline=None, max_examples=150)
@@ -26,7 +26,7 @@ def run(stream, ids, sizes):
 
 def test_a_character_split_over_tokens_is_held_until_whole(tokenizer):
     ids = tokenizer.encode("龘靐 🧑‍🚀 ok")
-    stream = TextStream(tokenizer)
+    stream = Detokenizer(tokenizer)
     pieces = [stream.push([id_]).text for id_ in ids]
     assert "".join(pieces) == "龘靐 🧑‍🚀 ok"
     assert pieces.count("") > 10
@@ -34,12 +34,12 @@ def test_a_character_split_over_tokens_is_held_until_whole(tokenizer):
 
 def test_spaces_survive_token_by_token(tokenizer):
     ids = tokenizer.encode("to be  or\n  not")
-    assert run(TextStream(tokenizer), ids, [1] * len(ids))[0] == "to be  or\n  not"
+    assert run(Detokenizer(tokenizer), ids, [1] * len(ids))[0] == "to be  or\n  not"
 
 
 def test_a_stop_word_matches_as_text_inside_a_token_and_a_block(tokenizer):
     ids = tokenizer.encode("and the END. More")
-    stream = TextStream(tokenizer, ["", "never", "e E"])
+    stream = Detokenizer(tokenizer, ["", "never", "e E"])
 
     piece = stream.push(ids)
 
@@ -49,12 +49,12 @@ def test_a_stop_word_matches_as_text_inside_a_token_and_a_block(tokenizer):
 
 
 def test_a_stop_word_in_the_context_does_not_count(tokenizer):
-    stream = TextStream(tokenizer, ["END", "D the"], context_ids=tokenizer.encode("the END"))
+    stream = Detokenizer(tokenizer, ["END", "D the"], context_ids=tokenizer.encode("the END"))
     assert not stream.push(tokenizer.word_ids(" the")[0]).stopped
 
 
 def test_an_answer_that_ends_inside_a_character_is_flushed(tokenizer):
-    stream = TextStream(tokenizer)
+    stream = Detokenizer(tokenizer)
     assert stream.push(tokenizer.encode("ok龘")[:-1]).text == "ok"
     assert stream.flush() == "\ufffd"
 
@@ -63,13 +63,13 @@ def test_an_answer_that_ends_inside_a_character_is_flushed(tokenizer):
 @given(text=texts, sizes=group_sizes)
 def test_real_text_streams_as_transformers_decodes_it(tokenizer, text_model, text, sizes):
     ids = tokenizer.encode(text)
-    assert run(TextStream(tokenizer), ids, sizes)[0] == text_model.processor.decode(ids, skip_special_tokens=True)
+    assert run(Detokenizer(tokenizer), ids, sizes)[0] == text_model.processor.decode(ids, skip_special_tokens=True)
 
 
 @derandomised
 @given(ids=any_ids, sizes=group_sizes)
 def test_any_ids_in_any_groups_join_to_the_whole_text(tokenizer, ids, sizes):
-    text, kept, stopped = run(TextStream(tokenizer), ids, sizes)
+    text, kept, stopped = run(Detokenizer(tokenizer), ids, sizes)
     assert (text.encode().decode(), kept, stopped) == (tokenizer.decode(ids), len(ids), False)
 
 
@@ -77,8 +77,8 @@ def test_any_ids_in_any_groups_join_to_the_whole_text(tokenizer, ids, sizes):
 @given(text=texts, cut=st.integers(0, 30))
 def test_an_answer_continues_its_context_even_inside_a_character(tokenizer, text, cut):
     ids = tokenizer.encode(text)
-    before = TextStream(tokenizer).push(ids[:cut]).text
-    after, _, _ = run(TextStream(tokenizer, context_ids=ids[:cut]), ids[cut:], [])
+    before = Detokenizer(tokenizer).push(ids[:cut]).text
+    after, _, _ = run(Detokenizer(tokenizer, context_ids=ids[:cut]), ids[cut:], [])
     assert before + after == tokenizer.decode(ids)
 
 
@@ -91,9 +91,9 @@ def test_the_text_ends_with_the_earliest_stop_word_however_ids_are_grouped(token
     whole = tokenizer.decode(ids)
     ends = [whole.index(word) + len(word) for word in stop_words if word in whole]
 
-    streamed, kept, stopped = run(TextStream(tokenizer, stop_words), ids, sizes)
+    streamed, kept, stopped = run(Detokenizer(tokenizer, stop_words), ids, sizes)
 
     assert (streamed, stopped) == (whole[: min(ends, default=None)], bool(ends))
     if stopped:
-        assert TextStream(tokenizer).push(ids[:kept]).text.startswith(streamed)
-        assert len(TextStream(tokenizer).push(ids[: kept - 1]).text) < len(streamed)
+        assert Detokenizer(tokenizer).push(ids[:kept]).text.startswith(streamed)
+        assert len(Detokenizer(tokenizer).push(ids[: kept - 1]).text) < len(streamed)

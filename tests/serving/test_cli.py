@@ -8,7 +8,7 @@ import pytest
 
 from draftline.cli import main
 from draftline.errors import SetupError
-from draftline.launch.checks import check_numpy
+from draftline.serving.environment import check_numpy
 from draftline.serving.generated import generated_files
 from tests.support.server import Server, free_ports
 

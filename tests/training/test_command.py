@@ -158,8 +158,8 @@ def test_a_settings_file_brings_a_projector_and_a_group_too_large_becomes_one_im
 
     train(tmp_path / "head", config=tmp_path / "draftline.toml", **flags)
 
-    scene = image_prefixes.SceneStore(tmp_path / "head/data").read(0)
-    assert (scene.images, scene.start.rows[-16:].unique().tolist()) == (1, [0.25])
+    prefix = image_prefixes.ImagePrefixStore(tmp_path / "head/data").read(0)
+    assert (prefix.images, prefix.start.rows[-16:].unique().tolist()) == (1, [0.25])
 
 
 def test_a_worker_with_only_held_out_prompts_stops(tmp_path):

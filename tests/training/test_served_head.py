@@ -5,26 +5,26 @@ from dataclasses import replace
 import pytest
 
 from draftline.prompts.prompt import Prompt
-from draftline.training.data.image_prefixes import SceneStore
-from draftline.training.data.shards import NO_SCENE, Shards
+from draftline.training.data.image_prefixes import ImagePrefixStore
+from draftline.training.data.shards import NO_PREFIX, Shards
 from tests.support.engine import request, run_together, start_engine
 from tests.support.tiny_vision import picture, tiny
 
 
 def served_tokens_per_round(model, head, data, drafts, with_images=False):
-    shards, scenes = Shards(data), SceneStore(data)
+    shards, prefixes = Shards(data), ImagePrefixStore(data)
     stored = [answer for name in shards.names() for answer in shards.read(name, shards.table(name))]
     held_out = [
         answer
         for answer in stored
         if answer.is_held_out
-        and (answer.scene != NO_SCENE) == with_images
+        and (answer.prefix != NO_PREFIX) == with_images
         and len(answer.ids) > answer.prompt_length + 1
     ]
     requests = []
     for answer in held_out:
         ids = answer.ids[: answer.prompt_length].copy()
-        prompt = replace(scenes.read(answer.scene).start, ids=ids) if with_images else Prompt(ids)
+        prompt = replace(prefixes.read(answer.prefix).start, ids=ids) if with_images else Prompt(ids)
         requests.append(request(prompt, len(answer.ids) - len(ids), num_draft_tokens=drafts))
     with start_engine(model, head, engine__prefix_cache=False) as engine:
         served = run_together(engine, requests)

@@ -6,7 +6,7 @@ import torch
 
 from draftline.models.rope import Rope
 from draftline.training.batch import lay_out
-from draftline.training.data.shards import NO_SCENE, Answer
+from draftline.training.data.shards import NO_PREFIX, Answer
 from draftline.training.options import HeadOptions
 from draftline.training.student import Student
 from draftline.training.target_features import Channels
@@ -37,7 +37,7 @@ def test_the_saved_head_drafts_as_it_was_trained(tmp_path, modules):
         weight.copy_((weight + 0.2 * torch.randn_like(weight)).bfloat16())
     channels = Channels(0.1 * torch.randn(2, 64), 2.0 ** torch.randint(-1, 2, (2, 64)))
     head.weights = {name: tensor.float() for name, tensor in student.tensors(channels).items()}
-    answers = [Answer(np.array(random_ids(size, size)), size - 6, NO_SCENE, False) for size in (11, 19)]
+    answers = [Answer(np.array(random_ids(size, size)), size - 6, NO_PREFIX, False) for size in (11, 19)]
     batch = lay_out(answers, {}, modules, CPU)
 
     features = []

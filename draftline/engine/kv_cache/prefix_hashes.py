@@ -13,7 +13,7 @@ from draftline.prompts.prompt import Prompt
 _SEED = int.from_bytes(os.urandom(8))
 
 
-class PrefixKeys:
+class PrefixHashes:
     def __init__(self, prompt: Prompt, salt: bytes) -> None:
         """`salt` stands for what else changes the entries, such as the request's edits."""
         self._prompt, self._salt = prompt, salt

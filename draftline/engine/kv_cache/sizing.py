@@ -1,4 +1,4 @@
-"""How large the board and the KV pool are."""
+"""How large the batch state and the KV pool are."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
 from draftline.models.decoder import context_limit, served_context
 from draftline.models.language import LanguageCheckpoint
-from draftline.rounds.batch_state import BoardSpec
+from draftline.rounds.batch_state import BatchConfig
 from draftline.rounds.stages import CacheCost
 
 _MOST_ROUNDS_PER_LAUNCH = 4
@@ -29,14 +29,14 @@ def most_rounds_per_launch(settings: Settings, target: LanguageCheckpoint, draft
     return _MOST_ROUNDS_PER_LAUNCH if is_one_device and uses_graphs(settings, target, drafter) else 1
 
 
-def board_spec(
+def batch_config(
     settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice, rounds_per_launch: int = 1
-) -> BoardSpec:
+) -> BatchConfig:
     engine, device, limit = settings.engine, target_device(settings), context_limit(target.config)
     if (engine.max_context or 0) > limit:
         raise SetupError(f"engine.max_context is {engine.max_context}, but {settings.model} attends to at most {limit}")
     vision = target.checkpoint.config.get("vision_config") or {}
-    return BoardSpec(
+    return BatchConfig(
         max_batch_size=engine.max_batch_size,
         max_batch_tokens=engine.max_batch_tokens,
         max_context=served_context(target.config, engine.max_context),
@@ -53,11 +53,11 @@ def board_spec(
     )
 
 
-def pool_blocks(settings: Settings, spec: BoardSpec, costs: Iterable[CacheCost]) -> int:
+def pool_blocks(settings: Settings, config: BatchConfig, costs: Iterable[CacheCost]) -> int:
     """The most blocks that fit on every device, and no more than full batches can use."""
     costs = [cost for cost in costs if cost.block_bytes]
     cap = settings.engine.kv_cache_gib
-    blocks = spec.max_batch_size * spec.capacity // PAGE
+    blocks = config.max_batch_size * config.capacity // PAGE
     for device in {cost.device for cost in costs}:
         here = [cost for cost in costs if cost.device == device]
         if device == "cpu":
@@ -66,7 +66,7 @@ def pool_blocks(settings: Settings, spec: BoardSpec, costs: Iterable[CacheCost])
             free = min(cost.free_bytes for cost in here)
             room = min((cap or float("inf")) * 2**30, free * (1 - _GPU_HEADROOM[0]) - _GPU_HEADROOM[1])
         blocks = min(blocks, int(room // sum(cost.block_bytes for cost in here)))
-        if blocks * PAGE < spec.overrun + PAGE:
+        if blocks * PAGE < config.overrun + PAGE:
             raise SetupError(
                 f"too little memory on {device} for a KV cache after the weights; free the device, "
                 "raise engine.kv_cache_gib, or choose a smaller model or dtype"

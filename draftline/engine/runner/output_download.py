@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 
-class Mailbox:
+class OutputDownload:
     def __init__(self, report: torch.Tensor) -> None:
         self._source = report
         self._copy = torch.empty(report.shape, dtype=report.dtype, pin_memory=report.is_cuda)
@@ -26,7 +26,7 @@ class Mailbox:
             self._arrived.synchronize()
         return self._array
 
-    def seconds_after(self, earlier: "Mailbox") -> float:
+    def seconds_after(self, earlier: "OutputDownload") -> float:
         """By the device's clock, since a busy host sees reports late and in bunches. Both must have arrived."""
         if self._arrived and earlier._arrived:
             return earlier._arrived.elapsed_time(self._arrived) / 1000

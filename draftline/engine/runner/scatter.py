@@ -1,4 +1,4 @@
-"""Gathers a round's small writes to the board into one upload and one kernel."""
+"""Gathers a round's small writes to the batch state into one upload and one kernel."""
 
 from collections.abc import Sequence
 

@@ -5,8 +5,8 @@ import torch
 
 from draftline.engine.output import Update
 from draftline.engine.sequence import Sequence
-from draftline.rounds.batch_state import Board
-from draftline.rounds.spec import Shape
+from draftline.rounds.batch_state import BatchState
+from draftline.rounds.spec import RoundSpec
 
 
 def download(tensor: torch.Tensor) -> np.ndarray:
@@ -15,27 +15,27 @@ def download(tensor: torch.Tensor) -> np.ndarray:
     return host.copy_(tensor, non_blocking=True).numpy()
 
 
-class Scores:
+class Logprobs:
     """Of one sequence in one round. Made before the logits are changed, completed once tokens are chosen."""
 
-    def __init__(self, board: Board, shape: Shape, place: int, sequence: Sequence) -> None:
-        self._board, self._shape, self._place, self._sequence = board, shape, place, sequence
-        self._logits = board.logits[shape.logits_of(place)].clone()
+    def __init__(self, state: BatchState, spec: RoundSpec, place: int, sequence: Sequence) -> None:
+        self._state, self._spec, self._place, self._sequence = state, spec, place, sequence
+        self._logits = state.logits[spec.logits_of(place)].clone()
         self._found: dict[str, np.ndarray] = {}
-        if shape.scored == place:
-            self._found["context"] = download(board.context_logits[: shape.chunks[place].length])
-        elif shape.strict and sequence.request.returns.context_logits:
+        if spec.scored == place:
+            self._found["context"] = download(state.context_logits[: spec.chunks[place].length])
+        elif spec.strict and sequence.request.returns.context_logits:
             self._found["context"] = download(self._logits[:1])
 
     def complete(self) -> None:
-        board, shape, logits, returns = self._board, self._shape, self._logits, self._sequence.request.returns
-        if shape.tree and self._place >= len(shape.chunks):
-            logits = logits[board.paths[self._place - len(shape.chunks), : board.index(shape).ancestors.shape[1]]]
+        state, spec, logits, returns = self._state, self._spec, self._logits, self._sequence.request.returns
+        if spec.tree and self._place >= len(spec.chunks):
+            logits = logits[state.paths[self._place - len(spec.chunks), : state.index(spec).ancestors.shape[1]]]
         if returns.generation_logits:
             self._found["logits"] = download(logits)
         if returns.log_probs or returns.top_log_probs:
             log_probs = logits.log_softmax(dim=1)
-            tokens = board.report[self._place, 2 : 2 + len(logits), None].long()
+            tokens = state.report[self._place, 2 : 2 + len(logits), None].long()
             self._found["chosen"] = download(log_probs.gather(1, tokens)[:, 0])
             self._found["top"], self._found["top ids"] = map(download, log_probs.topk(returns.top_log_probs))
 

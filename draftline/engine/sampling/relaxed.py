@@ -6,18 +6,18 @@ import torch
 import draftline_ops
 from draftline.config.decoding import RelaxedSettings
 from draftline.engine.sequence import Sequence
-from draftline.rounds.batch_state import Board
-from draftline.rounds.spec import Shape
+from draftline.rounds.batch_state import BatchState
+from draftline.rounds.spec import RoundSpec
 
 _NO_TOKEN = -2
 
 
 class RelaxedAcceptance:
-    def __init__(self, board: Board, settings: RelaxedSettings) -> None:
-        self._board, self._delta = board, settings.delta
-        self._top_k = min(settings.top_k, board.spec.vocab_size)
+    def __init__(self, state: BatchState, settings: RelaxedSettings) -> None:
+        self._state, self._delta = state, settings.delta
+        self._top_k = min(settings.top_k, state.config.vocab_size)
         self._markers = [_NO_TOKEN if token is None else token for token in (settings.begin_token, settings.end_token)]
-        self._deltas = torch.zeros(len(board.tokens), device=board.device)
+        self._deltas = torch.zeros(len(state.tokens), device=state.device)
 
     def admit(self, sequence: Sequence) -> None:
         ids, (begin, end) = sequence.request.prompt.ids, self._markers
@@ -26,20 +26,20 @@ class RelaxedAcceptance:
         self._deltas[sequence.slot].fill_(self._delta if is_open else 0)
 
     def accept(
-        self, shape: Shape, logits: torch.Tensor, drafts: torch.Tensor, accepted: torch.Tensor, counts: torch.Tensor
+        self, spec: RoundSpec, logits: torch.Tensor, drafts: torch.Tensor, accepted: torch.Tensor, counts: torch.Tensor
     ) -> None:
         """Revises the strict verdict on the sequences whose prompts have been read."""
-        board, contexts = self._board, len(shape.chunks)
-        slots = board.batch[shape.unfinished : shape.batch_size]
-        scores = logits[contexts:].view(shape.generating, shape.width, logits.shape[1])
+        state, contexts = self._state, len(spec.chunks)
+        slots = state.batch[spec.unfinished : spec.batch_size]
+        scores = logits[contexts:].view(spec.decoding, spec.width, logits.shape[1])
         best, ids = scores.topk(self._top_k)
         ids[:, :, 0] = scores.argmax(dim=2)  # Among equals, the one that plain decoding takes.
         # Banned tokens never pass, and a sampling request keeps its distribution.
-        is_sampling = board.sampling.temperature[board.batch[contexts : shape.batch_size], None, None] > 0
+        is_sampling = state.sampling.temperature[state.batch[contexts : spec.batch_size], None, None] > 0
         is_barred = best.isinf() | is_sampling
         is_barred[:, :, 0] = False
         probabilities = (best - scores.logsumexp(dim=2, keepdim=True)).exp().masked_fill(is_barred, -2)
         draftline_ops.accept_relaxed(
-            slots, probabilities, ids, drafts.view(shape.generating, shape.drafts), self._deltas, counts, accepted,
-            shape.drafts, len(slots), contexts - shape.unfinished, self._top_k, self._delta, *self._markers,
+            slots, probabilities, ids, drafts.view(spec.decoding, spec.drafts), self._deltas, counts, accepted,
+            spec.drafts, len(slots), contexts - spec.unfinished, self._top_k, self._delta, *self._markers,
         )  # fmt: skip

@@ -17,7 +17,7 @@ class Piece(NamedTuple):
     stopped: bool
 
 
-class TextStream:
+class Detokenizer:
     """The text of one answer. A stop word stays in the text and ends it, so nothing is held back for it.
 
     `context_ids` are the ids before the answer. They decide whether its first space is real.

@@ -60,8 +60,8 @@ class UnaryFront(ChannelModel):
         depth = self.settings.limits.max_queue_depth
         if len(self._calls) >= CALLS_PER_FRONT + depth:
             raise Overloaded(f"the queue is full: limits.max_queue_depth is {depth}; try again later")
-        row_count = max((tensor.shape()[0] for tensor in tensors.values()), default=1)
-        added = _scalars(self.added_inputs(set(tensors)), row_count)
+        entry_count = max((tensor.shape()[0] for tensor in tensors.values()), default=1)
+        added = _scalars(self.added_inputs(set(tensors)), entry_count)
         call = _Call(channel, request.request_id())
         self._calls.add(call)
         self._pool.submit(self._relay, call, list((tensors | added).values()))
@@ -89,7 +89,7 @@ class UnaryFront(ChannelModel):
             if call.channel.is_cancelled():
                 call.is_stopped = True
             if call.is_stopped and call.is_sent:
-                stop = list(_scalars({"stop": True}, row_count=1).values())
+                stop = list(_scalars({"stop": True}, entry_count=1).values())
                 with suppress(DraftlineError):  # The server is stopping, which ends the call too.
                     bls.call_decoupled("orchestrator", stop, ["text_output"], call.own_id)
 
@@ -105,6 +105,6 @@ class DraftFront(TokenFront):
         return super().added_inputs(given) | {"use_draft_model": True}
 
 
-def _scalars(values: dict[str, Any], row_count: int) -> dict[str, Any]:
-    arrays = {name: np.full((row_count, 1), value, DTYPES[INPUTS[name].datatype]) for name, value in values.items()}
+def _scalars(values: dict[str, Any], entry_count: int) -> dict[str, Any]:
+    arrays = {name: np.full((entry_count, 1), value, DTYPES[INPUTS[name].datatype]) for name, value in values.items()}
     return dict(zip(arrays, write_tensors(arrays), strict=True))

@@ -10,7 +10,7 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.checks import InputChecks
 from draftline.prompts.fuser import Fuser, fuser_input
 from draftline.serving.models.base import CallModel
-from draftline.serving.protocol.entries import Row, Values, split_rows, stack_rows
+from draftline.serving.protocol.entries import Entry, Values, split_entries, stack_entries
 from draftline.serving.protocol.prompt_inputs import PromptReader
 
 
@@ -21,13 +21,13 @@ class FuserModel(CallModel):
         self._reader = PromptReader(settings)
 
     def answer(self, inputs: Values) -> Values:
-        return stack_rows([self._fuse(row) for row in split_rows(inputs)], {"input_ids": -1})
+        return stack_entries([self._fuse(entry) for entry in split_entries(inputs)], {"input_ids": -1})
 
-    def _fuse(self, row: Row) -> Values:
-        _take_projected_features(row)
-        given = self._reader.read(row)
+    def _fuse(self, entry: Entry) -> Values:
+        _take_projected_features(entry)
+        given = self._reader.read(entry)
         self._checks.sources(given)
-        prompt = self._fuser(replace(fuser_input(given), layer_features=row.tensor("layer_features")))
+        prompt = self._fuser(replace(fuser_input(given), layer_features=entry.tensor("layer_features")))
         assert prompt.rows is not None
         return {
             "input_ids": prompt.ids,
@@ -38,15 +38,15 @@ class FuserModel(CallModel):
         }
 
 
-def _take_projected_features(row: Row) -> None:
+def _take_projected_features(entry: Entry) -> None:
     """In `encode` the projector's rows come under a name of their own, padded if there is a batch."""
-    if "projected_features" not in row:
+    if "projected_features" not in entry:
         return
-    if "image_features" in row:
+    if "image_features" in entry:
         raise InvalidRequest("send images in one form only, got projected_features and image_features")
-    features, layers = row.pop("projected_features"), row.pop("layer_features", None)
-    count = int(row["image_layout"][:, 1].sum()) if "image_layout" in row else len(features)
+    features, layers = entry.pop("projected_features"), entry.pop("layer_features", None)
+    count = int(entry["image_layout"][:, 1].sum()) if "image_layout" in entry else len(features)
     if count:
-        row["image_features"] = features[:count]
+        entry["image_features"] = features[:count]
         if layers is not None:
-            row["layer_features"] = layers[:, :count]
+            entry["layer_features"] = layers[:, :count]

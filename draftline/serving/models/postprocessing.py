@@ -19,7 +19,7 @@ class PostprocessingModel(CallModel):
 
     def answer(self, inputs: Values) -> Values:
         tokens = inputs.pop("TOKENS_BATCH")
-        beams = [beam for row in tokens.tolist() for beam in row]
+        beams = [beam for entry in tokens.tolist() for beam in entry]
         if (lengths := inputs.pop("SEQUENCE_LENGTH", None)) is not None:
             if lengths.shape != tokens.shape[:2] or ((lengths < 0) | (lengths > tokens.shape[2])).any():
                 raise InvalidRequest(

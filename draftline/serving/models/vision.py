@@ -10,7 +10,7 @@ from draftline.errors import InvalidRequest
 from draftline.models.downloads import cached_config
 from draftline.serving import bls
 from draftline.serving.models.base import CallModel
-from draftline.serving.protocol.entries import Row, Values, as_torch, split_rows, stack_rows
+from draftline.serving.protocol.entries import Entry, Values, as_torch, split_entries, stack_entries
 
 
 class _VisionModel(CallModel):
@@ -38,15 +38,15 @@ class _VisionModel(CallModel):
     def outputs_of(self, result: Any) -> Values: ...
 
     def answer(self, inputs: Values) -> Values:
-        rows = split_rows(inputs)
-        return stack_rows([self._answer_row(row, is_padded=len(rows) > 1) for row in rows])
+        entries = split_entries(inputs)
+        return stack_entries([self._answer_entry(entry, is_padded=len(entries) > 1) for entry in entries])
 
-    def _answer_row(self, row: Row, is_padded: bool) -> Values:
-        if self.source not in row and "image_layout" not in row:
+    def _answer_entry(self, entry: Entry, is_padded: bool) -> Values:
+        if self.source not in entry and "image_layout" not in entry:
             return {}
-        if self.source not in row or "image_layout" not in row:
+        if self.source not in entry or "image_layout" not in entry:
             raise InvalidRequest(f"{self.source} and image_layout come together, got only one")
-        slices, layout = row[self.source], row["image_layout"]
+        slices, layout = entry[self.source], entry["image_layout"]
         if is_padded:
             layout = layout[layout[:, 0] > 0]
             slices = slices[: int(layout[:, 0].sum())]
@@ -54,7 +54,7 @@ class _VisionModel(CallModel):
                 return {}
         if self.replacement:
             inputs = {self.source: slices[None], "image_layout": layout[None]}
-            return split_rows(bls.call(self.replacement, inputs, []))[0]
+            return split_entries(bls.call(self.replacement, inputs, []))[0]
         return self.outputs_of(self.stage(as_torch(slices), as_torch(layout)))
 
 

@@ -1,4 +1,4 @@
-"""Splits a request's tensors into rows, and stacks rows again. Loads torch only when asked for a tensor."""
+"""Splits a request's tensors into batch entries, and stacks them again. Loads torch only when asked for a tensor."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,8 +19,8 @@ _NAMES = {alias: tensor.name for tensor in INPUTS.values() for alias in tensor.a
 _DEFAULTS = {tensor.name: tensor.default for tensor in INPUTS.values()}
 
 
-class Row(dict[str, Value]):
-    """One row of a batch, under the tensors' main names."""
+class Entry(dict[str, Value]):
+    """One entry of a batch, under the tensors' main names."""
 
     def scalar(self, name: str) -> Any:
         return self[name].item() if name in self else _DEFAULTS.get(name)
@@ -35,9 +35,9 @@ class Row(dict[str, Value]):
         return as_torch(self[name]) if name in self else None
 
 
-def split_rows(inputs: Mapping[str, Value]) -> list[Row]:
+def split_entries(inputs: Mapping[str, Value]) -> list[Entry]:
     """Clients send empty tensors for inputs that they do not use, so those count as absent."""
-    rows = [Row() for _ in range(max(map(len, inputs.values()), default=1))]
+    entries = [Entry() for _ in range(max(map(len, inputs.values()), default=1))]
     spelled_as: dict[str, str] = {}
     for given_name, value in inputs.items():
         if 0 in value.shape:
@@ -45,17 +45,17 @@ def split_rows(inputs: Mapping[str, Value]) -> list[Row]:
         name = _NAMES.get(given_name, given_name)
         if spelled_as.setdefault(name, given_name) != given_name:
             raise InvalidRequest(f"{spelled_as[name]} and {given_name} are one input; send only one")
-        for index, row in enumerate(rows):
-            row[name] = value[index]
-    return rows
+        for index, entry in enumerate(entries):
+            entry[name] = value[index]
+    return entries
 
 
-def stack_rows(rows: Sequence[Mapping[str, Value]], padding: Mapping[str, Any] | None = None) -> Values:
+def stack_entries(entries: Sequence[Mapping[str, Value]], padding: Mapping[str, Any] | None = None) -> Values:
     """Adds the batch dimension. Short or absent values are padded with zeros, or with `padding[name]`."""
-    if len(rows) == 1:
-        return {name: value[None] for name, value in rows[0].items() if value is not None}
-    names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-    return {name: pad([row.get(name) for row in rows], (padding or {}).get(name, 0)) for name in names}
+    if len(entries) == 1:
+        return {name: value[None] for name, value in entries[0].items() if value is not None}
+    names = dict.fromkeys(name for entry in entries for name, value in entry.items() if value is not None)
+    return {name: pad([entry.get(name) for entry in entries], (padding or {}).get(name, 0)) for name in names}
 
 
 def pad(values: Sequence[Value | None], fill: Any) -> np.ndarray:

@@ -10,20 +10,20 @@ from draftline.serving.protocol.entries import Values, pad, strings
 from draftline_client.tensors import DTYPES, OUTPUTS
 
 _PADDING = {"output_ids": -1, "top_log_prob_ids": -1, "output_token_bytes": b"", "top_token_bytes": b""}
-_ONE_PER_ROW = ("batch_index", "sequence_index", "num_input_tokens", "context_logits")
+_ONE_PER_ENTRY = ("batch_index", "sequence_index", "num_input_tokens", "context_logits")
 _DTYPES = {name: DTYPES[tensor.datatype] for name, tensor in OUTPUTS.items()}
 
 
 def pack(
-    rows: Sequence[Sequence[SequenceAnswer]], wanted: Collection[str], is_labelled: bool, arrival_ns: int
+    entries: Sequence[Sequence[SequenceAnswer]], wanted: Collection[str], is_labelled: bool, arrival_ns: int
 ) -> Values:
     """Takes what each sequence has gathered. `is_labelled` adds the indices that tell responses apart."""
-    if len(rows) == len(rows[0]) == 1:
-        values = _values(rows[0][0], is_labelled, arrival_ns)
+    if len(entries) == len(entries[0]) == 1:
+        values = _values(entries[0][0], is_labelled, arrival_ns)
         return {name: _lone(name, value) for name, value in values.items() if name in wanted}
-    grid = [[_values(answer, is_labelled, arrival_ns) for answer in row] for row in rows]
-    names = {name for row in grid for values in row for name in values if name in wanted}
-    return {name: _stacked(name, [[values.get(name) for values in row] for row in grid]) for name in names}
+    grid = [[_values(answer, is_labelled, arrival_ns) for answer in entry] for entry in entries]
+    names = {name for entry in grid for values in entry for name in values if name in wanted}
+    return {name: _stacked(name, [[values.get(name) for values in entry] for entry in grid]) for name in names}
 
 
 def _lone(name: str, value: Any) -> np.ndarray:
@@ -33,14 +33,14 @@ def _lone(name: str, value: Any) -> np.ndarray:
 
 def _stacked(name: str, grid: list[list[Any]]) -> np.ndarray:
     if name == "text_output":
-        return strings(*(text for row in grid for text in row))
+        return strings(*(text for entry in grid for text in entry))
 
     def stack(values: list[Any]) -> np.ndarray | None:
         arrays = [None if value is None else np.asarray(value, _DTYPES[name]) for value in values]
         return pad(arrays, fill) if any(array is not None for array in arrays) else None
 
     fill = _PADDING.get(name, b"" if _DTYPES[name] is np.object_ else 0)
-    stacked = pad([stack(row[:1] if name in _ONE_PER_ROW else row) for row in grid], fill)
+    stacked = pad([stack(entry[:1] if name in _ONE_PER_ENTRY else entry) for entry in grid], fill)
     return stacked[:, 0] if name == "context_logits" else stacked
 
 
@@ -49,7 +49,7 @@ def _values(answer: SequenceAnswer, is_labelled: bool, arrival_ns: int) -> dict[
     values: dict[str, Any] = {"text_output": part.text.encode(), "output_ids": part.echoed_ids + part.ids}
     values |= _details(answer, part)
     if is_labelled or answer.finish_reason:
-        values |= {"batch_index": answer.row_index, "sequence_index": answer.index}
+        values |= {"batch_index": answer.entry_index, "sequence_index": answer.index}
     if answer.finish_reason:
         values = _zeros_for_old_clients(answer) | values | _totals(answer, part)
         if answer.delivery.perf_metrics:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.serving.protocol.entries import Row
+from draftline.serving.protocol.entries import Entry
 
 Runs = tuple[tuple[int, ...], ...]
 
@@ -16,19 +16,19 @@ class WordReader:
         self._tokenizer = tokenizer
         self._limits = limits
 
-    def words(self, row: Row, name: str) -> list[str]:
+    def words(self, entry: Entry, name: str) -> list[str]:
         """Empty strings pad a batch, and are skipped."""
-        words = [word for word in row.texts(name) if word]
+        words = [word for word in entry.texts(name) if word]
         self._check(words, name)
         return words
 
-    def runs_of_words(self, row: Row, name: str) -> Runs:
-        return tuple(run for word in self.words(row, name) for run in self._tokenizer.word_ids(word))
+    def runs_of_words(self, entry: Entry, name: str) -> Runs:
+        return tuple(run for word in self.words(entry, name) for run in self._tokenizer.word_ids(word))
 
-    def runs_of_word_list(self, row: Row, name: str) -> Runs:
-        if name not in row:
+    def runs_of_word_list(self, entry: Entry, name: str) -> Runs:
+        if name not in entry:
             return ()
-        ids, offsets = row[name].tolist()
+        ids, offsets = entry[name].tolist()
         ends = [0, *(end for end in offsets if end != -1)]
         if any(start > end for start, end in pairwise([*ends, len(ids)])):
             raise InvalidRequest(f"{name} must have rising end offsets up to {len(ids)}, got {ends[1:21]}")
@@ -36,10 +36,10 @@ class WordReader:
         self._check(runs, name)
         return runs
 
-    def word_bias(self, row: Row, words_name: str, weights_name: str) -> Iterable[tuple[int, float]]:
-        words = row.texts(words_name)
+    def word_bias(self, entry: Entry, words_name: str, weights_name: str) -> Iterable[tuple[int, float]]:
+        words = entry.texts(words_name)
         self._check(words, words_name)
-        for word, weight in zip(words, weights_for(row, words_name, weights_name), strict=True):
+        for word, weight in zip(words, weights_for(entry, words_name, weights_name), strict=True):
             for id_ in self._tokenizer.encode(word, add_special_tokens=False):
                 yield id_, weight
 
@@ -53,8 +53,8 @@ class WordReader:
             )
 
 
-def weights_for(row: Row, items_name: str, weights_name: str) -> list[float]:
-    count, weights = len(row.get(items_name, ())), row[weights_name].tolist() if weights_name in row else []
+def weights_for(entry: Entry, items_name: str, weights_name: str) -> list[float]:
+    count, weights = len(entry.get(items_name, ())), entry[weights_name].tolist() if weights_name in entry else []
     if len(weights) != count:
         raise InvalidRequest(
             f"{weights_name} must have one weight for each of the {count} {items_name}, got {len(weights)}"

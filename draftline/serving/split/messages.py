@@ -1,12 +1,12 @@
-"""What crosses BLS in the split placement: a few hundred bytes of JSON. Tensors stay on the board."""
+"""What crosses BLS in the split placement: a few hundred bytes of JSON. Tensors stay on the batch state."""
 
 import json
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from draftline.rounds.batch_state import BoardSpec
-from draftline.rounds.spec import Chunk, Shape
+from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.spec import Chunk, RoundSpec
 
 MAIN = "main"
 DRAFT_MODEL_ALONE = "draft model alone"
@@ -14,9 +14,9 @@ DRAFT_MODEL_ALONE = "draft model alone"
 
 
 class Attachment(NamedTuple):
-    """Where a stage finds the board, and how many blocks its cache has."""
+    """Where a stage finds the batch state, and how many blocks its cache has."""
 
-    spec: dict[str, Any]
+    config: dict[str, Any]
     device: str
     buffer_handle: str
     buffer_bytes: int
@@ -32,13 +32,13 @@ def unpack(data: np.ndarray) -> Any:
     return json.loads(data.tobytes())
 
 
-def shape_from(values: list[Any]) -> Shape:
-    return Shape(tuple(Chunk(*chunk) for chunk in values[0]), *values[1:])
+def spec_from(values: list[Any]) -> RoundSpec:
+    return RoundSpec(tuple(Chunk(*chunk) for chunk in values[0]), *values[1:])
 
 
-def spec_from(values: dict[str, Any]) -> BoardSpec:
+def config_from(values: dict[str, Any]) -> BatchConfig:
     tuples: dict[str, Any] = {
         "feature_layers": tuple(values["feature_layers"]),
         "tree_choices": tuple(map(tuple, values["tree_choices"])),
     }
-    return BoardSpec(**values | tuples)
+    return BatchConfig(**values | tuples)

@@ -14,12 +14,12 @@ from draftline.drafters.choice import DrafterChoice
 from draftline.engine.kv_cache.sizing import most_rounds_per_launch
 from draftline.engine.placement import draft_model_settings
 from draftline.models.language import LanguageCheckpoint
-from draftline.rounds.batch_state import Board, BoardSpec
-from draftline.rounds.spec import Shape
+from draftline.rounds.batch_state import BatchConfig, BatchState
+from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost, Drafter, Target
 from draftline.serving import bls
 from draftline.serving.split.messages import DRAFT_MODEL_ALONE, MAIN, Attachment, pack, unpack
-from draftline.serving.split.semaphore import COUNTER_BYTES, Baton
+from draftline.serving.split.semaphore import COUNTER_BYTES, GpuSemaphore
 from draftline.serving.split.shared_state import create_buffer
 
 _queueing = threading.RLock()
@@ -39,10 +39,10 @@ class SplitPlacement:
         drafter = None if choice.kind == "none" else RemoteStage(self, "draft_model", MAIN, number=1)
         return RemoteStage(self, self._target_model, self._stage), drafter
 
-    def make_board(self, spec: BoardSpec, device: torch.device) -> Board:
-        """The counters of the two batons follow the board."""
-        buffer, self.buffer_handle = create_buffer(spec.nbytes + 2 * COUNTER_BYTES, device)
-        return Board(spec, buffer).clear()
+    def make_state(self, config: BatchConfig, device: torch.device) -> BatchState:
+        """The counters of the two semaphores follow the batch state."""
+        buffer, self.buffer_handle = create_buffer(config.nbytes + 2 * COUNTER_BYTES, device)
+        return BatchState(config, buffer).clear()
 
     def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
         return most_rounds_per_launch(self._settings, target, choice)
@@ -71,29 +71,29 @@ class RemoteStage:
     def cache_cost(self) -> CacheCost:
         return CacheCost(*self._call("cache_cost", None))
 
-    def attach(self, board: Board, blocks: int) -> None:
-        counters = board.spec.nbytes + self._number * COUNTER_BYTES
-        self._baton = Baton(board.buffer[counters:], is_caller=True)
-        spec, handle = dataclasses.asdict(board.spec), self._placement.buffer_handle
-        self._call("attach", Attachment(spec, str(board.device), handle, len(board.buffer), counters, blocks))
+    def attach(self, state: BatchState, blocks: int) -> None:
+        counters = state.config.nbytes + self._number * COUNTER_BYTES
+        self._semaphore = GpuSemaphore(state.buffer[counters:], is_caller=True)
+        config, handle = dataclasses.asdict(state.config), self._placement.buffer_handle
+        self._call("attach", Attachment(config, str(state.device), handle, len(state.buffer), counters, blocks))
 
-    def forward(self, shape: Shape) -> None:
-        self._run("forward", shape)
+    def forward(self, spec: RoundSpec) -> None:
+        self._run("forward", spec)
 
-    def keep_paths(self, shape: Shape) -> None:
-        self._run("keep_paths", shape)
+    def keep_paths(self, spec: RoundSpec) -> None:
+        self._run("keep_paths", spec)
 
-    def propose(self, shape: Shape) -> None:
-        self._run("propose", shape)
+    def propose(self, spec: RoundSpec) -> None:
+        self._run("propose", spec)
 
-    def _run(self, method: str, shape: Shape) -> None:
+    def _run(self, method: str, spec: RoundSpec) -> None:
         with _queueing:
-            self._baton.hand_over()
+            self._semaphore.signal()
             if not self._queued_there:
                 self._queued_there = self._placement.rounds_per_call
-                self._call(method, (shape, self._queued_there))
+                self._call(method, (spec, self._queued_there))
             self._queued_there -= 1
-            self._baton.take()
+            self._semaphore.wait()
 
     def _call(self, method: str, argument: Any) -> Any:
         control = pack([self._stage, self._secret, method, argument])

@@ -8,11 +8,11 @@ from draftline.errors import DraftlineError
 from draftline.serving.split.shared_state import libcuda
 
 COUNTER_BYTES = 256
-"""Of the shared buffer, for each baton."""
+"""Of the shared buffer, for each semaphore."""
 _AT_LEAST = 0  # CU_STREAM_WAIT_VALUE_GEQ, which allows for wrapping around.
 
 
-class Baton:
+class GpuSemaphore:
     """Each side counts the turns that it has finished, in memory that both map, and its stream waits for the
     other's count. Unlike a CUDA event, a count can be waited for before the work that raises it is queued.
 
@@ -24,15 +24,15 @@ class Baton:
         self._device = counters.device
         addresses = [ctypes.c_uint64(counters.data_ptr() + offset) for offset in (0, COUNTER_BYTES // 2)]
         self._ours, self._theirs = addresses if is_caller else reversed(addresses)
-        self._handed_over = self._taken = 0
+        self._signalled = self._awaited = 0
 
-    def hand_over(self) -> None:
-        self._handed_over += 1
-        self._queue("cuStreamWriteValue32_v2", self._ours, self._handed_over, 0)
+    def signal(self) -> None:
+        self._signalled += 1
+        self._queue("cuStreamWriteValue32_v2", self._ours, self._signalled, 0)
 
-    def take(self) -> None:
-        self._taken += 1
-        self._queue("cuStreamWaitValue32_v2", self._theirs, self._taken, _AT_LEAST)
+    def wait(self) -> None:
+        self._awaited += 1
+        self._queue("cuStreamWaitValue32_v2", self._theirs, self._awaited, _AT_LEAST)
 
     def _queue(self, function: str, address: ctypes.c_uint64, count: int, flags: int) -> None:
         if self._device.type == "cpu":

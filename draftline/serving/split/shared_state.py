@@ -1,4 +1,4 @@
-"""Lets the three processes of the split placement work on one board."""
+"""Lets the three processes of the split placement work on one batch state."""
 
 import ctypes
 import mmap

@@ -14,10 +14,10 @@ from draftline.errors import InvalidRequest
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.rounds.batch_state import Board
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.target import TargetModel
-from draftline.serving.split.messages import DRAFT_MODEL_ALONE, MAIN, Attachment, pack, shape_from, spec_from, unpack
-from draftline.serving.split.semaphore import Baton
+from draftline.serving.split.messages import DRAFT_MODEL_ALONE, MAIN, Attachment, config_from, pack, spec_from, unpack
+from draftline.serving.split.semaphore import GpuSemaphore
 from draftline.serving.split.shared_state import open_buffer
 
 _NOT_PUBLIC = "control is the orchestrator's own protocol; send requests to `orchestrator`"
@@ -27,7 +27,7 @@ _NOT_PUBLIC = "control is the orchestrator's own protocol; send requests to `orc
 class _Link:
     secret: str
     device: torch.device
-    baton: Baton
+    semaphore: GpuSemaphore
 
 
 class WorkerHost:
@@ -63,16 +63,16 @@ class WorkerHost:
         if link is None or secret != link.secret:
             raise InvalidRequest(_NOT_PUBLIC)
         use_device(link.device)
-        shape, rounds = shape_from(argument[0]), argument[1]
+        spec, rounds = spec_from(argument[0]), argument[1]
         for _ in range(rounds):
-            link.baton.take()
-            getattr(stage, method)(shape)
-            link.baton.hand_over()
+            link.semaphore.wait()
+            getattr(stage, method)(spec)
+            link.semaphore.signal()
         return pack(None)
 
     def _attach(self, name: str, secret: str, given: Attachment) -> None:
         device = torch.device(given.device)
         use_device(device)
         buffer = open_buffer(given.buffer_handle, given.buffer_bytes, device)
-        self._stages[name].attach(Board(spec_from(given.spec), buffer), given.blocks)
-        self._links[name] = _Link(secret, device, Baton(buffer[given.counters_offset :], is_caller=False))
+        self._stages[name].attach(BatchState(config_from(given.config), buffer), given.blocks)
+        self._links[name] = _Link(secret, device, GpuSemaphore(buffer[given.counters_offset :], is_caller=False))

@@ -23,8 +23,8 @@ from draftline.prompts.prompt import NO_ID, Prompt
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.textfiles import read_json
 from draftline.training.data.conversations import Conversation, Conversations
-from draftline.training.data.image_prefixes import SceneMaker, SceneStore, after_images
-from draftline.training.data.shards import NO_SCENE, Answer, Shards
+from draftline.training.data.image_prefixes import ImagePrefixMaker, ImagePrefixStore, after_images
+from draftline.training.data.shards import NO_PREFIX, Answer, Shards
 from draftline.training.data.sources import PromptFile
 from draftline.training.files import replacing
 from draftline.training.options import GenerationOptions
@@ -108,7 +108,7 @@ class Worker:
         self._refusals, self._last_refusal = 0, ""
 
     def run(self) -> None:
-        self._make_scenes()
+        self._make_prefixes()
         with Engine(self._settings, tokenizer=self._tokenizer) as engine:
             self._say("the engine is ready")
             self._saved_at = self._elapsed()
@@ -120,12 +120,12 @@ class Worker:
         del engine
         gc.collect()  # The engine's parts refer to each other, and training wants their memory.
 
-    def _make_scenes(self) -> None:
-        options, store = self._options, SceneStore(self._options.folder)
+    def _make_prefixes(self) -> None:
+        options, store = self._options, ImagePrefixStore(self._options.folder)
         missing = [number for number in range(self._number, options.scenes, options.workers) if number not in store]
         if not missing:
             return
-        maker = SceneMaker(self._settings, options, self._prompts, self._placeholder_id)
+        maker = ImagePrefixMaker(self._settings, options, self._prompts, self._placeholder_id)
         for done, number in enumerate(missing):
             if done % 200 == 0:
                 self._say(f"encoding images, {len(missing) - done} scenes to go")
@@ -173,9 +173,9 @@ class Worker:
         else:
             given = PromptInput(text="\n".join(_plain_text(message["content"]) for message in conversation.messages))
         ids = self._preprocess(given).input_ids.numpy()
-        if conversation.scene is None:
+        if conversation.prefix is None:
             return Prompt(ids)
-        start = conversation.scene.start
+        start = conversation.prefix.start
         return replace(start, ids=np.append(start.ids, ids[after_images(ids, self._placeholder_id) :]))
 
     def _collect(self, job: _Job | Exception) -> None:
@@ -186,8 +186,8 @@ class Worker:
         if len(tokens) < self._options.max_answer_tokens:
             self._conversations.offer(conversation, self._tokenizer.decode(tokens))
         ids = np.append(prompt.ids, np.array(tokens, dtype=np.int32))
-        scene = conversation.scene.number if conversation.scene else NO_SCENE
-        self._unsaved.append(Answer(ids, len(prompt), scene, conversation.is_held_out))
+        prefix = conversation.prefix.number if conversation.prefix else NO_PREFIX
+        self._unsaved.append(Answer(ids, len(prompt), prefix, conversation.is_held_out))
 
     def _save(self) -> None:
         progress, answers = self._progress, self._unsaved

@@ -9,14 +9,14 @@ from random import Random
 from draftline.chat.template import Message
 from draftline.errors import SetupError
 from draftline.training.data import phrasings
-from draftline.training.data.image_prefixes import Scene, SceneStore, question_about
+from draftline.training.data.image_prefixes import ImagePrefix, ImagePrefixStore, question_about
 from draftline.training.data.phrasings import phrase
 from draftline.training.data.sources import PromptFile
 from draftline.training.options import GenerationOptions
 
 _FOLLOW_UP_SHARE = 0.1
 _QUESTIONS_IN_A_ROW = 4
-"""Questions about one scene share its KV blocks if they run together."""
+"""Questions about one image prefix share its KV blocks if they run together."""
 _PASSAGE_CHARACTERS = 500
 
 
@@ -24,12 +24,12 @@ _PASSAGE_CHARACTERS = 500
 class Conversation:
     messages: list[Message]
     is_held_out: bool
-    scene: Scene | None = None
+    prefix: ImagePrefix | None = None
     is_translation: bool = False
 
 
 class Conversations:
-    """One worker's share of the prompts and scenes."""
+    """One worker's share of the prompts and image prefixes."""
 
     def __init__(self, options: GenerationOptions, prompts: PromptFile, worker: int, start: int) -> None:
         """`start` is how many prompts of the file an earlier run took."""
@@ -39,12 +39,12 @@ class Conversations:
         self._answered: deque[tuple[Conversation, str]] = deque(maxlen=64)
         self._passages: deque[str] = deque(maxlen=4)
         self._texts, self._questions = self._text_conversations(), self._image_conversations()
-        self._has_scenes = worker < options.scenes
+        self._has_prefixes = worker < options.scenes
 
     def __next__(self) -> Conversation:
         if self._answered and self._random.random() < _FOLLOW_UP_SHARE:
             return self._follow_up(*self._answered.pop())
-        if self._has_scenes and self._random.random() < self._options.image_share:
+        if self._has_prefixes and self._random.random() < self._options.image_share:
             return next(self._questions)
         return next(self._texts)
 
@@ -92,15 +92,15 @@ class Conversations:
         return Conversation([_user(phrase(phrasings.AROUND_PASSAGES, random, "\n".join(passages[-2:])))], False)
 
     def _image_conversations(self) -> Iterator[Conversation]:
-        store, random = SceneStore(self._options.folder), self._random
+        store, random = ImagePrefixStore(self._options.folder), self._random
         numbers = list(range(self._worker, self._options.scenes, self._options.workers))
         random.shuffle(numbers)
-        for scene in map(store.read, cycle(numbers)):
+        for prefix in map(store.read, cycle(numbers)):
             for _ in range(_QUESTIONS_IN_A_ROW):
-                is_read = scene.is_graphic and random.random() < 0.75
+                is_read = prefix.is_graphic and random.random() < 0.75
                 about_one = phrasings.ABOUT_GRAPHICS if is_read else phrasings.ABOUT_PHOTOS
-                question = phrase(phrasings.ABOUT_SEVERAL if scene.images > 1 else about_one, random)
-                yield Conversation([question_about(scene.images, question)], scene.is_held_out, scene)
+                question = phrase(phrasings.ABOUT_SEVERAL if prefix.images > 1 else about_one, random)
+                yield Conversation([question_about(prefix.images, question)], prefix.is_held_out, prefix)
 
 
 def _user(text: str) -> Message:

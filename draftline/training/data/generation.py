@@ -73,8 +73,8 @@ def _claim_folder(language: LanguageCheckpoint, options: GenerationOptions) -> N
             print(f"keeping the answers in {options.folder}, made with other {' and '.join(changed)}", flush=True)
         recipe |= stored
     elif changed:
-        for scene in options.folder.glob("scenes/*.safetensors"):
-            scene.unlink()
+        for prefix in options.folder.glob("scenes/*.safetensors"):
+            prefix.unlink()
     with replacing(path) as unfinished:
         unfinished.write_text(json.dumps(recipe))
 

@@ -1,4 +1,7 @@
-"""A scene is the start of a prompt up to its last image row. It is encoded once and asked about many times."""
+"""An image prefix is the start of a prompt up to its last image row. It is encoded once and asked about many times.
+
+Flags and stored files call one a scene.
+"""
 
 import json
 from dataclasses import replace
@@ -30,7 +33,7 @@ _SEVERAL_SHARE = 0.04
 _LARGEST_EDGE = 2048
 
 
-class Scene(NamedTuple):
+class ImagePrefix(NamedTuple):
     number: int
     start: Prompt
     images: int
@@ -46,33 +49,33 @@ def after_images(ids: np.ndarray, placeholder_id: int) -> int:
     return int(np.flatnonzero(ids == placeholder_id)[-1]) + 1
 
 
-class SceneStore:
+class ImagePrefixStore:
     def __init__(self, data_folder: Path) -> None:
         self._folder = make_folder(data_folder / "scenes")
 
     def __contains__(self, number: int) -> bool:
         return self._path(number).exists()
 
-    def read(self, number: int) -> Scene:
+    def read(self, number: int) -> ImagePrefix:
         stored = load_file(self._path(number))
         positions = stored["positions"].numpy() if "positions" in stored else None
         start = Prompt(stored["ids"].numpy(), stored["rows"], positions, stored.get("layer_rows"))
         images, graphic, held_out = stored["facts"].tolist()
-        return Scene(number, start, images, bool(graphic), bool(held_out))
+        return ImagePrefix(number, start, images, bool(graphic), bool(held_out))
 
-    def write(self, scene: Scene) -> None:
-        start = scene.start
+    def write(self, prefix: ImagePrefix) -> None:
+        start = prefix.start
         parts = {"ids": start.ids, "rows": start.rows, "positions": start.position_ids, "layer_rows": start.layer_rows}
         tensors = {name: torch.as_tensor(part).contiguous() for name, part in parts.items() if part is not None}
-        with replacing(self._path(scene.number)) as path:
-            save_file(tensors | {"facts": torch.tensor(scene[2:])}, path)
+        with replacing(self._path(prefix.number)) as path:
+            save_file(tensors | {"facts": torch.tensor(prefix[2:])}, path)
 
     def _path(self, number: int) -> Path:
         return self._folder / f"{number}.safetensors"
 
 
-class SceneMaker:
-    """A scene follows from the seed and its number alone."""
+class ImagePrefixMaker:
+    """A prefix follows from the seed and its number alone."""
 
     def __init__(
         self, settings: Settings, options: GenerationOptions, prompts: PromptFile, placeholder_id: int
@@ -89,7 +92,7 @@ class SceneMaker:
         long_prompts = (prompt for prompt in prompts if len(prompt) > 500 and not prompts.is_held_out(prompt))
         self._page_texts = list(islice(long_prompts, 1000))
 
-    def make(self, number: int) -> Scene:
+    def make(self, number: int) -> ImagePrefix:
         random = Random(f"{self._options.seed} scene {number}")
         # Not a multiple of any likely worker count, so that each worker gets some.
         turn, place = divmod(number, HELD_OUT_ONE_IN + 1)
@@ -111,7 +114,7 @@ class SceneMaker:
             None if prompt.position_ids is None else prompt.position_ids[:, :end],
             None if prompt.layer_rows is None else prompt.layer_rows[:, :end],
         )
-        return Scene(number, start, len(pictures), is_graphic(pictures[0]), is_held_out)
+        return ImagePrefix(number, start, len(pictures), is_graphic(pictures[0]), is_held_out)
 
     def _draw(self, number: int, random: Random) -> list[Image.Image]:
         if random.random() < _DRAWN_SHARE:

@@ -9,7 +9,7 @@ import numpy as np
 
 from draftline.training.files import make_folder, replacing
 
-NO_SCENE = -1
+NO_PREFIX = -1
 _ENTRY = np.dtype([("start", "i8"), ("length", "i4"), ("prompt_length", "i4"), ("scene", "i4"), ("is_held_out", "?")])
 
 
@@ -17,7 +17,7 @@ class Answer(NamedTuple):
     ids: np.ndarray
     """The prompt's, then the answer's."""
     prompt_length: int
-    scene: int
+    prefix: int
     is_held_out: bool
 
 
