@@ -45,7 +45,7 @@ class InputProcessor:
         draft_limit, is_adaptive = self._draft_limit(request)
         # A drafter with a cache fills it only for requests that draft, so those cannot use others' blocks.
         fills_draft_cache = draft_limit > 0 and self._drafter.kind != "ngram"
-        salt = bytes([fills_draft_cache]) + (request.edits.digest if request.edits else b"")
+        salt = repr((fills_draft_cache, request.edits and request.edits.digest, request.cache_salt)).encode()
         block_hashes = PrefixHashes(request.prompt, salt).of if self._settings.engine.prefix_cache else lambda _: []
         sequences = []
         for index in range(1 if request.beam_width > 1 else request.num_sequences):

@@ -56,5 +56,6 @@ class EngineStats:
     cached_prompt_tokens: int = 0
     generated_tokens: int = 0
     sequence_rounds: int = 0
+    preemptions: int = 0
     drafted_by_position: list[int] = field(default_factory=list)
     accepted_by_position: list[int] = field(default_factory=list)

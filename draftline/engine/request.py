@@ -83,3 +83,7 @@ class Request:
     """Above 1, the best `num_sequences` beams arrive whole at the end, best first."""
     length_penalty: float = 0.0
     returns: Returns = Returns()
+    priority: int = 0
+    """Lower is served sooner and preempted later."""
+    cache_salt: str = ""
+    """Only requests with the same salt share cached prefixes."""
