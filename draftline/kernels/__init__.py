@@ -1,20 +1,46 @@
-"""The decoder's hot path, twice under the same names: `gpu` in OpenAI Triton, `cpu` in plain PyTorch.
+"""The decoder's hot path, twice: `gpu` in OpenAI Triton and CUDA, `cpu` in plain PyTorch.
 
-`cpu` says what each function computes, and is what the tests hold `gpu` against.
+`cpu` says what each kernel computes, and is what the tests hold `gpu` against.
 """
 
-from importlib import import_module
-from typing import Any
+from functools import cache
 
 import torch
 
 from draftline.errors import SetupError
+from draftline.kernels import cpu
 
 
-def kernels_for(device: torch.device) -> Any:
-    if device.type == "cpu":
-        return import_module("draftline.kernels.cpu")
+class Kernels:
+    """The table of kernels, one line each. The type checker holds every call against both versions."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        if on_gpu:  # A machine without a GPU need not have Triton.
+            from draftline.kernels import gpu
+
+        self.lookup = gpu.rows.lookup if on_gpu else cpu.rows.lookup
+        self.enter = gpu.rows.enter if on_gpu else cpu.rows.enter
+        self.rms_norm = gpu.rows.rms_norm if on_gpu else cpu.rows.rms_norm
+        self.norm_pair = gpu.rows.norm_pair if on_gpu else cpu.rows.norm_pair
+
+        self.prepare = gpu.projections.prepare if on_gpu else cpu.projections.prepare
+        self.linear = gpu.projections.linear if on_gpu else cpu.projections.linear
+        self.gated = gpu.projections.gated if on_gpu else cpu.projections.gated
+        self.add_projection = gpu.projections.add_projection if on_gpu else cpu.projections.add_projection
+        self.project_pair = gpu.projections.project_pair if on_gpu else cpu.projections.project_pair
+        self.project_qkv = gpu.qkv.project_qkv if on_gpu else cpu.projections.project_qkv
+        self.attend = gpu.attention.attend if on_gpu else cpu.attention.attend
+
+        self.perturb = gpu.sampling.perturb if on_gpu else cpu.sampling.perturb
+
+        self.locate = gpu.history.locate if on_gpu else cpu.history.locate
+        self.commit = gpu.history.commit if on_gpu else cpu.history.commit
+        self.pick_drafts = gpu.history.pick_drafts if on_gpu else cpu.history.pick_drafts
+
+
+@cache
+def kernels_for(device: torch.device) -> Kernels:
     try:
-        return import_module("draftline.kernels.gpu")
+        return Kernels(on_gpu=device.type != "cpu")
     except ImportError as error:
         raise SetupError(f"the GPU kernels need OpenAI Triton 3.6 or later: pip install triton ({error})") from error

@@ -23,8 +23,15 @@ class Norm(NamedTuple):
 
 
 class Linear(NamedTuple):
+    """A dense weight, as the products take it."""
+
     weight: torch.Tensor
+    """[outputs, inputs]."""
     bias: torch.Tensor | None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
 
 
 class Stream(NamedTuple):

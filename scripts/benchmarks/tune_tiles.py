@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from transformers import LlamaConfig
 
-from draftline.kernels import gpu
+from draftline.kernels import kernels_for
 from draftline.kernels.gpu import tiles
 from draftline.kernels.gpu.tiles import Tile
 from draftline.kernels.records import PAGE, Layout, Linear, Rows, Runs
@@ -26,6 +26,7 @@ from draftline.models.language import random_weight
 from scripts.benchmarks.shapes import LLAMA_8B, SMOLVLM_500M
 
 DEVICE = torch.device("cuda", 0)
+KERNELS = kernels_for(DEVICE)
 MODELS = {"small": (SMOLVLM_500M, 8), "large": (LLAMA_8B, 2)}
 """With enough layers that their weights do not stay in L2."""
 _NARROW = [(16, 128, 2, 8), (16, 256, 2, 5), (16, 256, 4, 5), (16, 512, 4, 3), (32, 128, 4, 6), (32, 256, 4, 4)]
@@ -68,10 +69,10 @@ class Layers:
         logits = torch.empty(len(slots) * with_logits, len(self.output.weight), device=DEVICE)
 
         def forward() -> torch.Tensor:
-            stream = gpu.enter(gpu.lookup(self.output.weight, positions), self.norm, torch.bfloat16)
+            stream = KERNELS.enter(KERNELS.lookup(self.output.weight, positions), self.norm, torch.bfloat16)
             for block, cache_layer in zip(self.blocks, self.cache.layers, strict=True):
                 stream = block.forward(stream, layout, cache_layer, self.norm)
-            return gpu.linear(stream.values, self.output, logits) if with_logits else stream.residual
+            return KERNELS.linear(stream.values, self.output, logits) if with_logits else stream.residual
 
         return forward
 

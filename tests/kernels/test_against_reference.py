@@ -1,12 +1,13 @@
 import pytest
 import torch
 
-from draftline.kernels import cpu, gpu
 from draftline.kernels.records import AttentionInputs, History, RowIndex, SamplingState, TreeRows
 from draftline.rounds.index import ancestor_table
 from draftline.rounds.layers import PaddedRuns
 from tests.support.kernel_inputs import (
     assert_close,
+    cpu,
+    gpu,
     ints,
     layout_of,
     moved,

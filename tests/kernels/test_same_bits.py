@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from draftline.kernels import gpu
 from draftline.kernels.gpu import tiles
 from draftline.kernels.records import AttentionInputs
-from tests.support.kernel_inputs import layout_of, moved, random_cache, random_linear, random_norm
+from tests.support.kernel_inputs import gpu, layout_of, moved, random_cache, random_linear, random_norm
 
 pytestmark = pytest.mark.gpu
 

@@ -2,9 +2,11 @@
 
 import torch
 
+from draftline.kernels import Kernels
 from draftline.kernels.records import PAGE, LayerCache, Layout, Linear, Norm, Rows, Runs
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+cpu, gpu = Kernels(on_gpu=False), Kernels(on_gpu=True)
 
 
 def moved(value):

@@ -5,27 +5,6 @@ other sum across a tile is taken in integers, where order cannot matter. And the
 a multiply with an add, since it would choose differently for different tiles.
 """
 
-from draftline.kernels.gpu.attention import attend
-from draftline.kernels.gpu.history import commit, locate, pick_drafts
-from draftline.kernels.gpu.projections import add_projection, gated, linear, prepare, project_pair
-from draftline.kernels.gpu.qkv import project_qkv
-from draftline.kernels.gpu.rows import enter, lookup, norm_pair, rms_norm
-from draftline.kernels.gpu.sampling import perturb
+from draftline.kernels.gpu import attention, history, projections, qkv, rows, sampling
 
-__all__ = [
-    "add_projection",
-    "attend",
-    "commit",
-    "enter",
-    "gated",
-    "linear",
-    "locate",
-    "lookup",
-    "norm_pair",
-    "perturb",
-    "pick_drafts",
-    "prepare",
-    "project_pair",
-    "project_qkv",
-    "rms_norm",
-]
+__all__ = ["attention", "history", "projections", "qkv", "rows", "sampling"]

@@ -1,6 +1,6 @@
 """The core of every matrix product, and its launch."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,20 +12,30 @@ from draftline.kernels.gpu.rows import inverse_rms
 from draftline.kernels.records import Linear
 
 
-def launch_product(kernel: Any, rows: torch.Tensor, layer: Linear, *arguments: Any) -> None:
-    """Few rows and many go to the kernel's twins in CUDA, which have the same name, arguments and bits."""
+class ProductKernels(NamedTuple):
+    """The kernels for one fused product, which take the same arguments and give the same bits."""
+
+    tiled: Any
+    """In OpenAI Triton."""
+    thin: str
+    """The CUDA op for few rows. Ops go by name, since they exist only once a Hopper GPU has loaded them."""
+    wide: str
+    """The CUDA op for many rows."""
+
+
+def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *arguments: Any) -> None:
     count = len(rows)
     if thin_tile := tiles.choose_thin_tile(count, layer.weight):
-        getattr(torch.ops.draftline, f"thin{kernel.__name__}").default(rows, *layer, *thin_tile, *arguments)
+        getattr(torch.ops.draftline, kernels.thin).default(rows, *layer, *thin_tile, *arguments)
         return
     if wide_tile := tiles.choose_wide_tile(count, layer.weight):
-        getattr(torch.ops.draftline, f"wide{kernel.__name__}").default(rows, *layer, *wide_tile, *arguments)
+        getattr(torch.ops.draftline, kernels.wide).default(rows, *layer, *wide_tile, *arguments)
         return
     width, depth = layer.weight.shape
     tile = tiles.choose_tile(count, layer.weight)
     # Row tiles vary fastest, so that programs which share weights run together.
     grid = (-(-count // tile.rows), -(-width // tile.columns))
-    kernel[grid](
+    kernels.tiled[grid](
         rows, *layer, count, *arguments, width, depth, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
     )  # fmt: skip

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.launch import wait_for_inputs
-from draftline.kernels.gpu.product import begin, launch_product, pairs, product
+from draftline.kernels.gpu.product import ProductKernels, begin, launch_product, pairs, product
 from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow, norm_pair_with_zeros
 from draftline.kernels.records import Linear, Norm, Stream
 
@@ -27,15 +27,18 @@ def _linear(
     tl.store(out + rows.to(tl.int64)[:, None] * N + columns[None, :], total, inside)
 
 
+_LINEAR = ProductKernels(_linear, thin="thin_linear", wide="wide_linear")
+
+
 def linear(rows: torch.Tensor, layer: Linear, out: torch.Tensor | None = None) -> torch.Tensor:
-    out = rows.new_empty(len(rows), len(layer.weight)) if out is None else out
-    launch_product(_linear, rows, layer, None, 0.0, out)
+    out = rows.new_empty(len(rows), layer.outputs) if out is None else out
+    launch_product(_LINEAR, rows, layer, None, 0.0, out)
     return out
 
 
 def linear_of_stream(stream: Stream, layer: Linear) -> torch.Tensor:
-    out = stream.residual.new_empty(len(stream.values), len(layer.weight))
-    launch_product(_linear, stream.values, layer, stream.squares, stream.eps, out)
+    out = stream.residual.new_empty(len(stream.values), layer.outputs)
+    launch_product(_LINEAR, stream.values, layer, stream.squares, stream.eps, out)
     return out
 
 
@@ -54,9 +57,12 @@ def _gated(
     tl.store(out + rows[:, None] * (N // 2) + halves[None, :], activated, inside)
 
 
+_GATED = ProductKernels(_gated, thin="thin_gated", wide="wide_gated")
+
+
 def gated(stream: Stream, layer: Linear) -> torch.Tensor:
-    out = stream.values.new_empty(len(stream.values), len(layer.weight) // 2)
-    launch_product(_gated, stream.values, layer, stream.squares, stream.eps, out)
+    out = stream.values.new_empty(len(stream.values), layer.outputs // 2)
+    launch_product(_GATED, stream.values, layer, stream.squares, stream.eps, out)
     return out
 
 
@@ -84,12 +90,15 @@ def _add_projection(
     tl.store(zeros + rows, 0, (rows < count) & (tl.program_id(1) == 0))
 
 
+_ADD_PROJECTION = ProductKernels(_add_projection, thin="thin_add_projection", wide="wide_add_projection")
+
+
 def _project_into(
     residual: torch.Tensor | None, zeros: torch.Tensor, rows: torch.Tensor, layer: Linear, norm: Norm | None
 ) -> Stream:
-    out = empty_stream(len(rows), len(layer.weight), rows.dtype, zeros, norm)
+    out = empty_stream(len(rows), layer.outputs, rows.dtype, zeros, norm)
     launch_product(
-        _add_projection, rows, layer, residual, norm and norm.gain, out.residual, out.values, zeros, out.zeros
+        _ADD_PROJECTION, rows, layer, residual, norm and norm.gain, out.residual, out.values, zeros, out.zeros
     )
     return out
 

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from draftline.kernels import records
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
-from draftline.kernels.gpu.product import begin, launch_product, pairs, product
+from draftline.kernels.gpu.product import ProductKernels, begin, launch_product, pairs, product
 from draftline.kernels.gpu.projections import linear_of_stream
 from draftline.kernels.gpu.rows import fixed_point_squares, inverse_rms
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Stream
@@ -87,8 +87,11 @@ def _norm_heads(
     _rotate_and_store(head, turns, cells, rows, columns, inside, queries, keys, values, N - 2 * KV, KV)
 
 
+_PROJECT_QKV = ProductKernels(_project_qkv, thin="thin_project_qkv", wide="wide_project_qkv")
+
+
 def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: LayerCache) -> torch.Tensor:
-    count, width = len(stream.values), len(inputs.qkv.weight)
+    count, width = len(stream.values), inputs.qkv.outputs
     _, kv_heads, head_size = cache.keys.shape
     queries = stream.values.new_empty(count, width // head_size - 2 * kv_heads, head_size)
     destination = (
@@ -96,7 +99,7 @@ def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: 
         queries, cache.keys, cache.values, kv_heads * head_size, head_size,
     )  # fmt: skip
     if not (inputs.query_norm and inputs.key_norm):
-        launch_product(_project_qkv, stream.values, inputs.qkv, stream.squares, stream.eps, *destination)
+        launch_product(_PROJECT_QKV, stream.values, inputs.qkv, stream.squares, stream.eps, *destination)
         return queries
     # A norm over a head needs the whole head, which a narrow tile does not hold.
     heads = linear_of_stream(stream, inputs.qkv)
