@@ -9,7 +9,7 @@ from draftline.drafters.mirror import MirroredDrafter
 from draftline.drafters.ngram import NgramDrafter
 from draftline.drafters.tree import TreeDrafter
 from draftline.drafters.vanilla import VanillaDrafter
-from draftline.models.decoder import Decoder, LlamaDecoder, load_table_and_output
+from draftline.models.decoder import Decoder, NativeDecoder, load_table_and_output
 from draftline.models.heads.head import DraftHead
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
@@ -30,7 +30,7 @@ def load_drafter(
         config = target.checkpoint.config
         drafter = ModelDrafter(decoder, is_twin, config.get("image_token_id", config.get("image_token_index")), hook)
     elif choice.head:
-        if isinstance(beside, LlamaDecoder) and not is_apart:
+        if isinstance(beside, NativeDecoder) and not is_apart:
             table, output = beside.table, beside.output
         else:
             table, output = load_table_and_output(target, live_vocab, device, dtype)

@@ -7,10 +7,11 @@ import torch
 
 from draftline.kernels import kernels_for
 from draftline.kernels.records import Layout, Linear
-from draftline.models.block import Block, Weights, head_size_of
 from draftline.models.cache import CacheShape, KVCache
 from draftline.models.language import LanguageCheckpoint
+from draftline.models.layer import Layer, head_size_of
 from draftline.models.rope import Rope
+from draftline.models.weights.loader import WeightLoader
 
 _DEFAULT_CONTEXT_CAP = 32768
 
@@ -35,14 +36,14 @@ class Decoder(Protocol):
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor: ...
 
 
-class LlamaDecoder:
+class NativeDecoder:
     def __init__(self, language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         config = self._config = language.config
-        weights = Weights(language.reader(device), language.has, config, device, dtype)
+        weights = WeightLoader(language.reader(device), language.has, config, device, dtype)
         layers = [f"layers.{index}." for index in range(config.num_hidden_layers)]
         self.table, self.output = load_table_and_output(language, live_vocab, device, dtype)
         self.cache_shape = CacheShape(len(layers), config.num_key_value_heads, head_size_of(config), dtype)
-        self._blocks = [Block(weights, layer) for layer in layers]
+        self._blocks = [Layer(weights, layer) for layer in layers]
         self._norms = [weights.norm(f"{layer}input_layernorm") for layer in layers]
         self._final_norm = weights.norm("norm")
         self._kernels = kernels_for(device)

@@ -1,6 +1,5 @@
 """Finds the language model inside a checkpoint of any family."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +8,8 @@ import xxhash
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftline.errors import SetupError
-from draftline.models.checkpoint import NO_QUANTISATION, Checkpoint
-
-WeightReader = Callable[[str, tuple[int, ...]], torch.Tensor]
-"""Gives the tensor with a name, which must have the shape."""
+from draftline.models.checkpoint import Checkpoint
+from draftline.models.weights.tensors import WeightReader, checked, random_weight
 
 _TABLE_NAMES = ("embed_tokens.weight", "tok_embeddings.weight")
 _NATIVE_TYPES = {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
@@ -129,22 +126,6 @@ class LanguageCheckpoint:
         for ours, theirs in _INTERNLM2_NAMES.items():
             name = name.replace(ours, theirs)
         return self.checkpoint[f"{self._prefix}{name}"]
-
-
-def checked(tensor: torch.Tensor, shape: tuple[int, ...], label: str) -> torch.Tensor:
-    if not tensor.is_floating_point() or tensor.element_size() < 2:  # Without their scales they would be noise.
-        raise SetupError(f"{label} is {str(tensor.dtype).removeprefix('torch.')}; {NO_QUANTISATION}")
-    if tuple(tensor.shape) != shape:
-        raise SetupError(f"{label} has shape {list(tensor.shape)}, expected {list(shape)}")
-    return tensor
-
-
-def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """Seeded by name, so that every process draws the same model."""
-    if len(shape) == 1:
-        return torch.ones(shape, device=device)
-    generator = torch.Generator(device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
-    return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02, generator=generator)
 
 
 def _text_config(checkpoint: Checkpoint) -> Any:

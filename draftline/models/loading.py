@@ -5,7 +5,7 @@ import logging
 import torch
 
 from draftline.errors import SetupError
-from draftline.models.decoder import Decoder, LlamaDecoder
+from draftline.models.decoder import Decoder, NativeDecoder
 from draftline.models.language import LanguageCheckpoint
 
 
@@ -13,7 +13,7 @@ def load_decoder(language: LanguageCheckpoint, live_vocab: int, device: torch.de
     """Ids from `live_vocab` on are padding."""
     try:
         if language.is_native:
-            return LlamaDecoder(language, live_vocab, device, dtype)
+            return NativeDecoder(language, live_vocab, device, dtype)
         from draftline.models.transformers_decoder import TransformersDecoder  # Slow to import.
 
         logging.getLogger(__name__).warning(

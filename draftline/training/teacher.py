@@ -9,7 +9,7 @@ import torch
 from draftline.kernels import kernels_for
 from draftline.kernels.records import PAGE, Layout, Rows, Runs, upload
 from draftline.models.cache import KVCache
-from draftline.models.decoder import LlamaDecoder
+from draftline.models.decoder import NativeDecoder
 from draftline.prompts.feature_cache import FeatureCache
 from draftline.training.batch import Batch
 from draftline.training.corpus import Pack
@@ -20,7 +20,7 @@ _SCORED_AT_ONCE = 4096
 
 
 class Teacher:
-    def __init__(self, decoder: LlamaDecoder, data_folder: Path, packs: list[Pack]) -> None:
+    def __init__(self, decoder: NativeDecoder, data_folder: Path, packs: list[Pack]) -> None:
         self.decoder, self.device = decoder, decoder.table.device
         self.prefix = lru_cache(maxsize=256)(ImagePrefixStore(data_folder).read)
         self._uploaded = FeatureCache(_PREFIX_BYTES_ON_DEVICE)

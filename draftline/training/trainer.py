@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.errors import SetupError
-from draftline.models.decoder import LlamaDecoder
+from draftline.models.decoder import NativeDecoder
 from draftline.models.heads.spec import HeadConfig, HeadTarget
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
@@ -45,7 +45,7 @@ class Trainer:
         device, tokenizer, config = target_device(settings), ChatTokenizer(settings), language.config
         self._corpus = corpus = Corpus(data, options.batch_tokens, head.modules, options.seed)
         teacher = Teacher(
-            LlamaDecoder(language, tokenizer.size, device, dtype_on(device, settings)), data, corpus.packs
+            NativeDecoder(language, tokenizer.size, device, dtype_on(device, settings)), data, corpus.packs
         )
         self._features = TargetFeatureCache(teacher, corpus, head, config.rms_norm_eps, options.cache_gib)
         final_gain = language.reader()("norm.weight", (language.hidden_size,)).to(device)

@@ -20,9 +20,10 @@ from draftline.kernels import kernels_for
 from draftline.kernels.gpu import tiles
 from draftline.kernels.gpu.tiles import Tile
 from draftline.kernels.records import PAGE, Layout, Linear, Rows, Runs
-from draftline.models.block import Block, Weights
 from draftline.models.cache import CacheShape, KVCache
-from draftline.models.language import random_weight
+from draftline.models.layer import Layer
+from draftline.models.weights.loader import WeightLoader
+from draftline.models.weights.tensors import random_weight
 from scripts.benchmarks.shapes import LLAMA_8B, SMOLVLM_500M
 
 DEVICE = torch.device("cuda", 0)
@@ -51,8 +52,8 @@ class Layers:
 
     def __init__(self, shape: dict[str, Any], count: int) -> None:
         config: Any = LlamaConfig(**shape)
-        weights = Weights(partial(random_weight, device=DEVICE), lambda _: False, config, DEVICE, torch.bfloat16)
-        self.blocks, self.norm = [Block(weights, f"{layer}.") for layer in range(count)], weights.norm("norm")
+        weights = WeightLoader(partial(random_weight, device=DEVICE), lambda _: False, config, DEVICE, torch.bfloat16)
+        self.blocks, self.norm = [Layer(weights, f"{layer}.") for layer in range(count)], weights.norm("norm")
         self.output: Linear = weights.linear("lm_head", config.vocab_size, config.hidden_size)
         self.cache = KVCache(
             CacheShape(count, config.num_key_value_heads, config.head_dim, torch.bfloat16), 2600, DEVICE

@@ -5,13 +5,14 @@ import torch
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
 from draftline.kernels.records import Linear, Norm
-from draftline.models.block import Weights, head_size_of
 from draftline.models.cache import CacheShape
 from draftline.models.decoder import padding_mask
 from draftline.models.heads.modules import Eagle3Module, EagleModule, Module, MtpModule, MtpNames
 from draftline.models.heads.spec import HeadSpec
-from draftline.models.language import checked, random_weight
+from draftline.models.layer import head_size_of
 from draftline.models.rope import Rope
+from draftline.models.weights.loader import WeightLoader
+from draftline.models.weights.tensors import checked, random_weight
 
 _MTP_NAMES = {
     "draftline": MtpNames("embedding_norm", "hidden_norm", "projection", "output_norm"),
@@ -28,7 +29,7 @@ class DraftHead:
         """`table` and `target_output` are the target's, which a head uses unless it stores its own."""
         self._spec, self._random_weights = spec, random_weights
         config, device = spec.config, table.device
-        self._weights = Weights(self._read, spec.checkpoint.__contains__, config, device, table.dtype)
+        self._loader = WeightLoader(self._read, spec.checkpoint.__contains__, config, device, table.dtype)
         self._kernels = kernels_for(device)
         self.modules = [self._module(prefix) for prefix in spec.prefixes]
         self.table = self._own_table(table)
@@ -37,7 +38,7 @@ class DraftHead:
         self._outputs = [self._kernels.prepare(self._output(p, target_output, live_vocab)) for p in spec.prefixes]
         width, features = config.hidden_size, len(spec.feature_layers)
         fuse_name = "fc" if spec.format == "eagle3" else "fuse"
-        self._fuse = self._weights.linear(fuse_name, width, features * width) if features > 1 else None
+        self._fuse = self._loader.linear(fuse_name, width, features * width) if features > 1 else None
         # Layers differ in scale by orders of magnitude, so our own heads level them before mixing.
         ones = torch.ones(width, device=device)
         self._feature_norm = Norm(ones, config.rms_norm_eps) if spec.format == "draftline" else None
@@ -62,7 +63,7 @@ class DraftHead:
 
     def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if self._random_weights:
-            return random_weight(name, shape, self._weights.device)
+            return random_weight(name, shape, self._loader.device)
         tensor = checked(self._spec.checkpoint[name], shape, f"the head does not fit its target: {name}")
         is_offset_gain = self._spec.format == "qwen" and "norm" in name
         return tensor.float() + 1 if is_offset_gain else tensor
@@ -70,16 +71,16 @@ class DraftHead:
     def _module(self, prefix: str) -> Module:
         match self._spec.format:
             case "eagle":
-                return EagleModule(self._weights, prefix)
+                return EagleModule(self._loader, prefix)
             case "eagle3":
-                return Eagle3Module(self._weights, prefix)
+                return Eagle3Module(self._loader, prefix)
             case name:
-                return MtpModule(self._weights, "mtp." if name == "qwen" else prefix, prefix, _MTP_NAMES[name])
+                return MtpModule(self._loader, "mtp." if name == "qwen" else prefix, prefix, _MTP_NAMES[name])
 
     def _own_table(self, table: torch.Tensor) -> torch.Tensor:
         names = {"eagle3": "embed_tokens.weight", "deepseek": f"{self._spec.prefixes[0]}embed_tokens.weight"}
         name = names.get(self._spec.format, "")
-        return self._weights.matrix(self._read(name, tuple(table.shape))) if self._weights.has(name) else table
+        return self._loader.matrix(self._read(name, tuple(table.shape))) if self._loader.has(name) else table
 
     def _token_ids(self, live_vocab: int, vocab_size: int) -> torch.Tensor | None:
         checkpoint = self._spec.checkpoint
@@ -91,14 +92,14 @@ class DraftHead:
             return None
         if ids.min() < 0 or ids.max() >= vocab_size:
             raise SetupError(f"the head drafts ids up to {int(ids.max())}, but its target has {vocab_size} tokens")
-        return ids.clamp(max=live_vocab - 1).to(self._weights.device, torch.int32)
+        return ids.clamp(max=live_vocab - 1).to(self._loader.device, torch.int32)
 
     def _output(self, prefix: str, target: Linear, live_vocab: int) -> Linear:
         vocab_size, width = target.weight.shape
         name = "lm_head" if self._spec.format == "eagle3" else f"{prefix}shared_head.head"
-        if not self._weights.has(f"{name}.weight"):
+        if not self._loader.has(f"{name}.weight"):
             return target if self.token_ids is None else Linear(target.weight[self.token_ids])
         if self.token_ids is not None:
-            return self._weights.linear(name, len(self.token_ids), width)
-        weight = self._weights.linear(name, vocab_size, width).weight
+            return self._loader.linear(name, len(self.token_ids), width)
+        weight = self._loader.linear(name, vocab_size, width).weight
         return Linear(weight, padding_mask(vocab_size, live_vocab, weight.device))

@@ -7,19 +7,20 @@ import torch
 
 from draftline.kernels import kernels_for
 from draftline.kernels.records import LayerCache, Layout, Linear, Norm, Stream
-from draftline.models.block import Block, Weights
+from draftline.models.layer import Layer
+from draftline.models.weights.loader import WeightLoader
 
 
 class Module(ABC):
-    _block: Block
+    _layer: Layer
 
     def forward(self, embedded: torch.Tensor, hidden: torch.Tensor, layout: Layout, cache: LayerCache) -> torch.Tensor:
         """The decoder layer's output, in float32."""
-        return self._block.forward(self._enter(embedded, hidden), layout, cache, None).residual
+        return self._layer.forward(self._enter(embedded, hidden), layout, cache, None).residual
 
     def remember(self, embedded: torch.Tensor, hidden: torch.Tensor, layout: Layout, cache: LayerCache) -> None:
         """Fills the cache as `forward` does, for half the work."""
-        self._block.remember(self._enter(embedded, hidden), layout, cache)
+        self._layer.remember(self._enter(embedded, hidden), layout, cache)
 
     @abstractmethod
     def finish(self, output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -38,15 +39,15 @@ class MtpNames(NamedTuple):
 
 
 class MtpModule(Module):
-    def __init__(self, weights: Weights, prefix: str, block_prefix: str, names: MtpNames) -> None:
-        width = weights.config.hidden_size
-        self._norms = weights.norm(prefix + names.embedding_norm), weights.norm(prefix + names.hidden_norm)
-        weight, bias = weights.linear(prefix + names.projection, width, 2 * width)
+    def __init__(self, loader: WeightLoader, prefix: str, layer_prefix: str, names: MtpNames) -> None:
+        width = loader.config.hidden_size
+        self._norms = loader.norm(prefix + names.embedding_norm), loader.norm(prefix + names.hidden_norm)
+        weight, bias = loader.linear(prefix + names.projection, width, 2 * width)
         self._projection = Linear(weight.roll(width, dims=1) if names.hidden_first else weight, bias)
-        self._input_norm = weights.norm(f"{block_prefix}input_layernorm")
-        self._block = Block(weights, block_prefix)
-        self._output_norm = weights.norm(prefix + names.output_norm)
-        self._kernels, self._dtype = kernels_for(weights.device), weights.dtype
+        self._input_norm = loader.norm(f"{layer_prefix}input_layernorm")
+        self._layer = Layer(loader, layer_prefix)
+        self._output_norm = loader.norm(prefix + names.output_norm)
+        self._kernels, self._dtype = kernels_for(loader.device), loader.dtype
 
     def _enter(self, embedded: torch.Tensor, hidden: torch.Tensor) -> Stream:
         return self._kernels.project_pair(embedded, hidden, self._norms, self._projection, self._input_norm)
@@ -57,11 +58,11 @@ class MtpModule(Module):
 
 
 class EagleModule(Module):
-    def __init__(self, weights: Weights, prefix: str) -> None:
-        width = weights.config.hidden_size
-        self._projection = weights.linear("fc", width, 2 * width)
-        self._block = Block(weights, prefix)
-        self._kernels, self._dtype = kernels_for(weights.device), weights.dtype
+    def __init__(self, loader: WeightLoader, prefix: str) -> None:
+        width = loader.config.hidden_size
+        self._projection = loader.linear("fc", width, 2 * width)
+        self._layer = Layer(loader, prefix)
+        self._kernels, self._dtype = kernels_for(loader.device), loader.dtype
 
     def _enter(self, embedded: torch.Tensor, hidden: torch.Tensor) -> Stream:
         return self._kernels.project_pair(embedded, hidden, None, self._projection, None)
@@ -72,13 +73,13 @@ class EagleModule(Module):
 
 
 class Eagle3Module(Module):
-    def __init__(self, weights: Weights, prefix: str) -> None:
-        self._norms = weights.norm(f"{prefix}input_layernorm"), weights.norm(f"{prefix}hidden_norm")
-        normed_residual = getattr(weights.config, "norm_before_residual", False)
+    def __init__(self, loader: WeightLoader, prefix: str) -> None:
+        self._norms = loader.norm(f"{prefix}input_layernorm"), loader.norm(f"{prefix}hidden_norm")
+        normed_residual = getattr(loader.config, "norm_before_residual", False)
         self._residual_norm: Norm | None = self._norms[1] if normed_residual else None
-        self._block = Block(weights, prefix, input_size=2 * weights.config.hidden_size)
-        self._output_norm = weights.norm("norm")
-        self._kernels, self._dtype = kernels_for(weights.device), weights.dtype
+        self._layer = Layer(loader, prefix, input_size=2 * loader.config.hidden_size)
+        self._output_norm = loader.norm("norm")
+        self._kernels, self._dtype = kernels_for(loader.device), loader.dtype
 
     def _enter(self, embedded: torch.Tensor, hidden: torch.Tensor) -> Stream:
         kernels = self._kernels

@@ -1,51 +1,24 @@
 """One decoder layer of the Llama family."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from draftline.kernels import kernels_for
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Linear, Norm, Stream
-from draftline.models.language import WeightReader
 from draftline.models.rope import pair_features
+from draftline.models.weights.loader import WeightLoader
 
 
 def head_size_of(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-@dataclass(frozen=True)
-class Weights:
-    """Reads a model's tensors onto its device."""
-
-    read: WeightReader
-    has: Callable[[str], bool]
-    config: Any
-    device: torch.device
-    dtype: torch.dtype
-
-    def matrix(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device, self.dtype).contiguous()
-
-    def vector(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device, self.dtype).float()
-
-    def norm(self, name: str, width: int | None = None) -> Norm:
-        gain = self.read(f"{name}.weight", (width or self.config.hidden_size,))
-        return Norm(self.vector(gain), self.config.rms_norm_eps)
-
-    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
-        weight = self.matrix(self.read(f"{name}.weight", (outputs, inputs)))
-        has_bias = self.has(f"{name}.bias")
-        return Linear(weight, self.vector(self.read(f"{name}.bias", (outputs,))) if has_bias else None)
-
-
-class Block:
+class Layer:
     """The norm before attention is not here: whatever feeds the layer applies it."""
 
-    def __init__(self, weights: Weights, prefix: str, input_size: int | None = None) -> None:
+    def __init__(self, weights: WeightLoader, prefix: str, input_size: int | None = None) -> None:
         self._kernels = kernels_for(weights.device)
         config, prepare = weights.config, self._kernels.prepare
         hidden, inner, head_size = config.hidden_size, config.intermediate_size, head_size_of(config)

@@ -1,0 +1,1 @@
+"""Weights in their formats, and how they are read."""

@@ -1,0 +1,36 @@
+"""Puts a model's weights on its device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from draftline.kernels.records import Linear, Norm
+from draftline.models.weights.tensors import WeightReader
+
+
+@dataclass(frozen=True)
+class WeightLoader:
+    """Reads a model's tensors onto its device."""
+
+    read: WeightReader
+    has: Callable[[str], bool]
+    config: Any
+    device: torch.device
+    dtype: torch.dtype
+
+    def matrix(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype).contiguous()
+
+    def vector(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype).float()
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        gain = self.read(f"{name}.weight", (width or self.config.hidden_size,))
+        return Norm(self.vector(gain), self.config.rms_norm_eps)
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        weight = self.matrix(self.read(f"{name}.weight", (outputs, inputs)))
+        has_bias = self.has(f"{name}.bias")
+        return Linear(weight, self.vector(self.read(f"{name}.bias", (outputs,))) if has_bias else None)
