@@ -1,4 +1,4 @@
-"""Our own Llama-family decoder, over packed rows and a paged cache."""
+"""Our own decoder: any family's layers, over packed tokens and a paged KV cache."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -8,8 +8,8 @@ import torch
 from draftline.kernels import kernels_for
 from draftline.kernels.records import Layout, Linear
 from draftline.models.cache import CacheShape, KVCache
+from draftline.models.families import stack_loader
 from draftline.models.language import LanguageCheckpoint
-from draftline.models.layer import Layer, head_size_of
 from draftline.models.rope import Rope
 from draftline.models.weights.loader import WeightLoader
 
@@ -39,13 +39,11 @@ class Decoder(Protocol):
 class NativeDecoder:
     def __init__(self, language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         config = self._config = language.config
-        weights = WeightLoader(language.reader(device), language.has, config, device, dtype)
-        layers = [f"layers.{index}." for index in range(config.num_hidden_layers)]
+        load_stack = stack_loader(config)
+        assert load_stack, "only a native model comes here"
         self.table, self.output = load_table_and_output(language, live_vocab, device, dtype)
-        self.cache_shape = CacheShape(len(layers), config.num_key_value_heads, head_size_of(config), dtype)
-        self._blocks = [Layer(weights, layer) for layer in layers]
-        self._norms = [weights.norm(f"{layer}input_layernorm") for layer in layers]
-        self._final_norm = weights.norm("norm")
+        stack = load_stack(WeightLoader(language.reader(device), language.has, config, device, dtype))
+        self._layers, self._norms, self._final_norm, self.cache_shape = stack
         self._kernels = kernels_for(device)
         self._prepared_output = self._kernels.prepare(self.output)
 
@@ -61,13 +59,13 @@ class NativeDecoder:
         feature_layers: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
         stream = self._kernels.enter(rows, self._norms[0], rows.dtype)
-        numbers = range(len(self._blocks) + 1)
-        kept = numbers[:-1] if feature_layers is None else [numbers[layer] for layer in feature_layers]
+        numbers = range(len(self._layers) + 1)
+        kept = numbers[:-1] if feature_layers is None else [numbers[number] for number in feature_layers]
         states = {}
-        for index, (block, next_norm) in enumerate(zip(self._blocks, [*self._norms[1:], None], strict=True)):
+        for index, (layer, next_norm) in enumerate(zip(self._layers, [*self._norms[1:], None], strict=True)):
             if index in kept:
                 states[index] = stream.residual
-            stream = block.forward(stream, layout, cache.layers[index], next_norm)
+            stream = layer.forward(stream, layout, cache.layers[index], next_norm)
             if index < len(layer_rows):
                 stream = self._kernels.enter(stream.residual + layer_rows[index], next_norm, rows.dtype)
         final = states[numbers[-1]] = self._kernels.rms_norm(stream.residual, self._final_norm, rows.dtype)
@@ -85,8 +83,8 @@ def load_table_and_output(
     weight = table if head is None else head.to(device, dtype)
     if len(weight) != len(table):  # A fine-tune may have grown only one of the two.
         weight = torch.nn.functional.pad(weight, (0, 0, 0, len(table) - len(weight)))
-    head_rows = len(table) if head is None else len(head)
-    return table, Linear(weight, padding_mask(len(table), min(live_vocab, head_rows), device))
+    head_length = len(table) if head is None else len(head)
+    return table, Linear(weight, padding_mask(len(table), min(live_vocab, head_length), device))
 
 
 def padding_mask(vocab_size: int, live_vocab: int, device: torch.device) -> torch.Tensor | None:

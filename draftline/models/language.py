@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.families import stack_loader
 from draftline.models.weights.tensors import WeightReader, checked, random_weight
 
 _TABLE_NAMES = ("embed_tokens.weight", "tok_embeddings.weight")
-_NATIVE_TYPES = {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
 _INTERNLM2_NAMES = {
     "embed_tokens": "tok_embeddings",
     "self_attn.o_proj": "attention.wo",
@@ -36,18 +36,18 @@ class LanguageCheckpoint:
     @property
     def is_native(self) -> bool:
         """Whether our own decoder runs it."""
-        return self.config.model_type in _NATIVE_TYPES and self.config.hidden_act == "silu"
+        return stack_loader(self.config) is not None
 
     @cached_property
     def vocab_size(self) -> int:
-        """Rows in the table, which fine-tunes often grow without telling the config."""
+        """The table's length, which fine-tunes often grow without telling the config."""
         if self.is_native and self._prefix is not None:
             return len(self._stored("embed_tokens.weight"))
         return self.config.vocab_size
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two models whose embedding rows mean the same."""
+        """Equal for two models whose embeddings mean the same."""
         sample = self.embedding_table()[:: max(1, self.vocab_size // 64)].to(torch.bfloat16)
         return xxhash.xxh3_64_hexdigest(sample.float().numpy().tobytes())
 
@@ -55,7 +55,7 @@ class LanguageCheckpoint:
         if self.is_native:
             return self.reader()("embed_tokens.weight", (self.vocab_size, self.hidden_size))
         model = self.transformers_model(torch.float32)
-        with torch.no_grad():  # Through the module, since some families scale their rows.
+        with torch.no_grad():  # Through the module, since some families scale their embeddings.
             return model.get_input_embeddings()(torch.arange(self.vocab_size))
 
     def output_head(self, device: torch.device) -> torch.Tensor | None:

@@ -16,7 +16,7 @@ class Rope:
         self._axes = _axes(config, head_size // 2).repeat_interleave(2).to(device)
 
     def at(self, positions: torch.Tensor) -> torch.Tensor:
-        """A table row for each (time, height, width) triple of multimodal RoPE."""
+        """A table entry for each (time, height, width) triple of multimodal RoPE."""
         return self.table.gather(0, positions.long()[:, self._axes])
 
 
@@ -31,9 +31,9 @@ def rope_frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     return ROPE_INIT_FUNCTIONS[kind](config)
 
 
-def pair_features(weight: torch.Tensor, head_size: int) -> torch.Tensor:
-    """Reorders each head so that the two features that turn together are neighbours."""
-    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+def paired_order(features: int, head_size: int) -> torch.Tensor:
+    """The order in which the two features of a head that turn together are neighbours."""
+    return torch.arange(features).view(-1, 2, head_size // 2).transpose(1, 2).flatten()
 
 
 def _axes(config: Any, pairs: int) -> torch.Tensor:

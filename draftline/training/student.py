@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from draftline.models.layer import head_size_of
+from draftline.models.mixers.attention import head_size_of
 from draftline.training.attention import attend
 from draftline.training.batch import Batch
 from draftline.training.options import HeadOptions

@@ -19,9 +19,9 @@ from transformers import LlamaConfig
 from draftline.kernels import kernels_for
 from draftline.kernels.gpu import tiles
 from draftline.kernels.gpu.tiles import Tile
-from draftline.kernels.records import PAGE, Layout, Linear, Rows, Runs
+from draftline.kernels.records import PAGE, Layout, Rows, Runs
 from draftline.models.cache import CacheShape, KVCache
-from draftline.models.layer import Layer
+from draftline.models.families import llama
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.tensors import random_weight
 from scripts.benchmarks.shapes import LLAMA_8B, SMOLVLM_500M
@@ -52,9 +52,9 @@ class Layers:
 
     def __init__(self, shape: dict[str, Any], count: int) -> None:
         config: Any = LlamaConfig(**shape)
-        weights = WeightLoader(partial(random_weight, device=DEVICE), lambda _: False, config, DEVICE, torch.bfloat16)
-        self.blocks, self.norm = [Layer(weights, f"{layer}.") for layer in range(count)], weights.norm("norm")
-        self.output: Linear = weights.linear("lm_head", config.vocab_size, config.hidden_size)
+        loader = WeightLoader(partial(random_weight, device=DEVICE), lambda _: False, config, DEVICE, torch.bfloat16)
+        self.layers, self.norm = [llama.load_layer(loader, f"{layer}.") for layer in range(count)], loader.norm("norm")
+        self.output = loader.dense("lm_head", config.vocab_size, config.hidden_size)
         self.cache = KVCache(
             CacheShape(count, config.num_key_value_heads, config.head_dim, torch.bfloat16), 2600, DEVICE
         )
@@ -67,12 +67,12 @@ class Layers:
         positions = torch.cat([start + torch.arange(length) for length in runs]).int().to(DEVICE)
         table = torch.arange(len(runs) * (1 + (start + max(runs)) // PAGE)).view(len(runs), -1).int().to(DEVICE)
         layout = Layout(Rows(slots, positions, positions, slots), Runs(runs, DEVICE), self.rope, table)
-        logits = torch.empty(len(slots) * with_logits, len(self.output.weight), device=DEVICE)
+        logits = torch.empty(len(slots) * with_logits, self.output.outputs, device=DEVICE)
 
         def forward() -> torch.Tensor:
             stream = KERNELS.enter(KERNELS.lookup(self.output.weight, positions), self.norm, torch.bfloat16)
-            for block, cache_layer in zip(self.blocks, self.cache.layers, strict=True):
-                stream = block.forward(stream, layout, cache_layer, self.norm)
+            for layer, cache_layer in zip(self.layers, self.cache.layers, strict=True):
+                stream = layer.forward(stream, layout, cache_layer, self.norm)
             return KERNELS.linear(stream.values, self.output, logits) if with_logits else stream.residual
 
         return forward

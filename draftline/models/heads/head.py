@@ -9,7 +9,7 @@ from draftline.models.cache import CacheShape
 from draftline.models.decoder import padding_mask
 from draftline.models.heads.modules import Eagle3Module, EagleModule, Module, MtpModule, MtpNames
 from draftline.models.heads.spec import HeadSpec
-from draftline.models.layer import head_size_of
+from draftline.models.mixers.attention import head_size_of
 from draftline.models.rope import Rope
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.tensors import checked, random_weight
@@ -38,7 +38,7 @@ class DraftHead:
         self._outputs = [self._kernels.prepare(self._output(p, target_output, live_vocab)) for p in spec.prefixes]
         width, features = config.hidden_size, len(spec.feature_layers)
         fuse_name = "fc" if spec.format == "eagle3" else "fuse"
-        self._fuse = self._loader.linear(fuse_name, width, features * width) if features > 1 else None
+        self._fuse = self._loader.dense(fuse_name, width, features * width) if features > 1 else None
         # Layers differ in scale by orders of magnitude, so our own heads level them before mixing.
         ones = torch.ones(width, device=device)
         self._feature_norm = Norm(ones, config.rms_norm_eps) if spec.format == "draftline" else None
@@ -51,7 +51,7 @@ class DraftHead:
         return Rope(self._spec.config, head_size_of(self._spec.config), positions, self.table.device)
 
     def fuse(self, features: torch.Tensor) -> torch.Tensor:
-        """One hidden row from the target's features, which stand side by side."""
+        """One hidden state from the target's features, which stand side by side."""
         if self._fuse is None:
             return features
         levelled = self._kernels.rms_norm(features.view(-1, self.table.shape[1]), self._feature_norm, features.dtype)
@@ -59,7 +59,7 @@ class DraftHead:
 
     def logits(self, module: int, rows: torch.Tensor) -> torch.Tensor:
         output = self._outputs[module]
-        return self._kernels.linear(rows, output, rows.new_empty(len(rows), len(output.weight), dtype=torch.float32))
+        return self._kernels.linear(rows, output, rows.new_empty(len(rows), output.outputs, dtype=torch.float32))
 
     def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if self._random_weights:
@@ -100,6 +100,6 @@ class DraftHead:
         if not self._loader.has(f"{name}.weight"):
             return target if self.token_ids is None else Linear(target.weight[self.token_ids])
         if self.token_ids is not None:
-            return self._loader.linear(name, len(self.token_ids), width)
-        weight = self._loader.linear(name, vocab_size, width).weight
+            return self._loader.dense(name, len(self.token_ids), width)
+        weight = self._loader.dense(name, vocab_size, width).weight
         return Linear(weight, padding_mask(vocab_size, live_vocab, weight.device))

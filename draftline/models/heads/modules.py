@@ -1,4 +1,4 @@
-"""The three designs of a head's module. Each pairs a hidden row with the next token's embedding."""
+"""The three designs of a head's module. Each pairs a hidden state with the next token's embedding."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import torch
 
 from draftline.kernels import kernels_for
 from draftline.kernels.records import LayerCache, Layout, Linear, Norm, Stream
+from draftline.models.families import llama
 from draftline.models.layer import Layer
 from draftline.models.weights.loader import WeightLoader
 
@@ -20,11 +21,11 @@ class Module(ABC):
 
     def remember(self, embedded: torch.Tensor, hidden: torch.Tensor, layout: Layout, cache: LayerCache) -> None:
         """Fills the cache as `forward` does, for half the work."""
-        self._layer.remember(self._enter(embedded, hidden), layout, cache)
+        self._layer.mixer.remember(self._enter(embedded, hidden), layout, cache)
 
     @abstractmethod
     def finish(self, output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The hidden rows for the next step, and the rows that the logits are read from."""
+        """The hidden states for the next step, and those that the logits are read from."""
 
     @abstractmethod
     def _enter(self, embedded: torch.Tensor, hidden: torch.Tensor) -> Stream: ...
@@ -42,10 +43,10 @@ class MtpModule(Module):
     def __init__(self, loader: WeightLoader, prefix: str, layer_prefix: str, names: MtpNames) -> None:
         width = loader.config.hidden_size
         self._norms = loader.norm(prefix + names.embedding_norm), loader.norm(prefix + names.hidden_norm)
-        weight, bias = loader.linear(prefix + names.projection, width, 2 * width)
+        weight, bias = loader.dense(prefix + names.projection, width, 2 * width)
         self._projection = Linear(weight.roll(width, dims=1) if names.hidden_first else weight, bias)
         self._input_norm = loader.norm(f"{layer_prefix}input_layernorm")
-        self._layer = Layer(loader, layer_prefix)
+        self._layer = llama.load_layer(loader, layer_prefix)
         self._output_norm = loader.norm(prefix + names.output_norm)
         self._kernels, self._dtype = kernels_for(loader.device), loader.dtype
 
@@ -60,8 +61,8 @@ class MtpModule(Module):
 class EagleModule(Module):
     def __init__(self, loader: WeightLoader, prefix: str) -> None:
         width = loader.config.hidden_size
-        self._projection = loader.linear("fc", width, 2 * width)
-        self._layer = Layer(loader, prefix)
+        self._projection = loader.dense("fc", width, 2 * width)
+        self._layer = llama.load_layer(loader, prefix)
         self._kernels, self._dtype = kernels_for(loader.device), loader.dtype
 
     def _enter(self, embedded: torch.Tensor, hidden: torch.Tensor) -> Stream:
@@ -77,7 +78,7 @@ class Eagle3Module(Module):
         self._norms = loader.norm(f"{prefix}input_layernorm"), loader.norm(f"{prefix}hidden_norm")
         normed_residual = getattr(loader.config, "norm_before_residual", False)
         self._residual_norm: Norm | None = self._norms[1] if normed_residual else None
-        self._layer = Layer(loader, prefix, input_size=2 * loader.config.hidden_size)
+        self._layer = llama.load_layer(loader, prefix, input_size=2 * loader.config.hidden_size)
         self._output_norm = loader.norm("norm")
         self._kernels, self._dtype = kernels_for(loader.device), loader.dtype
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from draftline.kernels.records import Linear, Norm
+from draftline.models.weights import Weight
+from draftline.models.weights.dense import DenseWeight
 from draftline.models.weights.tensors import WeightReader
 
 
 @dataclass(frozen=True)
 class WeightLoader:
-    """Reads a model's tensors onto its device."""
-
     read: WeightReader
     has: Callable[[str], bool]
     config: Any
@@ -30,7 +30,12 @@ class WeightLoader:
         gain = self.read(f"{name}.weight", (width or self.config.hidden_size,))
         return Norm(self.vector(gain), self.config.rms_norm_eps)
 
-    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+    def weight(self, name: str, outputs: int, inputs: int) -> Weight:
+        """A layer's projection. Only this picks a format."""
+        return DenseWeight(self.dense(name, outputs, inputs))
+
+    def dense(self, name: str, outputs: int, inputs: int) -> Linear:
+        """A projection whose user needs the plain matrix."""
         weight = self.matrix(self.read(f"{name}.weight", (outputs, inputs)))
         has_bias = self.has(f"{name}.bias")
         return Linear(weight, self.vector(self.read(f"{name}.bias", (outputs,))) if has_bias else None)

@@ -1,0 +1,34 @@
+"""Llama and the models that share its layer: full attention, then SwiGLU."""
+
+from typing import Any
+
+from draftline.models.cache import CacheShape
+from draftline.models.layer import Layer, Stack
+from draftline.models.mixers.attention import Attention, head_size_of
+from draftline.models.mlps.swiglu import SwiGlu
+from draftline.models.weights.loader import WeightLoader
+
+_MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
+
+
+def covers(config: Any) -> bool:
+    return config.model_type in _MODEL_TYPES and config.hidden_act == "silu"
+
+
+def load_stack(loader: WeightLoader) -> Stack:
+    config = loader.config
+    prefixes = [f"layers.{index}." for index in range(config.num_hidden_layers)]
+    return Stack(
+        [load_layer(loader, prefix) for prefix in prefixes],
+        [loader.norm(f"{prefix}input_layernorm") for prefix in prefixes],
+        loader.norm("norm"),
+        CacheShape(len(prefixes), config.num_key_value_heads, head_size_of(config), loader.dtype),
+    )
+
+
+def load_layer(loader: WeightLoader, prefix: str, input_size: int | None = None) -> Layer:
+    return Layer(
+        Attention(loader, f"{prefix}self_attn.", input_size),
+        loader.norm(f"{prefix}post_attention_layernorm"),
+        SwiGlu(loader, f"{prefix}mlp."),
+    )
