@@ -33,7 +33,7 @@ def attend(
     chain: list[tuple[torch.Tensor, torch.Tensor]],
     spans: Spans,
 ) -> torch.Tensor:
-    """Queries are [anchors, heads, D]. Keys and values are [rows, KV heads, D], in the chain one row an anchor."""
+    """Queries are [anchors, heads, D]. Keys and values are [tokens, KV heads, D]; the chain has one an anchor."""
     stacked = [torch.stack([link[part] for link in chain])[:, :, :, None] if chain else None for part in (0, 1)]
     return _Attention.apply(queries.contiguous(), *(part.contiguous() for part in context), *stacked, spans)
 

@@ -1,7 +1,7 @@
 """A pack of answers, laid out on the device.
 
-An anchor is a row that drafting can start from: a prompt's last, or any of its answer's. Step s at anchor a reads
-the token after row a + s, and should predict what the target predicts at anchor a + s + 1.
+An anchor is a token that drafting can start from: a prompt's last, or any of its answer's. Step s at anchor a reads
+token a + s + 1, and should predict what the target predicts at anchor a + s + 1.
 """
 
 from dataclasses import dataclass
@@ -18,20 +18,20 @@ from draftline.training.data.shards import NO_PREFIX, Answer
 @dataclass(frozen=True, eq=False)
 class Batch:
     ids: torch.Tensor
-    """[rows]."""
+    """[tokens]."""
     positions: torch.Tensor
-    """[rows, 3], for RoPE."""
+    """[tokens, 3], for RoPE."""
     prefixes: list[tuple[int, int]]
-    """The first row of each prompt that starts with an image prefix, and that prefix's number."""
+    """Where each prompt with an image prefix starts, and that prefix's number."""
     lengths: np.ndarray
     anchors: torch.Tensor
-    """[anchors]: their rows."""
+    """[anchors]: their indices among the tokens."""
     anchors_after: torch.Tensor
     """[anchors]: how many more the same answer has."""
     spans: list[Spans]
     """For each module."""
-    context_rows: list[torch.Tensor | None]
-    """For each module: vanilla MTP's module k never sees a sequence's first k rows. None is all."""
+    context_tokens: list[torch.Tensor | None]
+    """For each module: vanilla MTP's module k never sees a sequence's first k tokens. None is all."""
 
 
 def lay_out(answers: list[Answer], prefixes: dict[int, ImagePrefix], modules: int, device: torch.device) -> Batch:
@@ -57,7 +57,7 @@ def lay_out(answers: list[Answer], prefixes: dict[int, ImagePrefix], modules: in
         anchors=upload(anchors, device, torch.int64),
         anchors_after=upload((lengths.repeat(lengths) - 1 - offsets)[anchors], device),
         spans=[Spans.of(lengths - prompt_lengths + 1, lengths - module, device) for module in range(modules)],
-        context_rows=[
+        context_tokens=[
             upload(np.flatnonzero(offsets >= module), device, torch.int64) if module else None
             for module in range(modules)
         ],

@@ -9,7 +9,7 @@ import numpy as np
 from draftline.errors import SetupError
 from draftline.training.data.shards import NO_PREFIX, Answer, Shards
 
-_ROWS_PER_ANSWER_TOKEN = 3
+_TOKENS_PER_ANSWER_TOKEN = 3
 """Bounds a batch whose prompts are long."""
 _HELD_OUT_TOKENS = 50_000
 """Of each kind; more would only slow the reports."""
@@ -20,12 +20,12 @@ class Pack(NamedTuple):
     entries: np.ndarray
 
     @property
-    def rows(self) -> int:
+    def num_tokens(self) -> int:
         return int(self.entries["length"].sum())
 
     @property
     def answer_tokens(self) -> int:
-        return self.rows - int(self.entries["prompt_length"].sum())
+        return self.num_tokens - int(self.entries["prompt_length"].sum())
 
 
 class Corpus:
@@ -73,7 +73,7 @@ class Corpus:
         if not len(entries):
             return
         whole, ends = Pack(shard, entries), np.cumsum(entries["length"])
-        count = max(whole.answer_tokens, whole.rows / _ROWS_PER_ANSWER_TOKEN) / self._batch_tokens
+        count = max(whole.answer_tokens, whole.num_tokens / _TOKENS_PER_ANSWER_TOKEN) / self._batch_tokens
         cuts = np.searchsorted(ends, np.linspace(0, ends[-1], int(np.ceil(count)) + 1)[1:-1])
         yield from (Pack(shard, part) for part in np.split(entries, cuts) if len(part))
 

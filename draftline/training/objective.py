@@ -17,7 +17,7 @@ class Objective:
         self._student, self._teacher, self._channels, self._token_ids = student, teacher, channels, token_ids
         output = teacher.decoder.output.weight
         rows = output[token_ids].float()
-        # No softmax notices the mean row, and without it 16-bit logits are finer.
+        # No softmax notices the mean embedding, and without it 16-bit logits are finer.
         self._output = (rows - rows.mean(0)).to(output.dtype)
         self._columns = torch.full((len(output),), -1, device=output.device)
         self._columns[token_ids] = torch.arange(len(token_ids), device=output.device)
@@ -25,7 +25,7 @@ class Objective:
     def backward(self, target: TargetFeatures, steps: int, temperature: float) -> torch.Tensor:
         """Leaves the gradient of the cross-entropy to the target's distribution on the student's weights.
 
-        At an output row that gradient is the student's expected output embedding less the teacher's, so no
+        At a step's output that gradient is the student's expected output embedding less the teacher's, so no
         logits are kept, and the teacher's half serves every step. Returns the first step's loss on greedy tokens.
         """
         output = self._output

@@ -17,10 +17,10 @@ _MERGED = {"keys_values": ("self_attn.k_proj", "self_attn.v_proj"), "gate_up": (
 """Trained as one matrix, stored as two."""
 
 
-def ahead(rows: torch.Tensor, steps: int) -> list[torch.Tensor]:
-    """Entry s holds, for each row, the one s places later; zeros follow the last."""
-    padded = torch.cat([rows, rows.new_zeros(steps, *rows.shape[1:])])
-    return [padded[step : step + len(rows)] for step in range(steps + 1)]
+def ahead(values: torch.Tensor, steps: int) -> list[torch.Tensor]:
+    """Entry s holds, for each token, the value s places later; zeros follow the last."""
+    padded = torch.cat([values, values.new_zeros(steps, *values.shape[1:])])
+    return [padded[step : step + len(values)] for step in range(steps + 1)]
 
 
 class Student:
@@ -65,7 +65,7 @@ class Student:
                 module = _Module(weights, f"modules.{step}.", self._config)
                 stream = module.enter(following, fused)
                 context = module.keys_and_values(module.normed(stream), turns)
-                if (seen := batch.context_rows[step]) is not None:
+                if (seen := batch.context_tokens[step]) is not None:
                     context = context[0].index_select(0, seen), context[1].index_select(0, seen)
                 spans = batch.spans[step]
                 chain: list[tuple[torch.Tensor, torch.Tensor]] = []

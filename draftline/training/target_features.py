@@ -25,9 +25,9 @@ class Channels(NamedTuple):
 class TargetFeatures(NamedTuple):
     batch: Batch
     codes: torch.Tensor
-    """int8 [rows, layers, H]."""
+    """int8 [tokens, layers, H]."""
     units: torch.Tensor
-    """[rows, layers, 1]: what a code of 1 stands for."""
+    """[tokens, layers, 1]: what a code of 1 stands for."""
     final_sizes: torch.Tensor
     """[anchors, 1]: the root mean square that levelling took from the final hidden state."""
     choices: torch.Tensor
@@ -50,11 +50,11 @@ class TargetFeatureCache:
         self._teacher, self._corpus, self._head, self._eps = teacher, corpus, head, eps
         self.channels = self._measure_channels()
         self._kept: dict[int, TargetFeatures] = {}
-        wanted = sum(pack.rows for pack in corpus.packs)
-        rows = min(wanted, int(_room(teacher.device, cache_gib)) // self.channels.mean.numel())
+        wanted = sum(pack.num_tokens for pack in corpus.packs)
+        kept = min(wanted, int(_room(teacher.device, cache_gib)) // self.channels.mean.numel())
         # One allocation, since thousands made between a step's temporaries would fragment the memory.
-        self._free = torch.empty(rows, *self.channels.mean.shape, dtype=torch.int8, device=teacher.device)
-        self.cached_share = rows / wanted
+        self._free = torch.empty(kept, *self.channels.mean.shape, dtype=torch.int8, device=teacher.device)
+        self.cached_share = kept / wanted
 
     def __getitem__(self, pack: Pack) -> TargetFeatures:
         if target := self._kept.get(id(pack)):

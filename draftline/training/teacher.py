@@ -25,19 +25,19 @@ class Teacher:
         self.prefix = lru_cache(maxsize=256)(ImagePrefixStore(data_folder).read)
         self._uploaded = FeatureCache(_PREFIX_BYTES_ON_DEVICE)
         self.rope = decoder.make_rope(2 * max(int(pack.entries["length"].max()) for pack in packs))
-        blocks = max(pack.rows // PAGE + len(pack.entries) for pack in packs)
+        blocks = max(pack.num_tokens // PAGE + len(pack.entries) for pack in packs)
         self._cache = KVCache(decoder.cache_shape, blocks + 1, self.device)
 
     def embed(self, batch: Batch) -> torch.Tensor:
-        rows = kernels_for(self.device).lookup(self.decoder.table, batch.ids)
+        embedded = kernels_for(self.device).lookup(self.decoder.table, batch.ids)
         for start, number in batch.prefixes:
-            given = self._prefix_rows(number)
-            rows[start : start + len(given)] = given
-        return rows
+            given = self._prefix_embeddings(number)
+            embedded[start : start + len(given)] = given
+        return embedded
 
     def read(self, batch: Batch, layers: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The features as float32 [rows, layers, H], and the greedy token at each anchor."""
-        layout = self._layout(batch)  # First, since the kernels may read it as soon as the rows are looked up.
+        """The features as float32 [tokens, layers, H], and the greedy token at each anchor."""
+        layout = self._layout(batch)  # First, since the kernels may read it as soon as the ids are looked up.
         states = self.decoder.forward(self.embed(batch), layout, self._cache, self._layer_rows(batch))
         choices = []
         for hidden in states[-1][batch.anchors].split(_SCORED_AT_ONCE):
@@ -68,11 +68,11 @@ class Teacher:
             added[:, start : start + given.shape[1]] = upload(given, self.device, added.dtype)
         return [] if added is None else list(added)
 
-    def _prefix_rows(self, number: int) -> torch.Tensor:
+    def _prefix_embeddings(self, number: int) -> torch.Tensor:
         key = str(number).encode()
-        if (rows := self._uploaded.get(key)) is None:
+        if (embeddings := self._uploaded.get(key)) is None:
             stored = self.prefix(number).start.rows
             assert stored is not None
-            rows = upload(stored, self.device, self.decoder.table.dtype)
-            self._uploaded.put(key, rows)
-        return rows
+            embeddings = upload(stored, self.device, self.decoder.table.dtype)
+            self._uploaded.put(key, embeddings)
+        return embeddings

@@ -21,12 +21,12 @@ from draftline.models.vision.weights import Weights, load_module
 
 
 class ImageLayout(NamedTuple):
-    """One row of the `image_layout` tensor."""
+    """One image's entry in the `image_layout` tensor."""
 
     slices: int
     """Its tiles or patches: how many entries of `pixel_values` and of `vision_features` it has."""
     rows: int
-    """How many prompt rows it fills."""
+    """How many prompt positions it fills."""
     height: int
     """With `width`, the grid or size from which the family works out the other two."""
     width: int
@@ -35,7 +35,7 @@ class ImageLayout(NamedTuple):
 Tower = Callable[[torch.Tensor, ImageLayout], torch.Tensor]
 """One image's [slices, 3, h, w] to [slices, tokens, width]."""
 Projection = Callable[[torch.Tensor], torch.Tensor]
-"""One image's [slices, tokens, width] to what `Family.arrange` takes; for tiles, [slices, rows, H]."""
+"""One image's [slices, tokens, width] to what `Family.arrange` takes; for tiles, [slices, embeddings, H]."""
 
 
 class Family(ABC):
@@ -63,7 +63,7 @@ class Family(ABC):
 
     @cached_property
     def placeholder_id(self) -> int:
-        """The id at the positions that image rows fill."""
+        """The id at the positions that image embeddings fill."""
         return self.config.image_token_id
 
     @property
@@ -93,7 +93,7 @@ class Family(ABC):
         return pixels[None], self.layout(0, 0)
 
     def arrange(self, projected: torch.Tensor, layout: ImageLayout) -> torch.Tensor:
-        """[1 + layers, rows, H]: the image's rows in prompt order, then those for each early layer."""
+        """[1 + layers, embeddings, H]: the image's embeddings in prompt order, then those for each early layer."""
         return projected.reshape(1, -1, projected.shape[-1])
 
     def marker(self, placeholder: str) -> str:

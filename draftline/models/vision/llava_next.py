@@ -53,7 +53,7 @@ class TileGrid:
 
 
 def load_newline(family: Family) -> torch.Tensor:
-    """The learnt row that ends each line of patches."""
+    """The learnt embedding that ends each line of patches."""
     names = names_with(family.checkpoint, "image_newline")
     if not names:
         raise SetupError(f"{family.checkpoint.name} has no tensor named image_newline")

@@ -1,4 +1,4 @@
-"""The third stage: the tower's features become rows of the language model's width."""
+"""The third stage: the tower's features become embeddings of the language model's width."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,9 @@ from draftline.models.vision.projections import load_custom_projection
 @dataclass(frozen=True, eq=False)
 class Projected:
     image_features: torch.Tensor
-    """[rows, H]: all images' rows, in prompt order."""
+    """[embeddings, H]: those of all images, in prompt order."""
     layer_features: torch.Tensor | None = None
-    """[n, rows, H]: added to the outputs of the first n layers."""
+    """[n, embeddings, H]: added to the outputs of the first n layers."""
 
 
 class Projector:

@@ -112,7 +112,7 @@ class QwenVL(Family):
 
 
 class _Grouped(nn.Module):
-    """Stands in for a merger: one row for each group of patches, which Qwen2.5-VL then puts back in order."""
+    """Stands in for a merger: one embedding for each patch group, which Qwen2.5-VL then puts back in order."""
 
     def __init__(self, size: int) -> None:
         super().__init__()

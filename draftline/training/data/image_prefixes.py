@@ -1,4 +1,4 @@
-"""An image prefix is the start of a prompt up to its last image row. It is encoded once and asked about many times.
+"""An image prefix is the start of a prompt up to its last image's end. It is encoded once and asked about many times.
 
 Flags and stored files call one a scene.
 """
