@@ -49,7 +49,7 @@ class EngineSettings(Section):
     max_batch_size: PositiveInt = 128
     """Sequences decoded at once; more wait in the queue."""
     max_batch_tokens: PositiveInt = 2048
-    """Prompt rows per round; longer prompts are read in chunks."""
+    """Tokens in a prefill round; longer prompts are prefilled in chunks."""
     max_context: PositiveInt | None = None
     """Prompt plus answer. Unset is the model's own limit, up to 32,768."""
     kv_cache_gib: PositiveFloat | None = None
@@ -57,9 +57,9 @@ class EngineSettings(Section):
     prefix_cache: bool = True
     """Reuse the KV entries of prompts that begin alike."""
     cuda_graphs: bool = True
-    """Replay decoding rounds as CUDA graphs."""
+    """Replay rounds as CUDA graphs."""
     capture_all_graphs: bool = False
-    """Capture the graphs for samples, edits and every draft length at start, instead of on first use."""
+    """Capture the graphs for every draft length that a request may name at start, instead of on first use."""
     random_weights: bool = False
     """Draw the decoder's weights instead of reading them. For timing a shape only."""
 

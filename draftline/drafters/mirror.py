@@ -9,7 +9,7 @@ from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost, Drafter
 
-_SMALL = ("slot_fields", "noise_keys", "batch", "report")
+_SMALL = ("slot_fields", "noise_keys", "entries", "report")
 _GIVEN = ("given_rows", "given_positions", "given_layer_rows")
 _EDITS = ("edit_keys", "edit_keep", "edit_rows")
 
@@ -34,18 +34,18 @@ class MirroredDrafter:
         source, mirror = self._source, self._mirror
         self._copy(_SMALL, None)
         self._copy(("features", "drafter_ids"), spec.num_tokens)
-        if spec.given:
+        if spec.has_prefill:
             self._copy(("given_index",), None)
             self._copy(_GIVEN, spec.num_tokens + spec.batch_size)
-        if spec.edited:
-            self._copy(_EDITS, None)
-        here, there = source.batch[: spec.batch_size], mirror.batch[: spec.batch_size]
+            if not torch.equal(source.edit_keys.to(self._device), mirror.edit_keys):
+                self._copy(_EDITS, None)
+        here, there = (state.run_table.slots[: spec.batch_size] for state in (source, mirror))
         mirror.tokens[there] = source.tokens[here].to(self._device)
         mirror.tables[:, there] = source.tables[:, here].to(self._device)
         with self._on_device:
             self._drafter.propose(spec)
         source.tokens[here] = mirror.tokens[there].to(source.device)
 
-    def _copy(self, names: tuple[str, ...], rows: int | None) -> None:
+    def _copy(self, names: tuple[str, ...], count: int | None) -> None:
         for name in names:
-            getattr(self._mirror, name)[:rows].copy_(getattr(self._source, name)[:rows])
+            getattr(self._mirror, name)[:count].copy_(getattr(self._source, name)[:count])

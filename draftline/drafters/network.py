@@ -43,5 +43,4 @@ class NetworkDrafter(ABC):
         if spec.sampled:
             places = state.locate(state.index(spec).drafting_index([step]))
             state.kernels.perturb(logits, state.sampling, places.slots, places.positions, token_ids)
-        batch = state.batch[spec.unfinished : spec.batch_size]
-        return state.kernels.pick_drafts(state.history, batch, logits, token_ids, step)
+        return state.kernels.pick_drafts(state.history, state.batch[: spec.batch_size], logits, token_ids, step)

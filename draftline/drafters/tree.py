@@ -8,7 +8,6 @@ import draftline_ops
 from draftline.drafters.eagle import EagleDrafter
 from draftline.kernels.records import TreeRows, upload
 from draftline.rounds.batch_state import BatchState
-from draftline.rounds.index import ancestor_table
 from draftline.rounds.spec import RoundSpec
 
 
@@ -17,8 +16,6 @@ class TreeDrafter(EagleDrafter):
         super().attach(state, blocks)
         assert state.config.tree
         tree = self._tree = state.config.tree
-        self._depths = upload([0, *tree.depths], state.device)
-        self._ancestors = upload(ancestor_table(tree.parents), state.device)
         self._parent_nodes = upload(np.add(tree.parents, 1), state.device)
         self._cumsum = upload(tree.cumsum, state.device)
         self._levels = [
@@ -41,7 +38,7 @@ class TreeDrafter(EagleDrafter):
                 nodes, readout = self._module.finish(self._run_nodes(spec, columns, hidden))
                 hidden = torch.cat([root[:, None], nodes.view(count, tree.size, -1)], dim=1)
 
-        slots = state.batch[spec.unfinished : spec.batch_size, None]
+        slots = state.batch[: spec.batch_size, None]
         places = torch.arange(tree.size, device=state.device)
         drafts = torch.where(places < state.history.draft_limit[slots], columns[:, :-1], -1)
         state.tokens[slots, state.history.lengths[slots].clamp(min=0) + places] = drafts.int()
@@ -61,9 +58,7 @@ class TreeDrafter(EagleDrafter):
         nodes = np.arange(1, tree.size + 1)
         rows = state.locate(index.drafting_index(nodes - 2, np.subtract(tree.depths, 2)))
         rows = rows._replace(ids=columns[:, :-1].flatten().int())
-        tree_rows = TreeRows(
-            index.constant("nodes", lambda: np.tile(nodes, len(columns))), self._depths, self._ancestors
-        )
+        tree_rows = TreeRows(index.constant("draft nodes", lambda: np.tile(nodes, len(columns))), *index.nodes)
         layout = self._inputs.layout(spec, rows, index.runs([1] * len(rows.ids)), tree=tree_rows)
         embedded = self._inputs.embed(spec, rows, id_shift=1)
         return self._module.forward(embedded, hidden[:, self._parent_nodes].flatten(0, 1), layout, self.cache.layers[0])

@@ -10,13 +10,16 @@ from draftline.devices import draft_device, target_device, use_device
 from draftline.drafters.choice import DrafterChoice, choose_drafter
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_cache.blocks import BlockPool
+from draftline.engine.kv_cache.manager import KVCacheManager
 from draftline.engine.kv_cache.sizing import batch_config, pool_blocks
 from draftline.engine.loop import Loop
 from draftline.engine.placement import Placement
 from draftline.engine.runner.input_upload import InputUploader
 from draftline.engine.runner.model_runner import ModelRunner
+from draftline.engine.runner.scatter import Scatter
 from draftline.engine.sampling.acceptance import Acceptor
 from draftline.engine.sampling.relaxed import RelaxedAcceptance
+from draftline.engine.sampling.sampler import Sampler
 from draftline.engine.sampling.windows import Windows
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.scheduling.round_planner import RoundPlanner
@@ -28,10 +31,6 @@ from draftline.rounds.batch_state import BatchState
 from draftline.rounds.stages import Drafter, Target
 
 log = logging.getLogger(__name__)
-
-_PATIENCE_COLOCATED, _PATIENCE_SPLIT = 3, 6
-_BUSY_BATCH = 8
-"""Colocated, a smaller batch leaves the host time to launch each round, and its newcomers wait less that way."""
 
 
 class Parts(NamedTuple):
@@ -53,25 +52,28 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     target, drafter = placement.load(language, choice, tokenizer.size)
     stages = [stage for stage in (target, drafter) if stage]
     state = placement.make_state(config, device)
+    scatter, relaxed = Scatter(state), settings.speculation.relaxed
+    sampler = Sampler(state, scatter)
+    acceptor = Acceptor(
+        state,
+        sampler,
+        RelaxedAcceptance(state, relaxed) if relaxed else None,
+        Windows(state, choice.window) if choice.window else None,
+    )
     blocks = pool_blocks(settings, config, [stage.cache_cost() for stage in stages])
     for stage in stages:
         stage.attach(state, blocks + 1)
 
-    edits, relaxed = EditPool(config.max_edit_rows), settings.speculation.relaxed
-    acceptor = Acceptor(
-        state,
-        RelaxedAcceptance(state, relaxed) if relaxed else None,
-        Windows(state, choice.window) if choice.window else None,
-    )
+    cache, edits = KVCacheManager(BlockPool(blocks), config.max_drafts, bool(drafter)), EditPool(config.max_edit_rows)
     is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
-    gpu_patience = _PATIENCE_COLOCATED if placement.is_colocated else _PATIENCE_SPLIT
     loop = Loop(
-        Scheduler(BlockPool(blocks), edits, config.max_batch_size, config.max_batch_tokens, config.overrun),
+        Scheduler(cache, edits, config.max_batch_size, config.max_batch_tokens),
         RoundPlanner(config, choice, settings.speculation.num_draft_tokens, on_cpu=device.type == "cpu"),
-        ModelRunner(state, InputUploader(state, edits), target, acceptor, drafter, is_one_graph, placement.repeating),
-        config.max_drafts,
-        patience=0 if device.type == "cpu" else gpu_patience,
-        repeats_from=_BUSY_BATCH if placement.is_colocated else 1,
+        ModelRunner(
+            state, InputUploader(state, scatter, edits), target, sampler, acceptor, drafter, placement, is_one_graph
+        ),
+        config,
+        placement.launch_seconds,
     )
     max_context = min(config.max_context, blocks * PAGE - config.overrun)
     log.info(
@@ -84,17 +86,11 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     )
     if max_context < config.max_context:
         log.warning("the KV pool cuts the context from %d to %d tokens", config.max_context, max_context)
+    input_processor = InputProcessor(settings, config, choice, tokenizer, max_context)
     if device.type == "cuda":
+        input_processor.guides.warm_up()
         log.info("compiling kernels and capturing CUDA graphs; the first start takes longest")
         loop.warm_up(draft_device(settings).type == "cuda", settings.engine.capture_all_graphs)
         torch.cuda.current_stream(device).synchronize()
         log.info("CUDA ops library loaded; %d CUDA graphs captured in this process", len(state.graphs.captured))
-    return Parts(
-        loop,
-        InputProcessor(settings, config, choice, tokenizer, max_context),
-        state,
-        target,
-        drafter,
-        choice,
-        max_context,
-    )
+    return Parts(loop, input_processor, state, target, drafter, choice, max_context)

@@ -16,10 +16,8 @@ import torch
 
 from draftline.engine.output import FinishReason, Update, Usage
 from draftline.engine.request import Request, Returns
-from draftline.engine.sampling.logits_processors import BadWords, fixed_bias, penalise
 from draftline.engine.sequence import Sequence
-
-_CPU = torch.device("cpu")
+from draftline.kernels.cpu.controls import banned, penalise
 
 
 class _Scored(NamedTuple):
@@ -52,8 +50,9 @@ class BeamSearch:
         for place, beam in enumerate(self._running):
             ids = np.append(request.prompt.ids, np.array(beam.tokens, dtype=np.int32))
             returns = Returns(context_logits=request.returns.context_logits and not beam.tokens, generation_logits=True)
-            step = Request(dataclasses.replace(request.prompt, ids=ids), edits=request.edits, returns=returns)
-            usage = Usage() if beam.tokens else whole.usage
+            prompt = dataclasses.replace(request.prompt, ids=ids)
+            step = Request(prompt, edits=request.edits, returns=returns, priority=request.priority)
+            usage = Usage(arrival_ns=whole.usage.arrival_ns) if beam.tokens else whole.usage
             self._start(
                 Sequence(step, 0, partial(self._receive, place), 1, frozenset(), whole.block_hashes, usage=usage)
             )
@@ -100,18 +99,19 @@ class BeamSearch:
         return _Scored(float(log_probs[token]), top, logits.clone() if returns.generation_logits else None)
 
     def _process(self, scores: torch.Tensor) -> torch.Tensor:
-        request, answers = self._request, torch.tensor([beam.tokens for beam in self._running], dtype=torch.int32)
-        text = torch.cat([torch.from_numpy(request.prompt.ids).expand(len(answers), -1), answers], dim=1)
-        if (bias := fixed_bias(request, scores.shape[1], _CPU)) is not None:
-            scores += bias
-        if (penalties := request.penalties).active:
-            strengths = torch.tensor([[penalties.repetition, penalties.presence, penalties.frequency]])
-            scores = penalise(scores, text if penalties.include_prompt else answers, strengths)
-        if words := BadWords.of(request, _CPU):
-            needed = words.beginnings.shape[1]
-            words.ban(scores, torch.nn.functional.pad(text, (needed, 0), value=-1)[:, -needed:])
-        if answers.shape[1] < request.min_tokens:
-            scores[:, list(self._whole.end_ids)] = -torch.inf
+        if not (processors := self._whole.processors):
+            return scores
+        prompt, (bias, penalties, bans) = self._request.prompt.ids, processors
+        for own, beam in zip(scores, self._running, strict=True):
+            text = np.append(prompt, np.array(beam.tokens, dtype=np.int32))
+            if bias is not None:
+                own += bias
+            if penalties:
+                counts = processors.counts(text, len(prompt), len(own))
+                own[:] = penalise(own, counts, penalties.repetition, penalties.presence, penalties.frequency)
+            if bans is not None:
+                latest = np.append(text[::-1], [-1] * bans.shape[1])[: bans.shape[1] - 2]
+                own[banned(bans, torch.from_numpy(latest), len(text))] = -torch.inf
         return scores
 
     def _by_length(self, score: float, length: int) -> float:

@@ -1,6 +1,5 @@
 """The loop on a thread of its own, and the door to it."""
 
-import copy
 import logging
 import queue
 import threading
@@ -41,7 +40,7 @@ class Ticket:
     def _start(self, sequence: Sequence) -> None:
         if self._is_open:
             self._sequences.add(sequence)
-            self._engine.parts.loop.scheduler.waiting.append(sequence)
+            self._engine.parts.loop.scheduler.add(sequence)
 
     def _deliver(self, update: Update | Exception) -> None:
         if not self._is_open:
@@ -95,10 +94,7 @@ class Engine:
         return ticket
 
     def stats(self) -> EngineStats:
-        scheduler, stats = self.parts.loop.scheduler, copy.deepcopy(self.parts.loop.totals)
-        stats.waiting, stats.running = len(scheduler.waiting), len(scheduler.running)
-        stats.total_blocks, stats.used_blocks = scheduler.blocks.size, scheduler.blocks.used
-        return stats
+        return self.parts.loop.stats()
 
     def draft_engine(self) -> "Engine":
         """Plain decoding by the draft model alone, on the weights that are already loaded."""

@@ -12,6 +12,7 @@ from draftline.engine.kv_cache.prefix_hashes import PrefixHashes
 from draftline.engine.output import Listener, Usage
 from draftline.engine.request import Request
 from draftline.engine.sampling.guides import GuideCompiler
+from draftline.engine.sampling.logits_processors import LogitsProcessors
 from draftline.engine.sequence import Sequence
 from draftline.engine.validation import Validator
 from draftline.prompts.text.tokenizer import ChatTokenizer
@@ -33,7 +34,7 @@ class InputProcessor:
         self._settings, self._config, self._drafter = settings, config, drafter
         self._end_ids = tuple(token for token in tokenizer.end_ids if token < config.vocab_size)
         self._validator = Validator(settings, config, max_context, tokenizer.size)
-        self._guides = GuideCompiler(tokenizer, config.vocab_size)
+        self.guides = GuideCompiler(tokenizer, config.vocab_size)
 
     def sequences(self, request: Request, listener: Listener) -> list[Sequence]:
         arrival_ns = time.monotonic_ns()
@@ -47,28 +48,11 @@ class InputProcessor:
         fills_draft_cache = draft_limit > 0 and self._drafter.kind != "ngram"
         salt = repr((fills_draft_cache, request.edits and request.edits.digest, request.cache_salt)).encode()
         block_hashes = PrefixHashes(request.prompt, salt).of if self._settings.engine.prefix_cache else lambda _: []
-        sequences = []
-        for index in range(1 if request.beam_width > 1 else request.num_sequences):
-            guide = self._guides.compile(request.guide) if request.guide else None
-            if guide and request.client_drafts:
-                guide.advance([], [*request.client_drafts.ids, *[-1] * self._config.max_drafts])
-            usage = Usage(arrival_ns=arrival_ns)
-            sequences.append(
-                Sequence(
-                    request,
-                    index,
-                    listener,
-                    max_tokens,
-                    end_ids,
-                    block_hashes,
-                    draft_limit,
-                    is_adaptive,
-                    guide,
-                    usage,
-                    fills_draft_cache,
-                )
-            )
-        return sequences
+        processors = LogitsProcessors.of(request, end_ids, self._config.vocab_size)
+        alike = listener, max_tokens, end_ids, block_hashes, draft_limit, is_adaptive, fills_draft_cache, processors
+        count = 1 if request.beam_width > 1 else request.num_sequences
+        guides = [self.guides.compile(request.guide) if request.guide else None for _ in range(count)]
+        return [Sequence(request, n, *alike, guide, Usage(arrival_ns=arrival_ns)) for n, guide in enumerate(guides)]
 
     def _normalise(self, request: Request) -> Request:
         prompt, dtype = request.prompt, getattr(torch, self._config.dtype)

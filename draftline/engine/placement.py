@@ -20,6 +20,8 @@ from draftline.rounds.target import TargetModel
 
 class Placement(Protocol):
     is_colocated: bool
+    launch_seconds: float
+    """How long a busy host may take over a launch."""
 
     def load(
         self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int
@@ -38,7 +40,7 @@ class Placement(Protocol):
 
 
 class Colocated:
-    is_colocated = True
+    is_colocated, launch_seconds = True, 0.0003
 
     def __init__(self, settings: Settings, decoder: Decoder | None = None) -> None:
         self._settings, self.decoder = settings, decoder

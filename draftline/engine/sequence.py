@@ -1,8 +1,8 @@
-"""One answer in the making, as the host knows it."""
+"""One answer in the making, as the host knows it. Plain data: its tensors are in the batch state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from draftline.kernels.records import PAGE
 
 if TYPE_CHECKING:
     from draftline.engine.sampling.guides import GuideState
+    from draftline.engine.sampling.logits_processors import LogitsProcessors
 
 
 @dataclass(eq=False)
@@ -25,70 +26,87 @@ class Sequence:
     draft_limit: int = 0
     is_adaptive: bool = False
     """Whether the engine picks the draft length."""
+    fills_draft_cache: bool = False
+    processors: "LogitsProcessors | None" = None
     guide: "GuideState | None" = None
     usage: Usage = field(default_factory=Usage)
-    fills_draft_cache: bool = False
     tokens: list[int] = field(default_factory=list)
     """The answer so far. Rounds in flight are ahead of it."""
     is_done: bool = False
 
-    slot: int = -1
-    blocks: list[int] = field(default_factory=list)
-    edit_set: int = 0
-    num_computed_tokens: int = 0
-    """Prompt rows that are cached, or scheduled to be."""
-    in_flight: int = 0
-    """Launched rounds that will each add at least one token."""
-    proposed: int = 0
-    """How many drafts the drafter was last asked for."""
-    skipped: int = 0
-    """Tokens that the drafter's cache lacks, because they came while it was idle."""
-    draft_pages: list[int] = field(default_factory=list)
-    """Which of `blocks` the drafter uses: all but the reused ones that it did not fill."""
-    drafted_blocks: int | None = None
-    """Once the drafter has been idle: how many blocks it had surely filled by then."""
-    constants: dict[str, Any] = field(default_factory=dict)
-    """Device tensors made once for this request's controls."""
-    context_logits: list[np.ndarray] = field(default_factory=list)
-
     def __post_init__(self) -> None:
         request = self.request
+        self.priority: float = request.priority
         self.prompt_length = len(request.prompt)
         self.given_length = 0 if request.prompt.rows is None else len(request.prompt.rows)
-        self.prefill_length = self.prompt_length - (request.client_drafts is not None)
-        """A client's drafts are verified together with the prompt's last row."""
         self.is_scored = request.returns != Returns()
-        self._always_controlled = bool(
-            request.penalties.active or request.logit_bias or request.bad_ids or self.guide
-        ) or (request.client_drafts is not None and request.client_drafts.logits is not None)
+        self.needs_sampler = bool(request.sampling.temperature or self.processors or self.guide or self.is_scored)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Forgets all that a slot and its blocks held. The next prefill reads the prompt and the answer so far."""
+        self.prefill_ids = self.text()
+        self.prefill_length = len(self.prefill_ids) - (self.request.client_drafts is not None)
+        """A client's drafts are verified together with the prompt's last token."""
+        self.prefill_hashes = self.block_hashes(self.prefill_ids)
+        self.slot, self.edit_set = -1, 0
+        self.blocks: list[int] = []
+        self.draft_pages: list[int] = []
+        """Which of `blocks` the drafter uses: all but the reused ones that it did not fill."""
+        self.drafted_blocks: int | None = None
+        """Once the drafter has been idle: how many blocks it had surely filled by then."""
+        self.num_cached_tokens = 0
+        """Those that came from the prefix cache."""
+        self.num_computed_tokens = 0
+        """Those of `prefill_ids` that are in the KV cache, or scheduled to be."""
+        self.in_flight = 0
+        """Launched rounds that may each add tokens."""
+        self.proposed = 0
+        """How many drafts the drafter was last asked for."""
+        self.context_logits: list[np.ndarray] = []
+
+    def text(self) -> np.ndarray:
+        ids = self.request.prompt.ids
+        return np.concatenate([ids, np.array(self.tokens, dtype=np.int32)]) if self.tokens else ids
 
     @property
-    def is_controlled(self) -> bool:
-        return self._always_controlled or (len(self.tokens) < self.request.min_tokens and bool(self.end_ids))
+    def length(self) -> int:
+        return self.prompt_length + len(self.tokens)
+
+    @property
+    def rank(self) -> tuple[float, int, int]:
+        """The lowest is served first and preempted last."""
+        return self.priority, self.usage.arrival_ns, self.index
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.num_computed_tokens < self.prefill_length
 
     @property
     def can_decode(self) -> bool:
         if self.num_computed_tokens < self.prefill_length or len(self.tokens) + self.in_flight >= self.max_tokens:
             return False
-        # A guide's masks need the latest tokens, so it sits a round out rather than hold up the batch.
-        return not (self.in_flight and (self.guide or self.request.client_drafts))
+        return not (self.in_flight and self.request.client_drafts)
+
+    @property
+    def needs_context_logits(self) -> bool:
+        return self.request.returns.context_logits and not self.tokens
 
     def pass_drafter_by(self) -> None:
-        """For each round that leaves the drafter idle, which adds one token."""
-        if self.fills_draft_cache:
-            self.skipped += 1
-            if self.drafted_blocks is None:
-                self.drafted_blocks = (self.prompt_length + len(self.tokens) - 1) // PAGE
+        """For each round that leaves the drafter idle."""
+        if self.fills_draft_cache and self.drafted_blocks is None:
+            self.drafted_blocks = (self.length - 1) // PAGE
 
     def append(self, accepted: list[int]) -> tuple[list[int], FinishReason | None]:
         """Takes a round's tokens up to the first reason to stop, as if they had come one by one."""
-        start, reason = len(self.tokens), None
-        for token in accepted:
-            if reason := self._append_one(token):
-                break
-        if self.request.client_drafts:
-            reason = reason or "length"
-        return self.tokens[start:], reason
+        request, start, reason = self.request, len(self.tokens), None
+        if not request.stop_ids and start + len(accepted) < self.max_tokens and self.end_ids.isdisjoint(accepted):
+            self.tokens += accepted
+        else:
+            for token in accepted:
+                if reason := self._append_one(token):
+                    break
+        return self.tokens[start:], reason or ("length" if request.client_drafts else None)
 
     def _append_one(self, token: int) -> FinishReason | None:
         if token in self.end_ids:

@@ -8,10 +8,10 @@ import numpy as np
 from draftline.config import Settings
 from draftline.engine.request import Request
 from draftline.errors import InvalidRequest
+from draftline.kernels.controls import MAX_TOP_LOG_PROBS
 from draftline.prompts.prompt import NO_ID, Prompt
 from draftline.rounds.batch_state import BatchConfig
 
-_MAX_TOP_LOG_PROBS = 64
 _LARGEST = 1e9
 
 
@@ -94,7 +94,7 @@ class Validator:
                 1,
                 request.beam_width if request.beam_width > 1 else sequences,
             ),
-            "num_top_log_probs": (request.returns.top_log_probs, 0, min(_MAX_TOP_LOG_PROBS, self._config.vocab_size)),
+            "num_top_log_probs": (request.returns.top_log_probs, 0, min(MAX_TOP_LOG_PROBS, self._config.vocab_size)),
         }
         if drafts := request.client_drafts:
             ranges["the length of draft_input_ids"] = (len(drafts.ids), 0, self._max_drafts)

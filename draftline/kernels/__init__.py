@@ -31,11 +31,18 @@ class Kernels:
         self.project_qkv = gpu.qkv.project_qkv if on_gpu else cpu.projections.project_qkv
         self.attend = gpu.attention.attend if on_gpu else cpu.attention.attend
 
+        self.await_masks = gpu.controls.await_masks if on_gpu else cpu.controls.await_masks
+        self.adjust_logits = gpu.controls.adjust_logits if on_gpu else cpu.controls.adjust_logits
+        self.ban_tokens = gpu.controls.ban_tokens if on_gpu else cpu.controls.ban_tokens
         self.perturb = gpu.sampling.perturb if on_gpu else cpu.sampling.perturb
+        self.count_tokens = gpu.controls.count_tokens if on_gpu else cpu.controls.count_tokens
+        self.score_tokens = gpu.logprobs.score_tokens if on_gpu else cpu.controls.score_tokens
 
         self.locate = gpu.history.locate if on_gpu else cpu.history.locate
         self.commit = gpu.history.commit if on_gpu else cpu.history.commit
         self.pick_drafts = gpu.history.pick_drafts if on_gpu else cpu.history.pick_drafts
+        self.report_drafts = gpu.history.report_drafts if on_gpu else cpu.history.report_drafts
+        self.scatter_words = gpu.history.scatter_words if on_gpu else cpu.history.scatter_words
 
 
 @cache

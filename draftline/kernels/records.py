@@ -87,6 +87,38 @@ class Runs:
             self._tile_starts[tile_rows] = upload([*starts, self.starts[-1]], self.device)
         return self._tile_starts[tile_rows]
 
+    def cuts_now(self, tile_rows: int) -> bool:
+        """Whether `tile_starts` would queue kernels, whose result the next one may not read early."""
+        return False
+
+
+class PackedRuns(Runs):
+    """Runs whose lengths only the device knows. They count as one long run, and spare tiles are empty."""
+
+    def __init__(self, within: torch.Tensor, most_runs: int) -> None:
+        """`within` is each row's place in its run."""
+        super().__init__([len(within)], within.device)
+        self._within, self._most_runs = within, most_runs
+
+    def tile_starts(self, tile_rows: int) -> torch.Tensor:
+        if self.cuts_now(tile_rows):
+            most_tiles = min(self.longest // tile_rows + self._most_runs, self.longest)
+            begun = (self._within % tile_rows == 0).cumsum(0, dtype=torch.int32)
+            tiles = torch.arange(most_tiles + 1, dtype=torch.int32, device=self.device)
+            self._tile_starts[tile_rows] = torch.searchsorted(begun, tiles, right=True, out_int32=True)
+        return self._tile_starts[tile_rows]
+
+    def cuts_now(self, tile_rows: int) -> bool:
+        return tile_rows not in self._tile_starts
+
+
+class Nodes(NamedTuple):
+    """What a sequence verifies in a round: its newest token, then its drafts, as a chain or a tree."""
+
+    depths: torch.Tensor
+    ancestors: torch.Tensor
+    """[nodes, depth + 1]: the path from the root, padded with the node itself."""
+
 
 class TreeRows(NamedTuple):
     """Node n is stored n places after its root, and attends as if it stood at its depth."""
@@ -94,9 +126,7 @@ class TreeRows(NamedTuple):
     nodes: torch.Tensor
     """[N]: 0 for a root or a prompt row. Any other node is a run of its own."""
     depths: torch.Tensor
-    """[nodes]."""
     ancestors: torch.Tensor
-    """[nodes, depth + 1]: the path from the root, padded with the node itself."""
 
 
 class Rows(NamedTuple):
@@ -110,9 +140,11 @@ class Rows(NamedTuple):
 
 
 class RowIndex(NamedTuple):
-    """Rows relative to their sequences, so that one index serves every round of a shape. int32 [N] each."""
+    """Rows relative to their sequences, so that one index serves every round of a spec."""
 
-    sequences: torch.Tensor
+    slots: torch.Tensor
+    """By entry. The others are int32 [N]."""
+    entries: torch.Tensor
     offsets: torch.Tensor
     """From the sequence's length to where the row is cached."""
     logical_offsets: torch.Tensor
@@ -131,6 +163,28 @@ class Layout(NamedTuple):
     """uint8 [slots, positions]: keys marked 0 are passed over."""
     keys_by_run: dict[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None
     """Starts empty. On a CPU the first layer notes there what each run attends to, for the others."""
+
+
+class Edits(NamedTuple):
+    """Requests' changes to the embedding table: keep * the table's row + the edit's."""
+
+    slots: torch.Tensor
+    """Of each row to look up."""
+    sets: torch.Tensor
+    """By slot; 0 is none."""
+    keys: torch.Tensor
+    """Ascending: set * `vocab_size` + id."""
+    rows: torch.Tensor
+    keep: torch.Tensor
+    vocab_size: int
+
+
+class Given(NamedTuple):
+    """Embeddings that stand in for the table's."""
+
+    places: torch.Tensor
+    """Of each row to look up: its place in `rows`, or -1."""
+    rows: torch.Tensor
 
 
 class SamplingState(NamedTuple):

@@ -13,7 +13,8 @@ class Rope:
         frequencies, scale = rope_frequencies(config, head_size)
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
         self.table = (torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1) * scale).to(device)
-        self._axes = _axes(config, head_size // 2).repeat_interleave(2).to(device)
+        axes = _axes(config, head_size // 2)
+        self._axes, self.is_multimodal = axes.repeat_interleave(2).to(device), bool(axes.any())
 
     def at(self, positions: torch.Tensor) -> torch.Tensor:
         """A table entry for each (time, height, width) triple of multimodal RoPE."""

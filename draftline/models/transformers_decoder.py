@@ -20,6 +20,7 @@ class _NoRope(NamedTuple):
     """The model turns its own queries and keys."""
 
     table: torch.Tensor
+    is_multimodal: bool = False
 
 
 class TransformersDecoder:

@@ -1,6 +1,7 @@
 """Every tensor that passes between the stages of a round, carved from one buffer."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,17 +12,20 @@ from draftline.kernels import kernels_for
 from draftline.kernels.records import PAGE, History, RowIndex, Rows, SamplingState
 from draftline.rounds.graphs import Graphs
 from draftline.rounds.index import RoundIndex
-from draftline.rounds.spec import RoundSpec, size_class
+from draftline.rounds.packing import Packing, RunTable
+from draftline.rounds.spec import RoundSpec, prefill_size_class, size_class, token_class
 from draftline_ops.tree import DraftTree
 
-SCORED_ROWS = 256
-"""Prompt rows per round whose logits can be returned."""
+SCORED_TOKENS = 256
+"""Prompt tokens per round whose logits can be returned."""
+INBOX_WRITES = 2**15
 PADDING_LENGTH = -(2**20)
 NO_EDIT = 2**62
 SLOT_FIELDS = (
     "lengths", "previous_lengths", "rope_shift", "draft_limit", "top_k", "temperature", "top_p",
     "edit_set", "first_position", "given_length", "skipped",
 )  # fmt: skip
+CONTROL_FIELDS = ("flags", "repetition", "presence", "frequency", "top_count", "guide", "ban_count", "ban_width")
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class BatchConfig:
     vocab_size: int
     feature_layers: tuple[int, ...]
     added_layers: int
-    """How many early layers a prompt may add rows to."""
+    """How many early layers a prompt may add embeddings to."""
     max_edit_rows: int
     tree_choices: tuple[tuple[int, ...], ...]
     dtype: str
@@ -48,8 +52,8 @@ class BatchConfig:
         """How far past its last token a sequence may write: two launches in flight, then new drafts."""
         return (2 * self.rounds_per_launch + 1) * (self.max_drafts + 1)
 
-    def padded_batch(self, count: int) -> int:
-        return min(size_class(count), self.max_batch_size)
+    def padded_batch(self, count: int, has_prefill: bool = False) -> int:
+        return min(prefill_size_class(count) if has_prefill else size_class(count), self.max_batch_size)
 
     @property
     def capacity(self) -> int:
@@ -59,29 +63,38 @@ class BatchConfig:
     def tree(self) -> DraftTree | None:
         return DraftTree.from_choices(self.tree_choices) if self.tree_choices else None
 
+    def parents(self, spec: RoundSpec) -> Sequence[int]:
+        """The draft before each of a round's drafts, or -1."""
+        return self.tree.parents if self.tree and spec.tree else range(-1, spec.drafts - 1)
+
     def tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         batch, width, hidden = self.max_batch_size, self.max_drafts + 1, self.hidden_size
         slots = math.ceil((batch + 1) / 4) * 4  # With one for padding, and so that stacked tensors stay aligned.
-        rows, dtype = self.max_batch_tokens + batch * width, getattr(torch, self.dtype)
+        # Each run may need one more, for the token after it.
+        tokens, dtype = token_class(self.max_batch_tokens + batch * width) + slots, getattr(torch, self.dtype)
         return {
+            "inbox": ((1 + 2 * INBOX_WRITES,), torch.int32),
             "slot_fields": ((len(SLOT_FIELDS), slots), torch.int32),
+            "control_fields": ((len(CONTROL_FIELDS), slots), torch.int32),
             "noise_keys": ((slots,), torch.int64),
+            "ban_addresses": ((slots,), torch.int64),
+            "guide_patience": ((1,), torch.int32),
             "tokens": ((slots, self.capacity), torch.int32),
             "tables": ((3, slots, self.capacity // PAGE), torch.int32),
-            "batch": ((batch,), torch.int32),
-            "report": ((batch, 2 + width), torch.int32),
+            "entries": ((1 + len(RunTable._fields), slots), torch.int32),
+            "report": ((batch, 2 + width + self.max_drafts), torch.int32),
             "paths": ((batch, width), torch.int32),
-            "drafter_ids": ((rows,), torch.int32),
-            "given_index": ((2, rows), torch.int32),
-            "given_positions": ((rows, 3), torch.int32),
+            "drafter_ids": ((tokens,), torch.int32),
+            "given_index": ((2, tokens), torch.int32),
+            "given_positions": ((tokens, 3), torch.int32),
             "edit_keys": ((self.max_edit_rows,), torch.int64),
             "edit_keep": ((self.max_edit_rows,), torch.float32),
             "edit_rows": ((self.max_edit_rows, hidden), torch.float32),
-            "given_rows": ((rows, hidden), dtype),
-            "given_layer_rows": ((rows, self.added_layers, hidden), dtype),
-            "features": ((rows, len(self.feature_layers) * hidden), dtype),
+            "given_rows": ((tokens, hidden), dtype),
+            "given_layer_rows": ((tokens, self.added_layers, hidden), dtype),
+            "features": ((tokens, len(self.feature_layers) * hidden), dtype),
             "logits": ((batch * width, self.vocab_size), torch.float32),
-            "context_logits": ((SCORED_ROWS, self.vocab_size), torch.float32),
+            "context_logits": ((SCORED_TOKENS, self.vocab_size), torch.float32),
         }
 
     @property
@@ -92,21 +105,28 @@ class BatchConfig:
 class BatchState:
     """One process's view. In the split placement all three processes map the same buffer."""
 
+    inbox: torch.Tensor
+    """The host's writes for the next round, which the target's pass applies first."""
     slot_fields: torch.Tensor
+    control_fields: torch.Tensor
     noise_keys: torch.Tensor
+    ban_addresses: torch.Tensor
+    guide_patience: torch.Tensor
     tokens: torch.Tensor
     tables: torch.Tensor
     """Per slot: the target's blocks, the drafter's, and the places of the latter among the former."""
-    batch: torch.Tensor
-    """The slot of each sequence in the round, then the padding slot."""
+    entries: torch.Tensor
+    """`batch`, then `run_table`."""
     report: torch.Tensor
-    """Per sequence: new tokens, drafts offered, then the tokens."""
+    """The output record. Per entry: how many new tokens, how many drafts were offered (-1 if nothing was appended),
+    the tokens, then, if the round was sampled, the next drafts."""
     paths: torch.Tensor
-    """Per decoding sequence: the accepted nodes of its tree."""
+    """Per entry: the accepted nodes of its tree."""
     drafter_ids: torch.Tensor
-    """For vanilla MTP: the id to pair with each row of `features`."""
+    """For vanilla MTP: the id to pair with each decoding token's `features`."""
     given_index: torch.Tensor
-    """Per row, and for the position after it: its entry in the `given_` tensors, or -1."""
+    """Per token, and for the position after it: its place in the `given_` tensors, or -1. That place is the
+    token's number plus its entry's."""
     given_positions: torch.Tensor
     given_rows: torch.Tensor
     given_layer_rows: torch.Tensor
@@ -124,13 +144,16 @@ class BatchState:
         self.padding_slot = config.max_batch_size
         self.kernels = kernels_for(self.device)
         self.graphs = Graphs(self.device, config.cuda_graphs)
-        self._indices: dict[RoundSpec, RoundIndex] = {}
-        self._latest_index: RoundIndex | None = None
+        self._indices: dict[tuple[int, int, bool], RoundIndex] = {}
         start = 0
         for name, (shape, dtype) in config.tensors().items():
             setattr(self, name, buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
             start += _aligned_bytes(shape, dtype)
         self.block_table, self.draft_block_table, self.draft_pages = self.tables
+        self.batch = self.entries[0]
+        """The slot of each entry that gets tokens in this round. The others, such as a prefill that goes on, have
+        the padding slot."""
+        self.run_table = RunTable(*self.entries[1:])
         field = dict(zip(SLOT_FIELDS, self.slot_fields, strict=True))
         self.history = History(self.tokens, *(field[name] for name in History._fields[1:]))
         temperature, top_p = field["temperature"].view(torch.float32), field["top_p"].view(torch.float32)
@@ -143,31 +166,52 @@ class BatchState:
         """How many tokens came while the drafter was idle. Its cache closes up over them."""
 
     def clear(self) -> "BatchState":
-        for tensor in (self.slot_fields, self.tables, self.report, self.paths):
+        for tensor in (self.inbox, self.slot_fields, self.control_fields, self.tables, self.entries, self.report):
             tensor.zero_()
-        self.history.lengths.fill_(PADDING_LENGTH)
-        self.history.previous_lengths.fill_(PADDING_LENGTH)
+        for lengths in (self.history.lengths, self.history.previous_lengths, self.run_table.offsets):
+            lengths.fill_(PADDING_LENGTH)
         self.batch.fill_(self.padding_slot)
+        self.run_table.slots.fill_(self.padding_slot)
+        self.paths.zero_()
+        self.given_index.fill_(-1)
         self.edit_keys.fill_(NO_EDIT)
         return self
 
+    def empty_inbox(self) -> None:
+        self.kernels.scatter_words(self.inbox, self.buffer.view(torch.int32))
+
+    def report_drafts(self, spec: RoundSpec) -> None:
+        """Completes the report after the drafter has run, for the guides."""
+        if spec.sampled and spec.proposals:
+            self.kernels.report_drafts(self.history, self.batch[: spec.batch_size], self.report)
+
     def index(self, spec: RoundSpec) -> RoundIndex:
-        if not spec.is_static:
-            if self._latest_index is None or self._latest_index.spec != spec:
-                self._latest_index = RoundIndex(spec, self.config.tree, self.device)
-            return self._latest_index
-        if spec not in self._indices:  # Kept for good, since graphs hold the addresses.
-            self._indices[spec] = RoundIndex(spec, self.config.tree, self.device)
-        return self._indices[spec]
+        key = spec.batch_size, spec.drafts, spec.tree
+        if key not in self._indices:  # Kept for good, since graphs hold the addresses.
+            self._indices[key] = RoundIndex(self.batch[: spec.batch_size], self.config.parents(spec))
+        return self._indices[key]
+
+    def packing(self, spec: RoundSpec, after_commit: bool = False) -> Packing:
+        """With `after_commit`, a decoding sequence that got no token counts as padding."""
+        index, count = self.index(spec), spec.batch_size
+        table, batch = RunTable(*(part[: count + 1] for part in self.run_table)), self.batch[: count + 1]
+        if spec.has_prefill:
+            slots = torch.where(table.is_decoding > 0, batch, table.slots) if after_commit else table.slots
+            return Packing(spec, table._replace(slots=slots), index.nodes)
+
+        def decoding() -> Packing:
+            ones = index.constant("ones", lambda: [1] * count + [0])
+            slots = batch if after_commit else table.slots
+            return Packing(spec, RunTable(slots, ones * spec.width, -ones, ones), index.nodes)
+
+        return index.once(("packing", after_commit), decoding)
 
     def locate(
         self, index: RowIndex, before_commit: bool = False, id_shift: int = 0, for_drafter: bool = False
     ) -> Rows:
-        """`before_commit` places the rows where they stood before this round's tokens were appended."""
+        """`before_commit` places the tokens where they stood before this round's were appended."""
         lengths = self.history.previous_lengths if before_commit else self.history.lengths
-        return self.kernels.locate(
-            self.history, lengths, self.batch, index, id_shift, self.skipped if for_drafter else None
-        )
+        return self.kernels.locate(self.history, lengths, index, id_shift, self.skipped if for_drafter else None)
 
 
 def _aligned_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:

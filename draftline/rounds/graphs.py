@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -30,35 +30,26 @@ def undisturbed() -> Iterator[None]:
 class Graphs:
     def __init__(self, device: torch.device, enabled: bool) -> None:
         self.enabled = enabled and device.type == "cuda"
-        self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self.captured: dict[tuple[str, RoundSpec], torch.cuda.CUDAGraph] = {}
         self._is_inside = False
         if self.enabled:
             self._pool = torch.cuda.graph_pool_handle()
             self._stream = torch.cuda.Stream(device)
 
-    @property
-    def can_start(self) -> bool:
-        """False inside a graph, which whatever runs there joins."""
-        return self.enabled and not self._is_inside
-
     def run(self, name: str, spec: RoundSpec, stage: Callable[[RoundSpec], None]) -> None:
-        """Runs a stage that reads and writes only the batch state, as a graph if its spec recurs."""
-        if self.can_start and spec.is_static:
-            self.replay((name, spec), partial(stage, spec))
-        else:
-            stage(spec)
-
-    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
-        """`work` must launch the same kernels on the same addresses whenever `key` is the same."""
-        if graph := self.captured.get(key):
+        """Runs a stage as a graph, or as part of the one that is being made. For equal specs it must launch the
+        same kernels on the same addresses."""
+        if graph := not self._is_inside and self.captured.get((name, spec)):
             graph.replay()
-            return
-        self._is_inside = True
-        try:
-            work()  # Does this round's work, and compiles and uploads what capture cannot.
-            self.captured[key] = self._capture(work)
-        finally:
-            self._is_inside = False
+        elif self._is_inside or not (self.enabled and spec.is_static):
+            stage(spec)
+        else:
+            self._is_inside = True
+            try:
+                stage(spec)  # Does this round's work, and compiles and uploads what capture cannot.
+                self.captured[name, spec] = self._capture(partial(stage, spec))
+            finally:
+                self._is_inside = False
 
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         # Not torch.cuda.graph, which would also drain the device and empty the allocator each time.

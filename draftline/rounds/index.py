@@ -1,4 +1,4 @@
-"""The index tensors that follow from a round's spec."""
+"""The index tensors that follow from a round's batch size and drafts."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
@@ -7,109 +7,61 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from draftline.kernels.records import RowIndex, Runs, TreeRows, upload
-from draftline.rounds.spec import RoundSpec
-from draftline_ops.tree import DraftTree
+from draftline.kernels.records import Nodes, RowIndex, Runs, upload
 
 T = TypeVar("T")
 Offsets = Sequence[int] | np.ndarray
 
 
-class RoundIndex:
-    """Offsets count from a sequence's length, so its newest token is at -1 and its first draft at 0."""
-
-    def __init__(self, spec: RoundSpec, tree: DraftTree | None, device: torch.device) -> None:
-        self.spec, self.device = spec, device
+class Memo:
+    def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
-        self.ancestors = ancestor_table(tree.parents if tree and spec.tree else range(-1, spec.drafts - 1))
-        """[width, depth + 1]: each verified node's path from the newest token, padded with the node."""
-        self.depths = (self.ancestors[:, 1:] != self.ancestors[:, :-1]).sum(axis=1)
-        self.chunk_offsets = [np.arange(-length, 0) - remaining for length, remaining in spec.chunks]
-        self.lengths = [chunk.length for chunk in spec.chunks] + [spec.width] * spec.decoding
-        self.starts = np.cumsum([0, *self.lengths])
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Keeps a stage's own constants for as long as this index, and so any graph that uses them."""
+        """Keeps what a stage derives from this object for as long as the object, and so any graph that uses it."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
 
+
+class RoundIndex(Memo):
+    """Offsets count from a sequence's length, so its newest token is at -1 and its first draft at 0."""
+
+    def __init__(self, batch: torch.Tensor, parents: Sequence[int]) -> None:
+        """`batch` has each entry's slot, and `parents` the draft before each draft."""
+        super().__init__()
+        self._batch, self.device = batch, batch.device
+        self._ancestors = ancestor_table(parents)
+        self._depths = (self._ancestors[:, 1:] != self._ancestors[:, :-1]).sum(axis=1)
+
     def constant(self, key: Hashable, make: Callable[[], Any]) -> torch.Tensor:
         return self.once(key, lambda: upload(make(), self.device))
 
-    def row_index(
-        self, offsets: Sequence[Offsets], logical: Sequence[Offsets] | None = None, first: int = 0
-    ) -> RowIndex:
-        """One list of offsets for each sequence from number `first` on."""
-        sequences = np.repeat(np.arange(first, first + len(offsets)), [len(part) for part in offsets])
-        columns = [sequences, np.concatenate(offsets), np.concatenate(logical or offsets)]
-        padded = np.pad(np.stack(columns), [(0, 0), (0, -len(sequences) % 4)])  # Keeps each one aligned.
-        return RowIndex(*upload(padded, self.device)[:, : len(sequences)])
-
     def drafting_index(self, offsets: Offsets, logical: Offsets | None = None) -> RowIndex:
-        """The same offsets for every sequence whose prompt has been read."""
-        first = self.spec.unfinished
-        count = self.spec.batch_size - first
-        logical = offsets if logical is None else logical
-        key = ("drafting", tuple(offsets), tuple(logical))
-        return self.once(key, lambda: self.row_index([offsets] * count, [logical] * count, first))
+        """The same offsets for every entry."""
+        logical, count = offsets if logical is None else logical, len(self._batch)
+
+        def make() -> RowIndex:
+            columns = np.arange(count).repeat(len(offsets)), np.tile(offsets, count), np.tile(logical, count)
+            return RowIndex(self._batch, *(upload(column, self.device) for column in columns))
+
+        return self.once(("drafting", tuple(offsets), tuple(logical)), make)
 
     def runs(self, lengths: Sequence[int]) -> Runs:
         return self.once(("runs", *lengths), lambda: Runs(list(lengths), self.device))
 
     @cached_property
-    def chain_rows(self) -> RowIndex:
-        """The target's rows, were every sequence's a chain."""
-        return self.row_index(self.chunk_offsets + [np.arange(-1, self.spec.drafts)] * self.spec.decoding)
+    def nodes(self) -> Nodes:
+        return Nodes(upload(self._depths, self.device), upload(self._ancestors, self.device))
 
-    @cached_property
-    def rows(self) -> RowIndex:
-        if not self.spec.tree:
-            return self.chain_rows
-        stored, logical = (
-            [offsets] * self.spec.decoding for offsets in (np.arange(-1, self.spec.drafts), self.depths - 1)
-        )
-        return self.row_index(self.chunk_offsets + stored, self.chunk_offsets + logical)
-
-    @cached_property
-    def target_runs(self) -> Runs:
-        if not self.spec.tree:
-            return self.runs(self.lengths)
-        contexts = len(self.spec.chunks)
-        return self.runs(self.lengths[:contexts] + [1] * (self.spec.decoding * self.spec.width))
-
-    @cached_property
-    def tree_rows(self) -> TreeRows | None:
-        if not self.spec.tree:
-            return None
-        nodes = np.pad(np.tile(np.arange(self.spec.width), self.spec.decoding), (self.spec.num_prefill_tokens, 0))
-        return TreeRows(*(upload(table, self.device) for table in (nodes, self.depths, self.ancestors)))
-
-    @cached_property
-    def logit_rows(self) -> torch.Tensor | None:
-        """None if every row has logits."""
-        contexts = len(self.spec.chunks)
-        rows = np.concatenate(
-            [self.starts[1 : contexts + 1] - 1, np.arange(self.spec.num_prefill_tokens, self.spec.num_tokens)]
-        )
-        return upload(rows, self.device) if contexts else None
-
-    @cached_property
+    @property
     def choices(self) -> RowIndex:
         """For each row of logits, where the token chosen from it will stand."""
-        after_chunks = [np.array([-chunk.remaining]) for chunk in self.spec.chunks]
-        return self.row_index(after_chunks + [self.depths] * self.spec.decoding)
+        return self.drafting_index(self._depths)
 
-    @cached_property
+    @property
     def drafts(self) -> RowIndex:
-        return self.row_index([np.arange(self.spec.drafts)] * self.spec.decoding, first=len(self.spec.chunks))
-
-    def newest_rows(self, report: torch.Tensor, ends: np.ndarray) -> torch.Tensor:
-        """The row of each drafting sequence's last accepted token, in a pass whose runs end at `ends`."""
-        spec = self.spec
-        rejected = np.pad(np.full(spec.decoding, spec.drafts), (len(spec.chunks), 0))
-        base = self.constant(("newest", *ends), lambda: (ends - rejected - 2)[spec.unfinished :])
-        return base + report[spec.unfinished : spec.batch_size, 0]
+        return self.drafting_index(np.arange(len(self._depths) - 1))
 
 
 def ancestor_table(parents: Sequence[int]) -> np.ndarray:

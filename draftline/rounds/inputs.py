@@ -1,14 +1,13 @@
-"""Turns located rows into a network's inputs, the same way for the target and for a drafter."""
+"""Turns located tokens into a network's inputs, the same way for the target and for a drafter."""
 
 from collections.abc import Callable
 
 import torch
 
 from draftline.errors import SetupError
-from draftline.kernels.records import Layout, RowIndex, Rows, Runs, TreeRows
+from draftline.kernels.records import Edits, Given, Layout, RowIndex, Rows, Runs, TreeRows
 from draftline.models.rope import Rope
 from draftline.plugins import load_plugin
-from draftline.prompts.prompt import edit_rows
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 
@@ -17,23 +16,33 @@ Hook = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 class Inputs:
     def __init__(
-        self, state: BatchState, table: torch.Tensor, rope: Rope, hook: str | None, for_drafter: bool = False
+        self,
+        state: BatchState,
+        table: torch.Tensor,
+        rope: Rope,
+        hook: str | None,
+        for_drafter: bool = False,
+        with_edits: bool = True,
     ) -> None:
         self._state, self._table, self._rope, self._for_drafter = state, table, rope, for_drafter
         self._hook: Hook | None = load_plugin(hook) if hook else None
+        self._with_edits = with_edits
 
     def locate(self, index: RowIndex, before_commit: bool = False, id_shift: int = 0) -> Rows:
         return self._state.locate(index, before_commit, id_shift, self._for_drafter)
 
     def embed(self, spec: RoundSpec, rows: Rows, given: torch.Tensor | None = None, id_shift: int = 0) -> torch.Tensor:
-        """Table rows, then the request's edits, then the rows that `given` indexes, then the operator's hook."""
+        """The table's embeddings, then the request's edits, then those that `given` indexes, then the hook."""
         state = self._state
-        embedded = state.kernels.lookup(self._table, rows.ids)
-        if spec.edited:
-            keys = state.edit_set[rows.slots].long() * state.config.vocab_size + rows.ids.clamp(min=0)
-            embedded = edit_rows(embedded, keys, state.edit_keys, state.edit_rows, state.edit_keep)
-        if given is not None:
-            embedded = torch.where(given[:, None] >= 0, state.given_rows[given], embedded)
+        edits = Edits(
+            rows.slots, state.edit_set, state.edit_keys, state.edit_rows, state.edit_keep, state.config.vocab_size
+        )
+        embedded = state.kernels.lookup(
+            self._table,
+            rows.ids,
+            edits if self._with_edits else None,
+            None if given is None else Given(given, state.given_rows),
+        )
         if self._hook is None:
             return embedded
         positions = rows.positions if not spec.tree else self._logical_positions(rows)
@@ -49,20 +58,20 @@ class Inputs:
     ) -> Layout:
         """Call it before `embed`, whose barrier lets the kernels read the layout early."""
         state, rope_table = self._state, self._rope.table
-        if spec.positioned and given is not None:
-            rope_table = self._rope.at(
-                torch.where(given[:, None] >= 0, state.given_positions[given], rows.rope_rows[:, None])
-            )
+        if given is not None and self._rope.is_multimodal:
+            positions = torch.where(given[:, None] >= 0, state.given_positions[given], rows.rope_rows[:, None])
+            rope_table = self._rope.at(positions)
             rows = rows._replace(rope_rows=torch.arange(len(given), dtype=torch.int32, device=given.device))
+        elif given is not None:
+            rows = rows._replace(rope_rows=torch.where(given >= 0, state.given_positions[:, 0][given], rows.rope_rows))
         block_table = state.draft_block_table if self._for_drafter else state.block_table
         return Layout(rows, runs, rope_table, block_table, tree, keys_by_run={})
 
-    def layer_rows(self, spec: RoundSpec, given: torch.Tensor | None) -> list[torch.Tensor]:
-        if given is None or not spec.added_layers:
+    def layer_rows(self, given: torch.Tensor | None) -> list[torch.Tensor]:
+        if given is None or not self._state.config.added_layers:
             return []
-        rows = self._state.given_layer_rows[given, : spec.added_layers]
-        return list(torch.where(given[:, None, None] >= 0, rows, 0).unbind(1))
+        return list(torch.where(given[:, None, None] >= 0, self._state.given_layer_rows[given], 0).unbind(1))
 
     def _logical_positions(self, rows: Rows) -> torch.Tensor:
-        # A node's RoPE row follows its depth. A prompt row's may be clamped, but it stands where it is stored.
+        # A node's RoPE row follows its depth. A prompt token's may be clamped, but it stands where it is stored.
         return torch.minimum(rows.rope_rows - self._state.history.rope_shift[rows.slots], rows.positions)

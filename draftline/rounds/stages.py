@@ -32,7 +32,7 @@ class Stage(Protocol):
 
 class Target(Stage, Protocol):
     def forward(self, spec: RoundSpec) -> None:
-        """Reads the round's rows; writes `logits`, and `features` if the round drafts."""
+        """Applies the inbox and reads the round's tokens; writes `logits`, and `features` if the round drafts."""
 
     def keep_paths(self, spec: RoundSpec) -> None:
         """Moves the cache entries of each tree's accepted path to their places in the text."""

@@ -36,26 +36,31 @@ def device(request):
     return request.param
 
 
+def start_tiny(tiny, device, drafter, **settings):
+    """Chunks are short and caches start as NaN."""
+    draft = {"twin": tiny.folder, "tree": tiny.root / "eagle", "ngram": "ngram", "none": "none"}
+    settings = {"engine__max_batch_tokens": 24, "engine__max_batch_size": 8, "dtype": "float32"} | settings
+    engine = start_engine(
+        tiny.folder,
+        draft.get(drafter, tiny.root / drafter),
+        target_device=device,
+        speculation__tree=TREE if drafter == "tree" else None,
+        **settings,
+    )
+    for stage in (engine.parts.target, engine.parts.drafter):
+        if hasattr(stage, "cache"):
+            stage.cache.entries.fill_(float("nan"))
+    return engine
+
+
 @pytest.fixture(scope="session")
 def engines(tiny, device):
-    """Gives a shared engine by its drafter's name. Chunks are short and caches start as NaN."""
+    """Gives a shared engine by its drafter's name."""
     started = {}
 
     def get(drafter):
         if drafter not in started:
-            draft = {"twin": tiny.folder, "tree": tiny.root / "eagle", "ngram": "ngram", "none": "none"}
-            engine = started[drafter] = start_engine(
-                tiny.folder,
-                draft.get(drafter, tiny.root / drafter),
-                target_device=device,
-                dtype="float32",
-                engine__max_batch_tokens=24,
-                engine__max_batch_size=8,
-                speculation__tree=TREE if drafter == "tree" else None,
-            )
-            for stage in (engine.parts.target, engine.parts.drafter):
-                if hasattr(stage, "cache"):
-                    stage.cache.entries.fill_(float("nan"))
+            started[drafter] = start_tiny(tiny, device, drafter)
         return started[drafter]
 
     yield get

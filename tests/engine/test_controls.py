@@ -1,15 +1,16 @@
 import json
 import re
+from itertools import cycle
 
 import numpy as np
 import pytest
 import torch
 
 from draftline.engine.request import ClientDrafts, Guide, Penalties, Returns, Sampling
-from draftline.engine.sampling.logits_processors import penalise_rows
 from draftline.errors import InvalidRequest
 from draftline.prompts.prompt import Prompt
-from tests.support.engine import random_ids, request, run, run_together
+from tests.engine.conftest import start_tiny
+from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
 from tests.support.tiny_models import oracle_ids
 
 PROMPT = random_ids(20, seed=2)
@@ -20,7 +21,7 @@ FEW_TOKENS_FOR_ORACLE = {"sequence_bias": [[[token], bias] for token, bias in FE
 
 @pytest.fixture(params=["twin", "tree"])
 def engine(request, engines):
-    """Sampler see a drafter only as a chain or a tree of drafts."""
+    """The sampler sees a drafter only as a chain or a tree of drafts."""
     return engines(request.param)
 
 
@@ -48,13 +49,6 @@ def test_presence_and_frequency_count_every_token(engine, tiny, include_prompt):
         expected.append(int((logits - 0.5 * (counts > 0) - 0.8 * counts).argmax()))
     penalties = Penalties(presence=0.5, frequency=0.8, include_prompt=include_prompt)
     assert at_every_length(engine, prompt, penalties=penalties, logit_bias=FEW_TOKENS).ids == expected
-
-
-def test_penalties_change_the_named_rows_alone_and_tell_id_0_from_no_id(device):
-    logits = torch.tensor([[4.0, -2.0, 8.0]] * 4, device=device)
-    text = torch.tensor([[-1, 1, -1, 1], [0, -1, 2, 0], [-1, -1, -1, -1]], dtype=torch.int32, device=device)
-    penalise_rows(logits, torch.tensor([2, 0, 3], device=device), text, torch.tensor([[2, 1, 0.5]], device=device))
-    assert logits.tolist() == [[0, -2, 2.5], [4, -2, 8], [4, -6, 8], [4, -2, 8]]
 
 
 def test_penalties_pass_over_rows_without_ids(engine, tiny):
@@ -190,3 +184,30 @@ def test_a_fixed_threshold_is_the_bar(engines, tiny, threshold, passes):
     client[best] = 1 - client[second]
     answer = run(engines("none"), PROMPT, client_drafts=ClientDrafts((second,), client.log()[None].numpy(), threshold))
     assert answer.ids[0] == (second if passes else best)
+
+
+@pytest.mark.parametrize("drafter", ["twin", "tree", "vanilla"])
+def test_late_masks_cost_rounds_but_change_no_answer(tiny, monkeypatch, drafter):
+    asked = [
+        request(PROMPT, 40, guide=Guide("regex", "[a-z ]{200}"), sampling=Sampling(1e3), num_draft_tokens=3),
+        request(PROMPT, 40, num_draft_tokens=3),
+    ]
+    with as_on_a_gpu(start_tiny(tiny, "cpu", drafter)) as engine:
+        prompt = run_together(engine, asked)
+        ready, wait = cycle([0, 255, 2, 0, 0, 1, 255]), engine.parts.state.kernels.await_masks
+
+        def late(history, batch, slots, is_decoding, controls, masks, drafts):
+            masks = masks._replace(stamps=masks.stamps & ~255 | next(ready))
+            wait(history, batch, slots, is_decoding, controls, masks, drafts)
+
+        monkeypatch.setattr(engine.parts.state.kernels, "await_masks", late)
+        guided, neighbour = run_together(engine, asked)
+    assert [guided.ids, neighbour.ids] == [answer.ids for answer in prompt]
+    assert guided.usage.draft_tokens / guided.usage.rounds < prompt[0].usage.draft_tokens / prompt[0].usage.rounds
+    assert neighbour.usage.rounds == prompt[1].usage.rounds
+
+
+def test_a_guide_judges_a_clients_drafts(engine):
+    guide = Guide("regex", "[a-z ]{200}")
+    plain = run(engine, PROMPT, 4, guide=guide).ids
+    assert run(engine, PROMPT, guide=guide, client_drafts=ClientDrafts((*plain[:3], 0, 5))).ids == plain

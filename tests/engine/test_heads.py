@@ -47,7 +47,7 @@ class Recorded:
     def _watch(self, drafter, state, count):
         def propose(spec, original=drafter.propose):
             original(spec)
-            if not spec.unfinished:
+            if state.batch[0] != state.padding_slot:
                 length = int(state.history.lengths[0])
                 self.rounds.append((length, state.tokens[0, length : length + count].tolist()))
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from draftline.engine import assembly, loop
 from draftline.engine.engine import Engine
 from draftline.engine.placement import Colocated
 from draftline.engine.request import Penalties, Sampling
@@ -31,13 +30,13 @@ def choose(monkeypatch):
 
 @pytest.mark.parametrize("drafter", ["blurred", "eagle", "ngram"])
 def test_at_a_length_of_none_the_drafter_reads_the_prompt_alone(engines, choose, monkeypatch, drafter):
-    engine, shapes = engines(drafter), []
+    engine, specs = engines(drafter), []
     propose = engine.parts.drafter.propose
-    monkeypatch.setattr(engine.parts.drafter, "propose", lambda spec: (shapes.append(spec), propose(spec)))
+    monkeypatch.setattr(engine.parts.drafter, "propose", lambda spec: (specs.append(spec), propose(spec)))
     choose(repeat(0))
 
     assert run(engine, random_ids(20, seed=40), 20).usage.rounds == 19
-    assert [spec.num_prefill_tokens for spec in shapes] == ([] if drafter == "ngram" else [20])
+    assert [spec.num_tokens for spec in specs] == ([] if drafter == "ngram" else [20])
 
 
 @pytest.mark.parametrize("drafter", ["twin", "blurred", "eagle"])
@@ -88,7 +87,7 @@ def test_on_a_cpu_a_crowd_that_joins_a_lone_request_ends_the_drafting_at_once():
     config = SimpleNamespace(max_drafts=8, cuda_graphs=False)
     planner = RoundPlanner(config, SimpleNamespace(kind="mtp", tree=None, window=0), None, on_cpu=True)
     first, *crowd = (
-        Sequence(request(random_ids(4)), 0, print, 100, frozenset(), list, draft_limit=8, is_adaptive=True)
+        Sequence(request(random_ids(4)), 0, print, 100, frozenset(), lambda _: [], draft_limit=8, is_adaptive=True)
         for _ in range(32)
     )
     assert planner.spec(Plan([], [], [first])).proposals
@@ -96,6 +95,8 @@ def test_on_a_cpu_a_crowd_that_joins_a_lone_request_ends_the_drafting_at_once():
 
 
 class Repeating(Colocated):
+    launch_seconds = 1e3
+
     def __init__(self, settings):
         super().__init__(settings)
         self.counts = []
@@ -109,9 +110,7 @@ class Repeating(Colocated):
 
 
 @pytest.mark.parametrize("drafter", ["twin", "eagle", "vanilla"])
-def test_rounds_launched_together_change_no_answer(engines, monkeypatch, drafter):
-    monkeypatch.setattr(loop, "_SECONDS_PER_LAUNCH", 1e3)
-    monkeypatch.setattr(assembly, "_BUSY_BATCH", 1)
+def test_rounds_launched_together_change_no_answer(engines, drafter):
     single = engines(drafter)
     end = run(single, random_ids(9), 12).ids[-1]
     requests = [request(random_ids(5 + cap, seed=cap), cap, num_draft_tokens=cap % 4) for cap in range(1, 30, 3)]
@@ -121,9 +120,10 @@ def test_rounds_launched_together_change_no_answer(engines, monkeypatch, drafter
         request(random_ids(9), 9, penalties=Penalties(frequency=0.8)),
     ]
     with Engine(single.settings, placement := Repeating(single.settings)) as engine:
-        answers = [*run_together(engine, requests), run(engine, random_ids(9), 7, num_draft_tokens=0)]
+        answers = run_together(engine, requests)
+        del placement.counts[:]
+        answers.append(run(engine, random_ids(9), 7, num_draft_tokens=0))
 
     expected = run_together(single, [*requests, request(random_ids(9), 7)])
     assert [(a.ids, a.finish_reason) for a in answers] == [(a.ids, a.finish_reason) for a in expected]
-    assert 4 in placement.counts
-    assert placement.counts[-1] < 4  # No round is launched past max_tokens.
+    assert placement.counts == [1, 4, 2]  # No round is launched past max_tokens.

@@ -1,9 +1,17 @@
 import pytest
 import torch
 
-from draftline.kernels.records import AttentionInputs, History, RowIndex, SamplingState, TreeRows
+from draftline.kernels.records import (
+    AttentionInputs,
+    Edits,
+    Given,
+    History,
+    PackedRuns,
+    RowIndex,
+    SamplingState,
+    TreeRows,
+)
 from draftline.rounds.index import ancestor_table
-from draftline.rounds.layers import PaddedRuns
 from tests.support.kernel_inputs import (
     assert_close,
     cpu,
@@ -75,17 +83,23 @@ def test_attention(dtype, runs, head_size, with_holes):
     assert_close(actual, expected, dtype)
 
 
-def test_padded_runs_attend_as_the_runs_they_stand_for(dtype):
+@pytest.mark.parametrize("runs", [MIXED_RUNS, DECODE_RUNS])
+def test_runs_cut_on_the_device_attend_as_those_cut_on_the_host(dtype, runs):
     cache, queries = moved((random_cache(2, 16, dtype), torch.randn(64, 6, 16).to(dtype)))
-    padded = None
-    for runs in (MIXED_RUNS, DECODE_RUNS):
-        layout = moved(layout_of(runs, 16))
-        count = len(layout.rows.slots)
-        padded = padded or PaddedRuns(64, 4, layout.runs)
-        padded.stand_for(layout.runs)
-        longer = moved(layout_of([*runs, (0, -99, 65 - count)], 16))._replace(runs=padded)
-        expected = gpu.attend(queries[:count], cache, layout, 0.2)
-        assert_close(gpu.attend(queries, cache, longer, 0.2)[:count], expected.cpu(), dtype)
+    runs = [*runs, (0, -99, 64 - sum(count for *_, count in runs))]
+    layout, within = moved((layout_of(runs, 16), ints([row for *_, count in runs for row in range(count)])))
+    expected = gpu.attend(queries, cache, layout, 0.2)
+    assert_close(gpu.attend(queries, cache, layout._replace(runs=PackedRuns(within, 7)), 0.2), expected.cpu(), dtype)
+
+
+def test_a_lookup_with_edits_and_given_rows(dtype):
+    keys = torch.tensor([10, 13, 18, 23, 2**62, 2**62])
+    edits = Edits(ints([0, 1, 1, 1, 2, 2, 1]), ints([0, 1, 2]), keys, torch.randn(6, 48), torch.arange(6.0) % 2, 10)
+    given = Given(ints([-1] * 6 + [2]), torch.randn(3, 48).to(dtype))
+    table, ids = torch.randn(9, 48).to(dtype), ints([3, 3, 8, 4, 3, 8, 3])
+    actual, expected = both(lambda k, *a: k.lookup(*a), table, ids, edits, given)
+    assert torch.equal(actual.cpu(), expected)
+    assert (expected != table[ids]).any(dim=1).tolist() == [False, True, True, False, True, False, True]
 
 
 def test_a_tree_node_attends_as_its_path_would(dtype):
@@ -128,19 +142,38 @@ def test_sampling_keeps_the_same_tokens_and_adds_the_same_noise():
 
 
 def test_history_bookkeeping():
-    def advance(kernels, history, batch, accepted, counts, report, logits, token_ids, index):
-        kernels.commit(history, batch, accepted, counts, 3, report)
+    def advance(kernels, history, accepted, counts, report, skipped, logits, token_ids, index):
+        batch = index.slots
+        kernels.commit(history, batch, accepted, counts, 3, report, skipped)
+        committed = report.clone()
         picks = [kernels.pick_drafts(history, batch, logits.roll(step, 1), token_ids, step) for step in range(2)]
-        rows = kernels.locate(history, history.previous_lengths, batch, index, 1)
-        closed_up = kernels.locate(history, history.lengths, batch, index, 0, history.draft_limit)
-        return *history, report, *picks, *rows, *closed_up
+        kernels.report_drafts(history, batch, report)
+        rows = kernels.locate(history, history.previous_lengths, index, 1)
+        return (
+            *history,
+            committed,
+            report,
+            skipped,
+            *picks,
+            *rows,
+            *kernels.locate(history, history.lengths, index, 0, skipped),
+        )
 
     torch.manual_seed(0)
     tokens = torch.randint(0, 50, (3, 32), dtype=torch.int32)
     tokens[0, 6:] = -1
     history = History(tokens, ints([4, 11, -999]), ints([0, 0, 0]), ints([0, -3, 0]), ints([1, 5, 0]))
-    index = RowIndex(ints([0, 0, 1, 2]), ints([-1, 2, -4, 0]), ints([-1, 1, -4, 0]))
-    verdict = ints([[5, 6, 7, 8], [9, 1, 1, 1], [3, 3, 3, 3]]), ints([4, 1, 2]), torch.zeros(3, 8, dtype=torch.int32)
+    index = RowIndex(ints([1, 0, 2]), ints([0, 0, 1, 2]), ints([-1, 2, -4, 0]), ints([-1, 1, -4, 0]))
+    verdict = ints([[5, 6, 7, 8], [9, 1, 1, 1], [3, 3, 3, 3]]), ints([4, 1, 2]), torch.zeros(3, 13, dtype=torch.int32)
     drafting = torch.randn(3, 20000).round(), torch.randperm(20000).int()
-    for actual, expected in zip(*both(advance, history, ints([1, 0, 2]), *verdict, *drafting, index), strict=True):
+    for actual, expected in zip(*both(advance, history, *verdict, ints([2, 0, 0]), *drafting, index), strict=True):
         assert torch.equal(actual.cpu(), expected)
+
+
+def test_an_inbox_is_scattered_and_emptied():
+    def scatter(kernels, inbox, words):
+        kernels.scatter_words(inbox, words)
+        return torch.cat([inbox, words]).cpu()
+
+    inbox = torch.cat([ints([2500]), torch.randperm(3000)[:2500].int(), torch.randperm(2600).int()])
+    assert torch.equal(*both(scatter, inbox, torch.zeros(3000, dtype=torch.int32)))

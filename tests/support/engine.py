@@ -1,13 +1,17 @@
 """Runs requests on an engine, without a server."""
 
 import queue
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from draftline.config import load_settings
 from draftline.engine.engine import Engine
+from draftline.engine.kv_cache.prefix_hashes import PrefixHashes
+from draftline.engine.output import Usage
 from draftline.engine.request import Request
+from draftline.engine.sequence import Sequence
 from draftline.prompts.prompt import Prompt
 
 
@@ -23,6 +27,19 @@ def request(prompt, max_tokens=16, **options):
     if not isinstance(prompt, Prompt):
         prompt = Prompt(np.array(prompt, dtype=np.int32))
     return Request(prompt, max_tokens, **{"end_ids": ()} | options)
+
+
+def sequence_for(ids, max_tokens, end_ids=(), **options):
+    """For the parts that keep books, without an engine. Each is newer than the last."""
+    asked = request(ids, max_tokens, **options)
+    hashes, usage = PrefixHashes(asked.prompt, b"").of, Usage(arrival_ns=time.monotonic_ns())
+    return Sequence(asked, 0, print, max_tokens, frozenset(end_ids), hashes, usage=usage)
+
+
+def as_on_a_gpu(engine):
+    """Makes a CPU's engine pad its rounds, and launch one before it has seen the last."""
+    engine.parts.loop.planner.pads, engine.parts.loop.runner.max_in_flight = True, 2
+    return engine
 
 
 def random_ids(count, seed=0, below=300):
@@ -48,6 +65,10 @@ class Answer:
     @property
     def logits(self):
         return np.concatenate([update.generation_logits for update in self.updates])
+
+    @property
+    def log_probs(self):
+        return [value for update in self.updates for value in update.log_probs]
 
 
 def run_together(engine, requests):

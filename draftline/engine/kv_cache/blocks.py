@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """Hands out blocks 1 to `size`. Block 0 takes the writes of padding rows."""
+    """Hands out blocks 1 to `size`. Block 0 takes the writes of padding."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -22,22 +22,33 @@ class BlockPool:
     def used(self) -> int:
         return len(self._holders)
 
-    def reserve(self, count: int, keys: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
-        """Returns `count` blocks and how many of the first already hold `keys`, or None if too few are free."""
+    @property
+    def free(self) -> int:
+        return self.size - len(self._holders)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The published blocks for as many of the first keys as have one."""
         blocks = []
         for key in keys:
             if key not in self._by_key:
                 break
             blocks.append(self._by_key[key])
-        reused = len(blocks)
-        if count - sum(block in self._holders for block in blocks) > self.size - self.used:
-            return None
+        return blocks
+
+    def count_held(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._holders for block in blocks)
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Adds a holder to blocks that `find` gave."""
         for block in blocks:
             self._idle.pop(block, None)
-        blocks += [self._blank.pop() if self._blank else self._evict() for _ in range(count - reused)]
-        for block in blocks:
             self._holders[block] = self._holders.get(block, 0) + 1
-        return blocks, reused
+
+    def take(self, count: int) -> list[int]:
+        """Blocks to write in. So many must be free."""
+        blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        self._holders.update(dict.fromkeys(blocks, 1))
+        return blocks
 
     def publish(self, blocks: Iterable[int], keys: Iterable[bytes], drafted: int | None = None) -> None:
         """Lets later sequences find full blocks by their content. The drafter filled the first `drafted`, or all."""

@@ -16,8 +16,8 @@ _SEED = int.from_bytes(os.urandom(8))
 class PrefixHashes:
     def __init__(self, prompt: Prompt, salt: bytes) -> None:
         """`salt` stands for what else changes the entries, such as the request's edits."""
-        self._prompt, self._salt = prompt, salt
-        self._rows = [_bytes_by_position(prompt.rows), _bytes_by_position(prompt.layer_rows, position_axis=1)]
+        self._root = xxhash.xxh3_128_digest(salt, _SEED)
+        self._given = _given_digests(prompt)
         self._prompt_keys = self._extend([], prompt.ids)
 
     def of(self, ids: np.ndarray) -> list[bytes]:
@@ -25,20 +25,28 @@ class PrefixHashes:
         return self._extend(self._prompt_keys[: len(ids) // PAGE], ids)
 
     def _extend(self, keys: list[bytes], ids: np.ndarray) -> list[bytes]:
-        positions = self._prompt.position_ids
-        for start in range(len(keys) * PAGE, len(ids) - PAGE + 1, PAGE):
-            block = slice(start, start + PAGE)
-            parts = [ids[block], *(rows[block] for rows in self._rows if rows is not None)]
-            if positions is not None:
-                parts.append(np.ascontiguousarray(positions[:, block]))
-            # The shapes tell rows from positions, and say how many positions have each.
-            digest = xxhash.xxh3_128(
-                (keys[-1] if keys else self._salt) + repr([p.shape for p in parts]).encode(), _SEED
-            )
-            for part in parts:
-                digest.update(part.tobytes())
-            keys.append(digest.digest())
+        data, size, key = ids.tobytes(), PAGE * ids.itemsize, keys[-1] if keys else self._root
+        for page in range(len(keys), len(ids) // PAGE):
+            given = self._given[page] if page < len(self._given) else b""
+            keys.append(key := xxhash.xxh3_128_digest(key + data[page * size : (page + 1) * size] + given, _SEED))
         return keys
+
+
+def _given_digests(prompt: Prompt) -> list[bytes]:
+    """For each block that holds given embeddings, of those and of what came with them."""
+    if prompt.rows is None:
+        return []
+    positions = None if prompt.position_ids is None else np.ascontiguousarray(prompt.position_ids.T)
+    arrays = [_bytes_by_position(prompt.rows), _bytes_by_position(prompt.layer_rows, position_axis=1), positions]
+    digests = []
+    for start in range(0, len(prompt.rows), PAGE):
+        parts = [array[start : start + PAGE] for array in arrays if array is not None]
+        # The shapes tell embeddings from positions, and say how many positions have each.
+        digest = xxhash.xxh3_128(repr([part.shape for part in parts]).encode(), _SEED)
+        for part in parts:
+            digest.update(part.tobytes())
+        digests.append(digest.digest())
+    return digests
 
 
 def _bytes_by_position(rows: torch.Tensor | None, position_axis: int = 0) -> np.ndarray | None:

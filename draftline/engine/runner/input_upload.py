@@ -1,71 +1,86 @@
-"""Writes what the host knows onto the batch state. In steady decoding there is nothing to write."""
+"""Writes what the host knows onto the batch state. In steady decoding that is a new block now and then."""
 
 import numpy as np
 import torch
 
-from draftline.engine.runner.scatter import Scatter
+from draftline.engine.runner.scatter import Scatter, float_bits, write
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.scheduling.scheduler import Plan, PrefillChunk
 from draftline.engine.sequence import Sequence
 from draftline.kernels.noise import noise_key
 from draftline.kernels.records import PAGE
-from draftline.rounds.batch_state import NO_EDIT, SLOT_FIELDS, BatchState
+from draftline.rounds.batch_state import NO_EDIT, PADDING_LENGTH, SLOT_FIELDS, BatchState
 from draftline.rounds.spec import RoundSpec
+
+_POLLS_FOR_MASKS = 2048
+"""A round of guided sequences alone has nothing better to do than wait for their masks. This is a few milliseconds."""
 
 
 class InputUploader:
-    def __init__(self, state: BatchState, edits: EditPool) -> None:
-        self._state, self._edits, self._scatter = state, edits, Scatter(state.buffer)
-        self._slots: list[int] = []
+    def __init__(self, state: BatchState, scatter: Scatter, edits: EditPool) -> None:
+        self._state, self._scatter, self._edits = state, scatter, edits
+        self._entries: list[tuple[int, int, int, int, int]] = []
         self._edit_sets: set[int] = set()
-        self._skipped = [0] * state.config.max_batch_size
         self._table_lengths = [0] * state.config.max_batch_size
+        self._given_tokens = 0
+        """How much of `given_index` may name an embedding."""
 
     def upload(self, plan: Plan, spec: RoundSpec) -> None:
-        state, put = self._state, self._scatter.put
+        state, lengths = self._state, self._table_lengths
         for sequence in plan.admitted:
             self._admit(sequence)
-        slots = [sequence.slot for sequence in plan.sequences]
-        if slots != self._slots:
-            self._slots = slots
-            put(state.batch, (0,), slots + [state.padding_slot] * (state.config.max_batch_size - len(slots)))
-        if spec.proposals is not None:
-            for sequence in plan.decoding:
-                if sequence.skipped != self._skipped[sequence.slot]:
-                    self._skipped[sequence.slot] = sequence.skipped
-                    put(state.skipped, (sequence.slot,), [sequence.skipped])
+        for sequence in plan.decoding:
+            if (known := lengths[sequence.slot]) < len(sequence.blocks):
+                added, lengths[sequence.slot] = sequence.blocks[known:], len(sequence.blocks)
+                self._scatter.put(state.block_table, (sequence.slot, known), added)
+                self._scatter.put(
+                    state.draft_block_table, (sequence.slot, len(sequence.draft_pages) - len(added)), added
+                )
+        self._list_entries(plan, spec)
         if spec.given:
             self._give(plan, spec)
         self._scatter.flush()
 
+    def _list_entries(self, plan: Plan, spec: RoundSpec) -> None:
+        state, padding, width = self._state, self._state.padding_slot, spec.width
+        entries = [
+            (s.slot if end == len(s.prefill_ids) else padding, s.slot, end - start, start - len(s.prefill_ids), 0)
+            for s, start, end in plan.prefills
+        ]
+        entries += [(sequence.slot, sequence.slot, width, -1, 1) for sequence in plan.decoding]
+        if entries == self._entries and not plan.admitted:
+            return
+        stale, self._entries = len(self._entries) - len(entries), entries
+        for row, values in enumerate(zip(*entries, *[(padding, padding, 0, PADDING_LENGTH, 0)] * stale, strict=True)):
+            self._scatter.put(state.entries, (row, 0), values)
+        self._scatter.put(state.guide_patience, (0,), [_POLLS_FOR_MASKS * all(s.guide for s in plan.sequences)])
+
     def _admit(self, sequence: Sequence) -> None:
         state, put, request, slot = self._state, self._scatter.put, sequence.request, sequence.slot
         positions, sampling = request.prompt.position_ids, request.sampling
-        temperature, top_p = np.array([sampling.temperature, sampling.top_p], dtype=np.float32).view(np.int32).tolist()
+        blocks, pages = sequence.blocks, sequence.draft_pages
+        temperature, top_p = float_bits(sampling.temperature, sampling.top_p)
         fields = {
-            "lengths": sequence.prompt_length,
-            "previous_lengths": sequence.prompt_length,
+            "lengths": len(sequence.prefill_ids),
+            "previous_lengths": len(sequence.prefill_ids),
             "rope_shift": 0 if positions is None else int(positions.max()) + 1 - positions.shape[1],
             "draft_limit": sequence.draft_limit,
             "top_k": min(sampling.top_k, state.config.vocab_size),
             "temperature": temperature,
             "top_p": top_p,
             "edit_set": sequence.edit_set,
-            "first_position": sequence.usage.reused_blocks * PAGE,
+            "first_position": sequence.num_cached_tokens,
             "given_length": sequence.given_length,
-            "skipped": sequence.skipped,
+            "skipped": (len(blocks) - len(pages)) * PAGE,
         }
-        self._skipped[slot] = sequence.skipped
         put(state.slot_fields, (0, slot), [fields[name] for name in SLOT_FIELDS], axis=0)
         drafts = request.client_drafts.ids if request.client_drafts else ()
-        put(state.tokens, (slot, 0), [*request.prompt.ids.tolist(), *drafts, *[-1] * (state.config.max_drafts + 1)])
-        blocks, pages = sequence.blocks, sequence.draft_pages
-        length = max(len(blocks), self._table_lengths[slot])  # Far enough to clear the slot's previous tables.
-        self._table_lengths[slot] = len(blocks)
+        put(state.tokens, (slot, 0), [*sequence.prefill_ids.tolist(), *drafts, *[-1] * (state.config.max_drafts + 1)])
         for kind, table in enumerate((blocks, [blocks[page] for page in pages], pages)):
-            put(state.tables, (kind, slot, 0), table + [0] * (length - len(table)))
+            put(state.tables, (kind, slot, 0), table)
+        self._table_lengths[slot] = len(blocks)
         if sampling.temperature:
-            state.noise_keys[slot].fill_(noise_key(sampling.seed, sequence.index))
+            self._scatter.put_wide(state.noise_keys, slot, noise_key(sampling.seed, sequence.index))
         if sequence.edit_set and sequence.edit_set not in self._edit_sets:
             self._write_edits()
 
@@ -73,48 +88,40 @@ class InputUploader:
         state, sets = self._state, self._edits.sets()
         self._edit_sets = set(sets)
         state.edit_keys.fill_(NO_EDIT)
-        _write(
-            state.edit_keys, torch.cat([number * state.config.vocab_size + edits.ids for number, edits in sets.items()])
+        write(
+            state.edit_keys, torch.cat([number * state.config.vocab_size + each.ids for number, each in sets.items()])
         )
-        _write(state.edit_rows, torch.cat([edits.rows for edits in sets.values()]))
-        _write(state.edit_keep, torch.cat([edits.keep for edits in sets.values()]))
+        write(state.edit_rows, torch.cat([edits.rows for edits in sets.values()]))
+        write(state.edit_keep, torch.cat([edits.keep for edits in sets.values()]))
 
     def _give(self, plan: Plan, spec: RoundSpec) -> None:
-        """Copies each chunk's embedding rows, and the one after them, which drafters pair with its last."""
-        state = self._state
-        prefills = plan.prefills or [
+        """Copies each chunk's given embeddings, and the one after them, which drafters pair with its last."""
+        chunks = plan.prefills or [
             PrefillChunk(s, s.num_computed_tokens, s.num_computed_tokens + spec.width) for s in plan.decoding
         ]
-        index = np.full((2, spec.num_tokens), -1)
-        row = entry = 0
-        for sequence, start, end in prefills:
-            prompt, given = sequence.request.prompt, slice(start, min(end + 1, sequence.given_length))
-            count = max(given.stop - start, 0)
-            if count and prompt.rows is not None:
-                entries = np.pad(np.arange(entry, entry + count), (0, end - start + 1 - count), constant_values=-1)
-                index[:, row : row + end - start] = entries[:-1], entries[1:]
-                _write(state.given_rows[entry:], prompt.rows[given])
-                if spec.positioned:
-                    plain = np.arange(start, given.stop)[:, None].repeat(3, axis=1)
-                    _write(
-                        state.given_positions[entry:],
-                        plain if prompt.position_ids is None else prompt.position_ids.T[given],
-                    )
-                if spec.added_layers:
-                    state.given_layer_rows[entry : entry + count].zero_()
-                if prompt.layer_rows is not None:
-                    _write(
-                        state.given_layer_rows[entry:, : len(prompt.layer_rows)],
-                        prompt.layer_rows.transpose(0, 1)[given],
-                    )
-            row, entry = row + end - start, entry + count
-        for kind, entries_by_row in enumerate(index.tolist()):
-            self._scatter.put(state.given_index, (kind, 0), entries_by_row)
+        if not self._given_tokens and all(start >= sequence.given_length for sequence, start, _ in chunks):
+            return
+        index = np.full((2, max(spec.num_tokens, self._given_tokens)), -1, dtype=np.int32)
+        first = self._given_tokens = 0
+        for entry, (sequence, start, end) in enumerate(chunks):
+            if (count := min(end + 1, sequence.given_length) - start) > 0:
+                own = min(count, end - start)
+                index[0, first : first + own] = first + entry + np.arange(own)
+                index[1, first : first + count - 1] = first + entry + np.arange(1, count)
+                self._write_given(sequence, slice(start, start + count), first + entry)
+                self._given_tokens = first + own
+            first += end - start
+        for destination, places in zip(self._state.given_index, torch.from_numpy(index), strict=True):
+            write(destination, places)
 
-
-def _write(destination: torch.Tensor, values: torch.Tensor | np.ndarray) -> None:
-    """Fills the start of `destination` without waiting for the device."""
-    source = values if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values))
-    if destination.is_cuda:
-        source = torch.empty(source.shape, dtype=destination.dtype, pin_memory=True).copy_(source)
-    destination[: len(source)].copy_(source, non_blocking=True)
+    def _write_given(self, sequence: Sequence, given: slice, place: int) -> None:
+        state, prompt = self._state, sequence.request.prompt
+        assert prompt.rows is not None
+        write(state.given_rows[place:], prompt.rows[given])
+        plain = np.arange(given.start, given.stop)[:, None].repeat(3, axis=1)
+        positions = plain if prompt.position_ids is None else prompt.position_ids.T[given]
+        write(state.given_positions[place:], torch.tensor(positions))
+        if state.config.added_layers:
+            state.given_layer_rows[place : place + len(positions)].zero_()
+        if prompt.layer_rows is not None:
+            write(state.given_layer_rows[place:, : len(prompt.layer_rows)], prompt.layer_rows.transpose(0, 1)[given])

@@ -1,32 +1,68 @@
-"""Gathers a round's small writes to the batch state into one upload and one kernel."""
+"""Gathers a round's small writes to the batch state into one upload. The target's pass applies them."""
 
+from array import array
 from collections.abc import Sequence
+from itertools import cycle
 
 import torch
 
-from draftline.kernels.records import upload
+from draftline.rounds.batch_state import INBOX_WRITES, BatchState
+
+_UPLOADS_IN_FLIGHT = 3
 
 
 class Scatter:
-    """It gathers them in lists: torch's and NumPy's calls let go of the GIL, which a busy server is slow to return."""
+    """It gathers them in arrays: torch's and NumPy's calls let go of the GIL, which a busy server is slow to return."""
 
-    def __init__(self, buffer: torch.Tensor) -> None:
-        self._words = buffer.view(torch.int32)
-        self._places: list[int] = []
-        self._values: list[int] = []
+    def __init__(self, state: BatchState) -> None:
+        self._state, self._base = state, state.buffer.data_ptr()
+        self._places, self._values = array("i"), array("i")
+        staged = torch.empty(_UPLOADS_IN_FLIGHT, len(state.inbox), dtype=torch.int32, pin_memory=state.inbox.is_cuda)
+        self._staging = cycle([(tensor, memoryview(tensor.numpy()).cast("B").cast("i")) for tensor in staged])
 
     def put(self, tensor: torch.Tensor, first: tuple[int, ...], values: Sequence[int], axis: int = -1) -> None:
         """Writes along `axis` from `tensor[first]`, an int32 part of the buffer. Writes to one place must agree."""
         if first[axis] + len(values) > tensor.shape[axis]:
             raise IndexError(f"{len(values)} values from {first} do not fit in {list(tensor.shape)}")
         strides = tensor.stride()
-        start = (tensor.data_ptr() - self._words.data_ptr()) // self._words.element_size()
+        start = (tensor.data_ptr() - self._base) // 4
         start += sum(index * stride for index, stride in zip(first, strides, strict=True))
-        self._places += range(start, start + len(values) * strides[axis], strides[axis])
-        self._values += values
+        self._places.extend(range(start, start + len(values) * strides[axis], strides[axis]))
+        self._values.extend(values)
+
+    def put_wide(self, tensor: torch.Tensor, index: int, value: int) -> None:
+        """Writes one int64."""
+        start = (tensor.data_ptr() - self._base) // 4 + 2 * index
+        self._places.extend((start, start + 1))
+        self._values.frombytes(array("q", [value]).tobytes())
 
     def flush(self) -> None:
+        """Once a launch."""
+        state = self._state
+        while len(self._places) > INBOX_WRITES:
+            self._upload(INBOX_WRITES, non_blocking=False)
+            state.empty_inbox()
         if self._places:
-            places, values = upload([self._places, self._values], self._words.device)
-            self._words[places] = values
-            self._places, self._values = [], []
+            self._upload(len(self._places), non_blocking=True)
+
+    def _upload(self, count: int, non_blocking: bool) -> None:
+        tensor, words = next(self._staging)
+        words[0], words[1 : 1 + count], words[1 + count : 1 + 2 * count] = (
+            count,
+            self._places[:count],
+            self._values[:count],
+        )
+        del self._places[:count], self._values[:count]
+        self._state.inbox[: 1 + 2 * count].copy_(tensor[: 1 + 2 * count], non_blocking=non_blocking)
+
+
+def float_bits(*values: float) -> array:
+    """As the int32 words that `put` takes."""
+    return array("i", array("f", values).tobytes())
+
+
+def write(destination: torch.Tensor, values: torch.Tensor) -> None:
+    """Fills the start of `destination` with what is too large to scatter, without waiting for the device."""
+    if destination.is_cuda:
+        values = torch.empty(values.shape, dtype=destination.dtype, pin_memory=True).copy_(values)
+    destination[: len(values)].copy_(values, non_blocking=True)

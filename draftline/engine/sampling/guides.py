@@ -1,8 +1,10 @@
 """Guided decoding, through llguidance."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import llguidance
 import numpy as np
 
 from draftline.engine.request import Guide
@@ -12,31 +14,28 @@ from draftline.prompts.text.tokenizer import ChatTokenizer
 _FORMATS = {"json": "json_schema", "json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "ebnf"}
 
 
+def mask_of(matcher: Any) -> np.ndarray:
+    """A bit for each token that may come next."""
+    return np.frombuffer(matcher.compute_bitmask(), dtype=np.int32)
+
+
 class GuideState:
-    def __init__(self, matcher: Any, vocab_size: int) -> None:
-        self._matcher, self._words = matcher, -(-vocab_size // 32)
-        self._drafts: list[int] = []
+    """Checks the answer as the loop sees it. The masks come from a copy of `matcher` that runs ahead."""
 
-    def advance(self, tokens: list[int], drafts: list[int], has_ended: bool = False) -> None:
-        """Takes a round's tokens, and the drafts that the next will verify."""
-        self._drafts = drafts
-        if not self._matcher.consume_tokens(tokens) or (has_ended and not self._matcher.is_accepting()):
-            reason = (self._matcher.get_error() or "the answer ended before it was complete").splitlines()[0]
+    def __init__(self, matcher: Any) -> None:
+        self.matcher = matcher
+        self.failure = ""
+        """Why that copy could not go on."""
+        self._mask: np.ndarray | None = mask_of(matcher)  # The first is the slowest, so not on the loop's thread.
+
+    def next_mask(self) -> np.ndarray:
+        return mask_of(self.matcher) if self._mask is None else self._mask
+
+    def advance(self, tokens: list[int], has_ended: bool) -> None:
+        self._mask, matcher = None, self.matcher
+        if self.failure or not matcher.consume_tokens(tokens) or (has_ended and not matcher.is_accepting()):
+            reason = (self.failure or matcher.get_error() or "the answer ended before it was complete").splitlines()[0]
             raise InvalidRequest(f"guided_decoding_guide cannot be followed any further: {reason}")
-
-    def allowed(self, ancestors: np.ndarray, depths: np.ndarray) -> np.ndarray:
-        """A bit mask of the tokens that may follow each node. Rows past a forbidden draft are never used."""
-        masks = np.zeros((len(ancestors), self._words), dtype=np.int32)
-        matchers = {0: self._matcher}
-        for node, path in enumerate(ancestors):
-            if node:
-                parent, token = path[depths[node] - 1], self._drafts[node - 1]
-                if parent not in matchers or token < 0 or not masks[parent, token // 32] >> (token % 32) & 1:
-                    continue
-                matchers[node] = matchers[parent].deep_copy()
-                matchers[node].consume_token(token)
-            masks[node] = np.frombuffer(matchers[node].compute_bitmask(), dtype=np.int32)[: self._words]
-        return masks
 
 
 class GuideCompiler:
@@ -44,8 +43,6 @@ class GuideCompiler:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
 
     def compile(self, guide: Guide) -> GuideState:
-        import llguidance  # Only a guided request pays for loading it.
-
         if guide.kind not in _FORMATS:
             raise InvalidRequest(f"guided_decoding_guide_type must be one of {', '.join(_FORMATS)}, got {guide.kind!r}")
         text = '{"type": "object"}' if guide.kind == "json" else guide.text
@@ -57,12 +54,15 @@ class GuideCompiler:
             problem = str(error)
         if problem:
             raise InvalidRequest(f"guided_decoding_guide is not a valid {guide.kind}: {' '.join(problem.split())}")
-        return GuideState(matcher, self._vocab_size)
+        return GuideState(matcher)
+
+    def warm_up(self) -> None:
+        """Indexing the vocabulary takes up to seconds. If llguidance refuses it, guided requests are told why."""
+        with suppress(InvalidRequest):
+            self.compile(Guide("json"))
 
     @cached_property
     def _vocabulary(self) -> Any:
-        import llguidance
-
         tokenizer = self._tokenizer
         size = max(self._vocab_size, tokenizer.size)
         return llguidance.LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=list(tokenizer.end_ids))

@@ -1,59 +1,51 @@
-"""Changes to logits that depend on the text so far. `text` is [rows, n], right-aligned, with -1 for no id."""
+"""A request's bias, penalties, bad words and minimum length, as the tables that the kernels read."""
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from draftline.engine.request import Request
-from draftline.kernels.records import upload
+from draftline.engine.request import Penalties, Request
+from draftline.kernels.controls import ANY_TOKEN
 
-_ANY = -2
-
-
-def penalise(logits: torch.Tensor, text: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
-    """`penalties` is [rows, 3]: repetition, presence, frequency."""
-    penalised = logits.clone()
-    penalise_rows(penalised, torch.arange(len(logits), device=logits.device), text, penalties)
-    return penalised
+_FOR_EVER = 2**31 - 1
 
 
-def penalise_rows(logits: torch.Tensor, rows: torch.Tensor, text: torch.Tensor, penalties: torch.Tensor) -> None:
-    """In place. It reads only the text's ids, so its memory does not grow with the vocabulary."""
-    repetition, presence, frequency = penalties.split(1, dim=1)
-    ordered = text.sort(dim=1).values
-    ids = ordered.clamp(min=0)  # "No id" rewrites id 0 with the value that is due there.
-    counts = torch.searchsorted(ordered, ids, right=True) - torch.searchsorted(ordered, ids)
-    scores = logits[rows[:, None], ids]
-    repeated = torch.where(scores < 0, scores * repetition, scores / repetition)
-    logits[rows[:, None], ids] = torch.where(counts > 0, repeated - presence - frequency * counts, scores)
-
-
-def fixed_bias(request: Request, vocab_size: int, device: torch.device) -> torch.Tensor | None:
-    """The request's bias, with its one-token bad words."""
-    values = request.logit_bias | {word[0]: -torch.inf for word in request.bad_ids if len(word) == 1}
-    if not values:
-        return None
-    bias = torch.zeros(vocab_size)
-    bias[list(values)] = torch.tensor(list(values.values()), dtype=torch.float32)
-    return upload(bias, device, torch.float32)
-
-
-class BadWords(NamedTuple):
-    """Those of two tokens or more."""
-
-    beginnings: torch.Tensor
-    endings: torch.Tensor
+class LogitsProcessors(NamedTuple):
+    bias: torch.Tensor | None
+    """With the one-token bad words."""
+    penalties: Penalties | None
+    bans: torch.Tensor | None
+    """Longer bad words, and the end tokens until `min_tokens`."""
 
     @classmethod
-    def of(cls, request: Request, device: torch.device) -> "BadWords | None":
-        words = [word for word in request.bad_ids if len(word) > 1]
-        if not words:
-            return None
-        longest = max(map(len, words))
-        table = upload([[_ANY] * (longest - len(word)) + list(word) for word in words], device, torch.int64)
-        return cls(table[:, :-1], table[:, -1])
+    def of(cls, request: Request, end_ids: frozenset[int], vocab_size: int) -> "LogitsProcessors | None":
+        """None if the request leaves its logits alone."""
+        penalties = request.penalties if request.penalties.active else None
+        processors = cls(_bias(request, vocab_size), penalties, _bans(request, end_ids))
+        return None if all(part is None for part in processors) else processors
 
-    def ban(self, logits: torch.Tensor, text: torch.Tensor) -> None:
-        """`text` is as wide as `beginnings`."""
-        begun = ((text[:, None] == self.beginnings) | (self.beginnings == _ANY)).all(dim=2)
-        logits.scatter_add_(1, self.endings.expand(len(logits), -1), torch.where(begun, -torch.inf, 0.0))
+    def counts(self, text: np.ndarray, prompt_length: int, vocab_size: int) -> torch.Tensor:
+        """How often each token is in the part of `text` that the penalties look at."""
+        assert self.penalties
+        counted = text if self.penalties.include_prompt else text[prompt_length:]
+        return torch.from_numpy(np.bincount(counted[counted >= 0], minlength=vocab_size).astype(np.int32))
+
+
+def _bias(request: Request, vocab_size: int) -> torch.Tensor | None:
+    values = request.logit_bias | {word[0]: -np.inf for word in request.bad_ids if len(word) == 1}
+    if not values:
+        return None
+    bias = np.zeros(vocab_size, dtype=np.float32)
+    bias[list(values)] = list(values.values())
+    return torch.from_numpy(bias)
+
+
+def _bans(request: Request, end_ids: frozenset[int]) -> torch.Tensor | None:
+    bans = [[_FOR_EVER, *reversed(word)] for word in request.bad_ids if len(word) > 1]
+    if request.min_tokens:
+        bans += [[min(len(request.prompt) + request.min_tokens, _FOR_EVER), end] for end in end_ids]
+    if not bans:
+        return None
+    width = max(map(len, bans))
+    return torch.tensor([ban + [ANY_TOKEN] * (width - len(ban)) for ban in bans], dtype=torch.int32)

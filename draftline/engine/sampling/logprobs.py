@@ -1,56 +1,49 @@
-"""Log-probabilities and logits for the requests that ask: the model's own, before any control or sampling."""
+"""Hands out log-probabilities and logits: the model's own, before any control or sampling."""
 
 import numpy as np
-import torch
 
 from draftline.engine.output import Update
-from draftline.engine.sequence import Sequence
+from draftline.engine.runner.output_download import download
+from draftline.engine.sampling.sampler import Sampler
+from draftline.engine.scheduling.scheduler import Plan
+from draftline.kernels.controls import MAX_TOP_LOG_PROBS
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 
 
-def download(tensor: torch.Tensor) -> np.ndarray:
-    """The array is filled once the work queued so far is done."""
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-    return host.copy_(tensor, non_blocking=True).numpy()
-
-
 class Logprobs:
-    """Of one sequence in one round. Made before the logits are changed, completed once tokens are chosen."""
+    """Of one round. Made when it has been launched, and read once it is done."""
 
-    def __init__(self, state: BatchState, spec: RoundSpec, place: int, sequence: Sequence) -> None:
-        self._state, self._spec, self._place, self._sequence = state, spec, place, sequence
-        self._logits = state.logits[spec.logits_of(place)].clone()
-        self._found: dict[str, np.ndarray] = {}
-        if spec.scored == place:
-            self._found["context"] = download(state.context_logits[: spec.chunks[place].length])
-        elif spec.strict and sequence.request.returns.context_logits:
-            self._found["context"] = download(self._logits[:1])
-
-    def complete(self) -> None:
-        state, spec, logits, returns = self._state, self._spec, self._logits, self._sequence.request.returns
-        if spec.tree and self._place >= len(spec.chunks):
-            logits = logits[state.paths[self._place - len(spec.chunks), : state.index(spec).ancestors.shape[1]]]
-        if returns.generation_logits:
-            self._found["logits"] = download(logits)
-        if returns.log_probs or returns.top_log_probs:
-            log_probs = logits.log_softmax(dim=1)
-            tokens = state.report[self._place, 2 : 2 + len(logits), None].long()
-            self._found["chosen"] = download(log_probs.gather(1, tokens)[:, 0])
-            self._found["top"], self._found["top ids"] = map(download, log_probs.topk(returns.top_log_probs))
+    def __init__(self, state: BatchState, sampler: Sampler, plan: Plan, spec: RoundSpec) -> None:
+        self._sequences = plan.sequences
+        asking = {entry: sequence for entry, sequence in enumerate(plan.sequences) if sequence.is_scored}
+        self._first = min(asking)
+        self._scores = download(sampler.scores[self._first : max(asking) + 1])
+        self._logits: dict[int, np.ndarray] = {}
+        self._context: dict[int, np.ndarray] = {}
+        for entry, sequence in asking.items():
+            if sequence.request.returns.generation_logits:
+                self._logits[entry] = download(sampler.raw_logits(spec)[entry])
+            if sequence.needs_context_logits and spec.strict:
+                self._context[entry] = download(sampler.raw_logits(spec)[entry, :1])
+            elif sequence.needs_context_logits and spec.scored and entry < len(plan.prefills):
+                self._context[entry] = download(state.context_logits[: spec.scored[1] - spec.scored[0]])
+        self._paths = download(state.paths) if spec.tree and self._logits else None
 
     def collect_context(self) -> None:
-        if "context" in self._found:
-            self._sequence.context_logits.append(self._found["context"])
+        for entry, logits in self._context.items():
+            self._sequences[entry].context_logits.append(logits)
 
-    def fill(self, update: Update) -> None:
-        found, count, sequence = self._found, len(update.token_ids), self._sequence
+    def fill(self, entry: int, update: Update) -> None:
+        sequence, count = self._sequences[entry], len(update.token_ids)
+        returns, scores = sequence.request.returns, self._scores[entry - self._first, :count]
         if sequence.context_logits:
             update.context_logits, sequence.context_logits = np.concatenate(sequence.context_logits), []
-        if "logits" in found:
-            update.generation_logits = found["logits"][:count].copy()
-        if "chosen" in found:
-            update.log_probs = found["chosen"][:count].tolist()
-        if sequence.request.returns.top_log_probs:
-            tops = zip(found["top ids"][:count].tolist(), found["top"][:count].tolist(), strict=True)
-            update.top_log_probs = [dict(zip(ids, values, strict=True)) for ids, values in tops]
+        if returns.generation_logits:
+            nodes = np.arange(count) if self._paths is None else self._paths[entry, :count]
+            update.generation_logits = self._logits[entry][nodes]
+        if returns.log_probs or returns.top_log_probs:
+            update.log_probs = scores[:, 0].tolist()
+        if top := returns.top_log_probs:
+            values, ids = scores[:, 1 : 1 + top].tolist(), scores[:, 1 + MAX_TOP_LOG_PROBS :][:, :top].tolist()
+            update.top_log_probs = [dict(zip(map(int, i), v, strict=True)) for i, v in zip(ids, values, strict=True)]

@@ -20,7 +20,7 @@ class RelaxedAcceptance:
         self._deltas = torch.zeros(len(state.tokens), device=state.device)
 
     def admit(self, sequence: Sequence) -> None:
-        ids, (begin, end) = sequence.request.prompt.ids, self._markers
+        ids, (begin, end) = sequence.prefill_ids, self._markers
         markers = ids[np.isin(ids, self._markers)]
         is_open = begin == _NO_TOKEN or (len(markers) and markers[-1] != end)
         self._deltas[sequence.slot].fill_(self._delta if is_open else 0)
@@ -28,18 +28,17 @@ class RelaxedAcceptance:
     def accept(
         self, spec: RoundSpec, logits: torch.Tensor, drafts: torch.Tensor, accepted: torch.Tensor, counts: torch.Tensor
     ) -> None:
-        """Revises the strict verdict on the sequences whose prompts have been read."""
-        state, contexts = self._state, len(spec.chunks)
-        slots = state.batch[spec.unfinished : spec.batch_size]
-        scores = logits[contexts:].view(spec.decoding, spec.width, logits.shape[1])
+        """Revises the strict verdict."""
+        state, count = self._state, spec.batch_size
+        slots, scores = state.batch[:count], logits.view(count, spec.width, -1)
         best, ids = scores.topk(self._top_k)
         ids[:, :, 0] = scores.argmax(dim=2)  # Among equals, the one that plain decoding takes.
         # Banned tokens never pass, and a sampling request keeps its distribution.
-        is_sampling = state.sampling.temperature[state.batch[contexts : spec.batch_size], None, None] > 0
+        is_sampling = state.sampling.temperature[slots, None, None] > 0
         is_barred = best.isinf() | is_sampling
         is_barred[:, :, 0] = False
         probabilities = (best - scores.logsumexp(dim=2, keepdim=True)).exp().masked_fill(is_barred, -2)
         draftline_ops.accept_relaxed(
-            slots, probabilities, ids, drafts.view(spec.decoding, spec.drafts), self._deltas, counts, accepted,
-            spec.drafts, len(slots), contexts - spec.unfinished, self._top_k, self._delta, *self._markers,
+            slots, probabilities, ids, drafts.view(count, spec.drafts), self._deltas, counts, accepted,
+            spec.drafts, count, 0, self._top_k, self._delta, *self._markers,
         )  # fmt: skip

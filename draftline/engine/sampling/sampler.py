@@ -1,87 +1,96 @@
-"""Applies each request's decoding controls to its own rows of a round's logits.
+"""Changes each row of logits so that its argmax is the token that its request should get.
 
-A row is judged by the text before it, drafts included, so speculation changes nothing. That text is read
-on the device: a controlled request never makes the host wait for a round.
+It is part of the round's graph. What differs between requests is in tables by slot, which are written at admission.
 """
 
-import numpy as np
 import torch
 
-from draftline.engine.sampling.logits_processors import BadWords, fixed_bias, penalise_rows
+from draftline.engine.request import Penalties
+from draftline.engine.runner.scatter import Scatter, float_bits, write
+from draftline.engine.sampling.guide_masks import GuideMasks
+from draftline.engine.sampling.logits_processors import LogitsProcessors
 from draftline.engine.sampling.ratio_test import force_ratio_test
 from draftline.engine.sequence import Sequence
+from draftline.kernels.controls import BIASED, GUIDED, MAX_TOP_LOG_PROBS, PENALISED, SCORED, Controls
 from draftline.kernels.records import upload
-from draftline.rounds.batch_state import BatchState
+from draftline.rounds.batch_state import CONTROL_FIELDS, BatchState
 from draftline.rounds.spec import RoundSpec
+
+_NO_PROCESSORS = LogitsProcessors(None, None, None)
 
 
 class Sampler:
-    """For one round."""
+    def __init__(self, state: BatchState, scatter: Scatter) -> None:
+        config = state.config
+        self._state, self._scatter, self.masks = state, scatter, GuideMasks(state)
+        fields = dict(zip(CONTROL_FIELDS, state.control_fields, strict=True))
+        fields |= {name: fields[name].view(torch.float32) for name in ("repetition", "presence", "frequency")}
+        by_slot = config.max_batch_size, config.vocab_size
+        bias, counts = state.logits.new_empty(by_slot), state.tokens.new_empty(by_slot)
+        self._controls = Controls(**fields, ban_addresses=state.ban_addresses, bias=bias, counts=counts)
+        self._bans: dict[int, torch.Tensor] = {}
+        self._raw = torch.empty_like(state.logits)
+        self.scores = state.logits.new_empty(config.max_batch_size, config.max_drafts + 1, 1 + 2 * MAX_TOP_LOG_PROBS)
+        """By entry and new token: its log-probability, those of the likeliest tokens, and their ids."""
 
-    def __init__(self, state: BatchState, spec: RoundSpec) -> None:
-        self._state, self._spec, self._index = state, spec, state.index(spec)
-        self._choices = state.locate(self._index.choices)
+    def admit(self, sequence: Sequence) -> None:
+        state, controls, slot = self._state, self._controls, sequence.slot
+        processors = bias, penalties, bans = sequence.processors or _NO_PROCESSORS
+        if bias is not None:
+            write(controls.bias[slot], bias)
+        if penalties:
+            counts = processors.counts(sequence.prefill_ids, sequence.prompt_length, state.config.vocab_size)
+            write(controls.counts[slot], counts)
+        self._bans.pop(slot, None)
+        if bans is not None:
+            self._bans[slot] = upload(bans, state.device)
+            self._scatter.put_wide(state.ban_addresses, slot, self._bans[slot].data_ptr())
+        flags = BIASED * (bias is not None) + PENALISED * bool(penalties)
+        flags += SCORED * sequence.is_scored + GUIDED * bool(sequence.guide)
+        strengths = penalties or Penalties()
+        fields = [
+            flags,
+            *float_bits(strengths.repetition, strengths.presence, strengths.frequency),
+            sequence.request.returns.top_log_probs,
+            self.masks.admit(sequence),
+            *((0, 0) if bans is None else bans.shape),
+        ]
+        self._scatter.put(state.control_fields, (0, slot), fields, axis=0)
 
-    def apply(self, sequences: dict[int, Sequence]) -> None:
-        """`sequences` by their places in the round."""
+    def sample(self, spec: RoundSpec) -> None:
         state = self._state
-        rows = {sequence: self._spec.logits_of(place) for place, sequence in sequences.items()}
-        for sequence, own in rows.items():
-            if not sequence.constants:
-                sequence.constants["bias"] = fixed_bias(sequence.request, state.config.vocab_size, state.device)
-                sequence.constants["bad words"] = BadWords.of(sequence.request, state.device)
-            if (bias := sequence.constants["bias"]) is not None:
-                state.logits[own] += bias
-        self._penalise([(s, row) for s, own in rows.items() if s.request.penalties.active for row in _each(own)])
-        self._forbid_early_ends(
-            [(s, row) for s, own in rows.items() if len(s.tokens) < s.request.min_tokens for row in _each(own)]
-        )
-        for sequence, own in rows.items():
-            if words := sequence.constants["bad words"]:
-                words.ban(state.logits[own], self._text_before(list(_each(own)), words.beginnings.shape[1]))
-            if sequence.guide:
-                self._mask(
-                    own, sequence.guide.allowed(self._index.ancestors[: own.stop - own.start], self._index.depths)
-                )
+        if not spec.strict:
+            self._process(spec)
+        choices = state.locate(state.index(spec).choices)
+        state.kernels.perturb(state.logits[: spec.num_logits], state.sampling, choices.slots, choices.positions)
+
+    def judge_client_drafts(self, spec: RoundSpec, sequences: list[Sequence]) -> None:
+        """Comes before `sample` in a strict round."""
+        if spec.sampled:
+            self._process(spec)
+        for logits, sequence in zip(_by_entry(self._state.logits, spec), sequences, strict=False):
             if (drafts := sequence.request.client_drafts) and drafts.logits is not None:
-                force_ratio_test(state.logits[own], sequence)
+                force_ratio_test(logits, sequence)
 
-    def _penalise(self, entries: list[tuple[Sequence, int]]) -> None:
-        if not entries:
-            return
-        state, rows = self._state, [row for _, row in entries]
-        settings = [sequence.request.penalties for sequence, _ in entries]
-        starts = [0 if sequence.request.penalties.include_prompt else sequence.prompt_length for sequence, _ in entries]
-        longest = max(s.prompt_length + len(s.tokens) - start for (s, _), start in zip(entries, starts, strict=True))
-        text = self._text_before(rows, longest + state.config.overrun, upload(starts, state.device)[:, None])
-        penalties = upload([(p.repetition, p.presence, p.frequency) for p in settings], state.device, torch.float32)
-        penalise_rows(state.logits, upload(rows, state.device), text, penalties)
+    def record(self, spec: RoundSpec) -> None:
+        """Takes note of the tokens just committed."""
+        state, batch = self._state, self._state.batch[: spec.batch_size]
+        state.kernels.count_tokens(batch, state.report, self._controls)
+        paths = state.paths if spec.tree else None
+        state.kernels.score_tokens(self.raw_logits(spec), batch, state.report, paths, self._controls, self.scores)
 
-    def _forbid_early_ends(self, entries: list[tuple[Sequence, int]]) -> None:
-        table = [(row, end, s.prompt_length + s.request.min_tokens) for s, row in entries for end in s.end_ids]
-        if table:
-            rows, ends, earliest = upload(table, self._state.device).T
-            self._state.logits[rows, ends] += torch.where(self._choices.positions[rows] < earliest, -torch.inf, 0.0)
+    def raw_logits(self, spec: RoundSpec) -> torch.Tensor:
+        """The model's own, for the entries that ask for scores."""
+        return _by_entry(self._raw, spec)
 
-    def _mask(self, rows: slice, allowed: np.ndarray) -> None:
-        state = self._state
-        bits = upload(allowed, state.device)[:, :, None] >> torch.arange(32, dtype=torch.int32, device=state.device)
-        state.logits[rows].masked_fill_((bits & 1).flatten(1)[:, : state.config.vocab_size] == 0, -torch.inf)
-
-    def _text_before(self, rows: list[int], count: int, start: torch.Tensor | int = 0) -> torch.Tensor:
-        """The `count` tokens before each row's choice, with -1 for those before position `start`."""
-        state, spec = self._state, self._spec
-        picked = upload(rows, state.device)
-        slots = self._choices.slots[picked, None]
-        stored = positions = self._choices.positions[picked, None] - torch.arange(count, 0, -1, device=state.device)
-        if tree := self._index.tree_rows:
-            roots = state.history.lengths[slots] - 1
-            nodes = (picked[:, None] - len(spec.chunks)).clamp(min=0) % spec.width
-            stored = torch.where(
-                positions > roots, roots + tree.ancestors[nodes, (positions - roots).clamp(min=0)], positions
-            )
-        return torch.where(positions >= start, state.tokens[slots, stored.clamp(min=0)], -1)
+    def _process(self, spec: RoundSpec) -> None:
+        state, controls, masks = self._state, self._controls, self.masks.shared
+        kernels, history, runs, nodes = state.kernels, state.history, state.run_table, state.index(spec).nodes
+        logits, batch = _by_entry(state.logits, spec), state.batch[: spec.batch_size]
+        kernels.await_masks(history, batch, runs.slots[: len(batch)], runs.is_decoding, controls, masks, spec.drafts)
+        kernels.adjust_logits(logits, self.raw_logits(spec), history, batch, runs.is_decoding, nodes, controls, masks)
+        kernels.ban_tokens(logits, history, batch, nodes, controls)
 
 
-def _each(rows: slice) -> range:
-    return range(rows.start, rows.stop)
+def _by_entry(logits: torch.Tensor, spec: RoundSpec) -> torch.Tensor:
+    return logits[: spec.num_logits].view(spec.batch_size, spec.width, -1)

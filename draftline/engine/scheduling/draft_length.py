@@ -1,6 +1,6 @@
 """Chooses the draft length that gives the most tokens per second, from what rounds have cost and yielded."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
 _LADDER = (0, 1, 3, 5, 8)
@@ -59,10 +59,16 @@ class DraftLengthPolicy:
 
     def record_acceptance(self, outcomes: Iterable[tuple[int, int]]) -> None:
         """Each outcome is how many drafts a sequence asked for, and how many were accepted."""
-        for asked, accepted in outcomes:
-            for position in range(min(asked, accepted + 1)):
-                self._reached[position] = self._reached[position] * _MEMORY + 1
-                self._accepted[position] = self._accepted[position] * _MEMORY + (position < accepted)
+        alike = Counter(outcomes).items()
+        for position in range(len(self._reached)):
+            reached = sum(count for (asked, accepted), count in alike if position < asked and position <= accepted)
+            if not reached:
+                break
+            share = sum(count for (asked, accepted), count in alike if position < min(asked, accepted)) / reached
+            kept = _MEMORY**reached
+            weight = (1 - kept) / (1 - _MEMORY)
+            self._reached[position] = self._reached[position] * kept + weight
+            self._accepted[position] = self._accepted[position] * kept + weight * share
 
     def _expected_tokens(self, length: int) -> float:
         total = survival = 1.0

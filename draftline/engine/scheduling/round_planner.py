@@ -1,93 +1,99 @@
-"""From the scheduler's plan to a round's spec: how many drafts, and which extras."""
+"""From the scheduler's plan to a round's spec: how many drafts, and how much padding."""
 
 import statistics
 from collections.abc import Iterator
-from itertools import product
+from itertools import accumulate
 
 from draftline.drafters.choice import DrafterChoice
 from draftline.engine.scheduling.draft_length import DraftLengthPolicy
 from draftline.engine.scheduling.scheduler import Plan
 from draftline.rounds.batch_state import BatchConfig
-from draftline.rounds.layers import row_class
-from draftline.rounds.spec import Chunk, RoundSpec, size_class
+from draftline.rounds.spec import RoundSpec, size_class, token_class
 
 
 class RoundPlanner:
     def __init__(
         self, config: BatchConfig, drafter: DrafterChoice, default_length: int | None, on_cpu: bool = False
     ) -> None:
-        self._config, self._is_tree, self._default_length = config, drafter.tree is not None, default_length
-        self._has_drafter = drafter.kind != "none"
-        self._on_cpu = on_cpu
+        self._config, self._drafter, self._default_length, self._on_cpu = config, drafter, default_length, on_cpu
         self._fixed_length = drafter.tree.size if drafter.tree else drafter.window
+        self.pads = config.cuda_graphs
+        """Whether specs are rounded up to the few that have graphs."""
         self.policy = DraftLengthPolicy(config.max_drafts, on_cpu)
 
     def spec(self, plan: Plan) -> RoundSpec:
-        count = len(plan.decoding)
-        given = [s.request.prompt for s, start, _ in plan.prefills if start < s.given_length]
+        prefills, count = plan.prefills, len(plan.sequences)
+        unfinished = sum(not chunk.is_last for chunk in prefills)
         client_drafts = [s.request.client_drafts for s in plan.decoding if s.request.client_drafts]
         if client_drafts:
-            given = [s.request.prompt for s in plan.decoding if s.num_computed_tokens < s.given_length]
             drafts, proposals = max(len(drafts.ids) for drafts in client_drafts), None
         else:
-            proposals = self._draft_length(plan)
+            proposals = self._draft_length(plan, is_read=unfinished < count)
             drafts = proposals or 0
-            if not (self._config.cuda_graphs or self._fixed_length):  # A graph would rather verify empty places.
+            if not (self.pads or self._fixed_length):  # A graph would rather verify empty places.
                 drafts = min(drafts, max((sequence.proposed for sequence in plan.decoding), default=0))
-        is_graph = self._config.cuda_graphs and not plan.prefills and not given
-        scored = [i for i, chunk in enumerate(plan.prefills) if chunk.sequence.request.returns.context_logits]
+        starts = [0, *accumulate(chunk.end - chunk.start for chunk in prefills)]
+        scored = [(starts[n], starts[n + 1]) for n, chunk in enumerate(prefills) if chunk.sequence.needs_context_logits]
+        tokens = starts[-1] + len(plan.decoding) * (drafts + 1) if prefills else 0
+        sampled = any(sequence.needs_sampler for sequence in plan.sequences)
+        if self.pads:  # The sampler costs a prefill round little, and would double their graphs.
+            count, unfinished = self._config.padded_batch(count, bool(prefills)), 0
+            tokens, sampled = tokens and token_class(tokens), sampled or bool(prefills)
+        tree = self._drafter.tree is not None and bool(proposals)
         return RoundSpec(
-            chunks=tuple(Chunk(end - start, sequence.prompt_length - end) for sequence, start, end in plan.prefills),
-            decoding=self._config.padded_batch(count) if is_graph else count,
-            drafts=drafts,
-            proposals=proposals,
-            tree=self._is_tree and bool(proposals),
-            sampled=any(sequence.request.sampling.temperature for sequence in plan.sequences),
-            edited=any(sequence.edit_set for sequence in plan.sequences),
-            given=bool(given),
-            positioned=any(prompt.position_ids is not None for prompt in given),
-            added_layers=max((len(prompt.layer_rows) for prompt in given if prompt.layer_rows is not None), default=0),
-            scored=scored[0] if scored else None,
-            strict=bool(client_drafts),
+            count,
+            tokens,
+            drafts,
+            proposals,
+            tree,
+            sampled,
+            bool(client_drafts),
+            scored[0] if scored else None,
+            unfinished,
         )
 
-    def warm_up_specs(self, every_kind: bool = False) -> Iterator[RoundSpec]:
-        """Between them they compile every kernel and capture the graphs that default requests use, or any."""
-        config, switch = self._config, (False, True) if every_kind else (False,)
-        kinds = [
-            RoundSpec((), 0, length or 0, length, self._is_tree and bool(length), sampled, edited)
-            for length, sampled, edited in product(self._warm_up_lengths(every_kind), switch, switch)
-        ]
-        prompts = {min(row_class(rows + 1), config.max_batch_tokens) for rows in range(config.max_batch_tokens)}
-        for rows in sorted(prompts, reverse=True):  # The largest first, so that the others fit in its memory.
-            yield kinds[-1]._replace(chunks=(Chunk(rows, 0),), sampled=True)
-        for count in sorted({config.padded_batch(count + 1) for count in range(config.max_batch_size)}, reverse=True):
-            yield from (spec._replace(decoding=count) for spec in kinds)
-            yield from (spec._replace(chunks=(Chunk(1, 0),), decoding=count - 1) for spec in kinds if spec.proposals)
+    def warm_up_specs(self, every_length: bool = False) -> Iterator[RoundSpec]:
+        """Those of requests that leave the draft length to the server, or of any. The largest come first, so
+        that the others fit in their memory."""
+        config, counts = self._config, range(self._config.max_batch_size, 0, -1)
+        lengths = self._warm_up_lengths(every_length)
+        has_own_cache = any(lengths) and self._drafter.kind != "ngram" and not self._drafter.window
+        for length in [*lengths, 0] if has_own_cache else lengths:
+            spec = RoundSpec(0, 0, length or 0, length, self._drafter.tree is not None and bool(length), sampled=True)
+            for count in dict.fromkeys(config.padded_batch(count, has_prefill=True) for count in counts):
+                most = config.max_batch_tokens + (count - 1) * spec.width
+                for tokens in dict.fromkeys(token_class(tokens) for tokens in range(most, 0, -1)):
+                    yield spec._replace(batch_size=count, packed_tokens=tokens)
+            if length != 0:
+                for count in dict.fromkeys(config.padded_batch(count) for count in counts):
+                    yield from (spec._replace(batch_size=count, sampled=sampled) for sampled in (True, False))
 
-    def _warm_up_lengths(self, every_kind: bool) -> list[int | None]:
-        if not self._has_drafter or (self._default_length == 0 and not every_kind):
+    def _warm_up_lengths(self, every_length: bool) -> list[int | None]:
+        if self._drafter.kind == "none" or (self._default_length == 0 and not every_length):
             return [None]
-        if every_kind and not self._fixed_length:
-            return [None, *range(1, self._config.max_drafts + 1)]
+        if every_length and not self._fixed_length:
+            return [*range(self._config.max_drafts, 0, -1), None]
         only = self._fixed_length or self._default_length
-        return [None, only] if only else [None, *self.policy.lengths[1:]]
+        return [only, None] if only else [*self.policy.lengths[:0:-1], None]
 
-    def _draft_length(self, plan: Plan) -> int | None:
+    def _draft_length(self, plan: Plan, is_read: bool) -> int | None:
+        """`is_read` is false if no sequence has a place for drafts yet."""
         drafting = [sequence for sequence in plan.sequences if sequence.draft_limit]
-        if not drafting or self._fixed_length:
-            return self._fixed_length if drafting else None
-        asked = [sequence.draft_limit for sequence in drafting if not sequence.is_adaptive]
-        if len(asked) < len(drafting):
-            asked.append(self._automatic_length(plan))
+        if not drafting or self._drafter.window:
+            return self._drafter.window if drafting else None
+        if not is_read or self._fixed_length:
+            length = self._fixed_length if is_read else 0
+        else:
+            asked = [sequence.draft_limit for sequence in drafting if not sequence.is_adaptive]
+            length = max([*asked, self._automatic_length(plan)] if len(asked) < len(drafting) else asked)
         # A drafter with a cache reads prompts in any case, so that it can join in when drafts pay again.
-        return max(asked) or (0 if any(chunk.sequence.fills_draft_cache for chunk in plan.prefills) else None)
+        return length or (0 if any(chunk.sequence.fills_draft_cache for chunk in plan.prefills) else None)
 
     def _automatic_length(self, plan: Plan) -> int:
         batch = size_class(len(plan.sequences))
-        if self._on_cpu:  # There every row costs, so a single round of vain drafts shows.
+        if self._on_cpu:  # There every token costs, so a single round of vain drafts shows.
             room = statistics.median_high(s.max_tokens - len(s.tokens) - 1 for s in plan.sequences)
             return self.policy.choose(batch, room)
-        # A prompt round's cost says nothing of the length, so it is no place to try another.
+        # A prefill round's cost says nothing of the length, so it is no place to try another.
         is_joined = plan.prefills and any(sequence.is_adaptive for sequence in plan.decoding)
         return self.policy.latest if is_joined else self.policy.choose(batch)

@@ -1,19 +1,23 @@
 """Picks each round's work. Plain Python, with no tensors."""
 
+import math
 import time
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
-
-from draftline.engine.kv_cache.blocks import BlockPool
+from draftline.engine.kv_cache.manager import KVCacheManager
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.sequence import Sequence
 from draftline.kernels.records import PAGE
-from draftline.rounds.batch_state import SCORED_ROWS
+from draftline.rounds.batch_state import SCORED_TOKENS
 
-_RUNNING_PER_WAITING = 4
+_HORIZON = 64
+"""A newcomer starts only if the pool then lasts for so many more tokens of each sequence."""
+_LONGEST_PASSED_OVER_NS = 30 * 10**9
+_by_rank = attrgetter("rank")
 
 
 class PrefillChunk(NamedTuple):
@@ -21,12 +25,17 @@ class PrefillChunk(NamedTuple):
     start: int
     end: int
 
+    @property
+    def is_last(self) -> bool:
+        """Whether a token follows from it."""
+        return self.end == len(self.sequence.prefill_ids)
+
 
 @dataclass
 class Plan:
     admitted: list[Sequence]
     prefills: list[PrefillChunk]
-    """Unfinished prompts first."""
+    """Those that go on come first."""
     decoding: list[Sequence]
 
     def __post_init__(self) -> None:
@@ -34,28 +43,38 @@ class Plan:
 
 
 class Scheduler:
-    """First come, first served. A sequence starts only once every block it could need is reserved,
-    so a full pool makes requests wait and never evicts a running one."""
+    """Serves by priority, then by arrival. When the pool runs out, the last in that order is preempted: it gives
+    up its blocks, waits again, and later prefills its prompt and its answer so far."""
 
-    def __init__(self, blocks: BlockPool, edits: EditPool, slots: int, token_budget: int, overrun: int) -> None:
-        self.blocks, self.edits = blocks, edits
-        self.waiting: deque[Sequence] = deque()
+    def __init__(self, cache: KVCacheManager, edits: EditPool, slots: int, token_budget: int) -> None:
+        self.cache, self.edits = cache, edits
+        self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._by_age: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
-        self._token_budget, self._overrun = token_budget, overrun
+        self._token_budget = token_budget
         self._clients_went_last = False
 
-    def next_plan(self, is_patient: bool = False) -> Plan | None:
-        """If `is_patient`, a few newcomers do not start a prompt round that many running sequences would wait for."""
-        ready = [sequence for sequence in self.running if sequence.can_decode]
+    def add(self, sequence: Sequence) -> None:
+        self._by_age[sequence] = None
+        insort(self.waiting, sequence, key=_by_rank)
+
+    def schedule(self, can_preempt: bool = True) -> Plan | None:
+        """Only a sequence with no round in flight can be preempted. If one must be, and `can_preempt` is false,
+        there is no plan: those rounds' results may also end sequences, and make it needless."""
+        self._promote_oldest()
+        while (ready := self._ready_with_blocks()) is None or self._is_priority_held_up():
+            if not can_preempt:
+                return None
+            self._preempt(max(self.running, key=_by_rank))
         # A client's drafts are a chain of any length, so they get a round of their own.
         clients = [sequence for sequence in ready if sequence.request.client_drafts]
         if clients and not self._clients_went_last:
             plan = Plan([], [], clients)
         else:
             admitted: list[Sequence] = []
-            can_wait = is_patient and len(self.waiting) * _RUNNING_PER_WAITING < len(ready)
-            prefills = self._schedule_prefills(admitted, sum(1 + sequence.proposed for sequence in ready), can_wait)
+            prefills = self._schedule_prefills(admitted, sum(1 + sequence.proposed for sequence in ready))
             plan = Plan(admitted, prefills, [s for s in ready if not s.request.client_drafts] if clients else ready)
             if not plan.sequences:
                 plan = Plan(admitted, [], [sequence for sequence in self.running if sequence.can_decode])
@@ -64,70 +83,114 @@ class Scheduler:
             sequence.in_flight += 1
         return plan if plan.sequences else None
 
+    def repeat(self, plan: Plan, wanted: int) -> int:
+        """Books a decode round's plan for up to `wanted` rounds in all, and returns how many."""
+        more = min(wanted - 1, max(s.max_tokens - len(s.tokens) - s.in_flight for s in plan.decoding))
+        if more < 1 or not self._grow(plan.decoding, more):
+            return 1
+        for sequence in plan.decoding:
+            sequence.in_flight += more
+        return 1 + more
+
     def finish(self, sequence: Sequence) -> None:
-        """Safe with rounds in flight: whatever reuses the slot or the blocks is queued behind them."""
         if sequence.is_done:
             return
         sequence.is_done = True
+        del self._by_age[sequence]
         if sequence.slot < 0:
             self.waiting.remove(sequence)
+        else:
+            self._release(sequence)
+
+    def _promote_oldest(self) -> None:
+        """So that a stream of urgent requests starves no other, the oldest gets the best priority in the end."""
+        if not self.waiting or (oldest := next(iter(self._by_age))).priority == -math.inf:
             return
-        if sequence.tokens:  # The last token was chosen, but perhaps never read.
-            answer = np.array(sequence.tokens[:-1], dtype=np.int32)
-            keys = sequence.block_hashes(np.append(sequence.request.prompt.ids, answer))
-            self.blocks.publish(sequence.blocks, keys, sequence.drafted_blocks)
+        if time.monotonic_ns() - oldest.usage.arrival_ns < _LONGEST_PASSED_OVER_NS:
+            return
+        if any(sequence.priority < oldest.priority for sequence in (self.waiting[0], *self.running)):
+            oldest.priority = -math.inf
+            self.waiting.sort(key=_by_rank)
+
+    def _ready_with_blocks(self) -> list[Sequence] | None:
+        ready = [sequence for sequence in self.running if sequence.can_decode]
+        return ready if self._grow(ready, 1) else None
+
+    def _grow(self, sequences: list[Sequence], rounds: int) -> bool:
+        cache = self.cache
+        lacking = [(sequence, count) for sequence in sequences if (count := cache.blocks_to_decode(sequence, rounds))]
+        if sum(count for _, count in lacking) > cache.pool.free:
+            return False
+        for sequence, count in lacking:
+            cache.grow(sequence, count)
+        return True
+
+    def _is_priority_held_up(self) -> bool:
+        if not self.waiting:
+            return False
+        first = self.waiting[0]
+        return any(sequence.priority > first.priority for sequence in self.running) and not self._has_room(first)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        sequence.rewind()
+        insort(self.waiting, sequence, key=_by_rank)
+        self.preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.blocks.release(sequence.blocks)
+        self.cache.free(sequence)
         self._free_slots.append(sequence.slot)
         if sequence.request.edits:
             self.edits.release(sequence.request.edits)
 
-    def _schedule_prefills(self, admitted: list[Sequence], decode_tokens: int, can_wait: bool) -> list[PrefillChunk]:
-        unread = deque(sequence for sequence in self.running if sequence.num_computed_tokens < sequence.prefill_length)
-        if can_wait and not unread:
-            return []
+    def _schedule_prefills(self, admitted: list[Sequence], decode_tokens: int) -> list[PrefillChunk]:
+        begun = deque(sequence for sequence in self.running if sequence.is_prefilling)
         prefills: list[PrefillChunk] = []
-        # A few rows past a round number would cost the matrix products a whole wave of tiles.
+        # A few tokens past a round number would cost the matrix products a whole wave of tiles.
         budget = self._token_budget - min(decode_tokens, self._token_budget // 2)
-        while budget and (unread or (self.waiting and self._admit(self.waiting[0]))):
-            if not unread:
-                admitted.append(self.waiting.popleft())
-            sequence = unread.popleft() if unread else admitted[-1]
-            is_scored = sequence.request.returns.context_logits
-            rows = min(
-                sequence.prefill_length - sequence.num_computed_tokens, budget, SCORED_ROWS if is_scored else budget
-            )
-            if rows:
-                prefills.append(self._next_chunk(sequence, rows))
-            budget = 0 if is_scored else budget - rows  # The batch state has room for one chunk's logits.
-        return sorted(prefills, key=lambda chunk: chunk.end == chunk.sequence.prompt_length)
+        while budget and (begun or (self.waiting and self._has_room(self.waiting[0]))):
+            if not begun:
+                admitted.append(self._admit(self.waiting.pop(0)))
+            sequence = begun.popleft() if begun else admitted[-1]
+            is_scored = sequence.needs_context_logits
+            count = min(sequence.prefill_length - sequence.num_computed_tokens, budget)
+            if count:
+                prefills.append(self._next_chunk(sequence, min(count, SCORED_TOKENS) if is_scored else count))
+            budget = 0 if is_scored else budget - count  # The batch state has room for one chunk's logits.
+        return sorted(prefills, key=attrgetter("is_last"))
 
-    def _next_chunk(self, sequence: Sequence, rows: int) -> PrefillChunk:
-        chunk = PrefillChunk(sequence, sequence.num_computed_tokens, sequence.num_computed_tokens + rows)
+    def _next_chunk(self, sequence: Sequence, count: int) -> PrefillChunk:
+        chunk = PrefillChunk(sequence, sequence.num_computed_tokens, sequence.num_computed_tokens + count)
         sequence.num_computed_tokens = chunk.end
-        sequence.in_flight += chunk.end == sequence.prompt_length
-        # Even this round may share them: each layer caches all its rows before any attends.
-        self.blocks.publish(sequence.blocks, sequence.block_hashes(sequence.request.prompt.ids[: chunk.end]))
+        sequence.in_flight += chunk.is_last
+        self.cache.cache_prefill(sequence)
         return chunk
 
-    def _admit(self, sequence: Sequence) -> bool:
-        request = sequence.request
-        if not self._free_slots or (request.edits and not self.edits.fits(request.edits)):
+    def _has_room(self, sequence: Sequence) -> bool:
+        edits = sequence.request.edits
+        if not self._free_slots or (edits and not self.edits.fits(edits)):
             return False
-        count = -(-(sequence.prompt_length + sequence.max_tokens + self._overrun) // PAGE)
-        # The last row is always computed, for its logits.
-        keys = [] if request.returns.context_logits else sequence.block_hashes(request.prompt.ids[:-1])
-        reserved = self.blocks.reserve(count, keys)
-        if reserved is None:
-            return False
-        sequence.blocks, reused = reserved
-        sequence.draft_pages = [
-            page for page, block in enumerate(sequence.blocks) if block not in self.blocks.undrafted
-        ]
-        sequence.skipped = (count - len(sequence.draft_pages)) * PAGE
-        sequence.slot, sequence.num_computed_tokens = self._free_slots.pop(), reused * PAGE
-        sequence.edit_set = self.edits.acquire(request.edits) if request.edits else 0
-        usage = sequence.usage
-        usage.reused_blocks, usage.new_blocks, usage.first_scheduled_ns = reused, count - reused, time.monotonic_ns()
+        spare = self.cache.pool.free - self.cache.blocks_to_admit(sequence)
+        return spare >= 0 and (not self.running or _lasts([*self.running, sequence], spare * PAGE))
+
+    def _admit(self, sequence: Sequence) -> Sequence:
+        edits = sequence.request.edits
+        self.cache.admit(sequence)
+        sequence.slot, sequence.edit_set = self._free_slots.pop(), self.edits.acquire(edits) if edits else 0
+        sequence.usage.first_scheduled_ns = sequence.usage.first_scheduled_ns or time.monotonic_ns()
         self.running.append(sequence)
+        return sequence
+
+
+def _lasts(sequences: list[Sequence], room: int) -> bool:
+    """Whether so many more tokens of room reach the horizon, if all grow alike and each gives its own back at
+    `max_tokens`."""
+    growing = len(sequences)
+    if room >= _HORIZON * growing:
         return True
+    for left, length in sorted((s.max_tokens - len(s.tokens), s.length) for s in sequences):
+        if min(left, _HORIZON) * growing > room:
+            return False
+        room, growing = room + length, growing - 1
+    return True

@@ -6,16 +6,11 @@ from draftline.kernels.records import History, RowIndex, Rows
 
 
 def locate(
-    history: History,
-    lengths: torch.Tensor,
-    batch: torch.Tensor,
-    index: RowIndex,
-    id_shift: int = 0,
-    skipped: torch.Tensor | None = None,
+    history: History, lengths: torch.Tensor, index: RowIndex, id_shift: int = 0, skipped: torch.Tensor | None = None
 ) -> Rows:
     """Resolves an index against `lengths`. A row's id is the token `id_shift` places after it, and it is cached
     `skipped` places early."""
-    slots = batch[index.sequences]
+    slots = index.slots[index.entries]
     positions = lengths[slots] + index.offsets
     rope_rows = (lengths[slots] + index.logical_offsets + history.rope_shift[slots]).clamp(min=0)
     ids = history.tokens[slots, (positions + id_shift).clamp(min=0)]
@@ -30,17 +25,23 @@ def commit(
     counts: torch.Tensor,
     drafts: int,
     report: torch.Tensor,
+    skipped: torch.Tensor | None = None,
 ) -> None:
-    """Appends each sequence's first `counts` accepted tokens and clears its drafts.
+    """Appends each sequence's first `counts` accepted tokens, clears its drafts, and adds the count to `skipped`.
 
-    A report row is the count, how many of the `drafts` places held a draft, then the tokens.
+    A report row is the count, how many of the `drafts` places held a draft (-1 for padding), the tokens, and
+    room for the next drafts.
     """
-    width = report.shape[1] - 2
+    width = report.shape[1] // 2
+    report[: len(batch), 2 + width :] = -1
     for row, (slot, count) in enumerate(zip(batch.tolist(), counts.tolist(), strict=True)):
         length = history.previous_lengths[slot] = int(history.lengths[slot])
         report[row, 0] = count
         if length < 0:
+            report[row, 1] = -1
             continue
+        if skipped is not None:
+            skipped[slot] += count
         tail = history.tokens[slot, length : length + width]
         report[row, 1] = (tail[:drafts] >= 0).sum()
         tail.fill_(-1)
@@ -57,3 +58,17 @@ def pick_drafts(
     wanted = step < history.draft_limit[batch]
     history.tokens[batch[wanted], history.lengths[batch[wanted]] + step] = ids[wanted]
     return ids
+
+
+def report_drafts(history: History, batch: torch.Tensor, report: torch.Tensor) -> None:
+    width, lengths = report.shape[1] // 2, history.lengths[batch, None]
+    drafts = history.tokens[batch[:, None], lengths.clamp(min=0) + torch.arange(width - 1)]
+    report[: len(batch), 2 + width :] = torch.where(lengths >= 0, drafts, -1)
+
+
+def scatter_words(inbox: torch.Tensor, words: torch.Tensor) -> None:
+    """`inbox` is a count, so many places in `words`, then their values. It is left empty."""
+    if count := int(inbox[0]):
+        places, values = inbox[1 : 1 + 2 * count].clone().view(2, count)
+        words[places] = values
+        inbox[0] = 0

@@ -3,13 +3,27 @@
 import torch
 from torch.nn import functional
 
-from draftline.kernels.records import Norm, Stream
+from draftline.kernels.records import Edits, Given, Norm, Stream
 
 
-def lookup(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def lookup(
+    table: torch.Tensor, ids: torch.Tensor, edits: Edits | None = None, given: Given | None = None
+) -> torch.Tensor:
     """An id outside the table gives zeros."""
     inside = (ids >= 0) & (ids < len(table))
-    return table[ids * inside] * inside[:, None]
+    rows = table[ids * inside] * inside[:, None]
+    if edits and (sets := edits.sets[edits.slots]).any():
+        rows = edit_rows(rows, sets.long() * edits.vocab_size + ids.clamp(min=0), edits.keys, edits.rows, edits.keep)
+    return rows if given is None else torch.where(given.places[:, None] >= 0, given.rows[given.places], rows)
+
+
+def edit_rows(
+    rows: torch.Tensor, ids: torch.Tensor, edit_ids: torch.Tensor, edits: torch.Tensor, keep: torch.Tensor
+) -> torch.Tensor:
+    """Applies edits, sorted by id, to the table's `rows` of `ids`."""
+    index = torch.searchsorted(edit_ids, ids).clamp_(max=len(edit_ids) - 1)
+    edited = (rows.float() * keep[index, None] + edits[index]).to(rows.dtype)
+    return torch.where((edit_ids[index] == ids)[:, None], edited, rows)
 
 
 def rms_norm(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> torch.Tensor:

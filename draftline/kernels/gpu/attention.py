@@ -48,20 +48,20 @@ def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     schedule = choose_schedule(layout, group, kv_heads)
     splits = schedule.splits if count * heads * max_spans * (block_d + 4) <= len(cache.scratch) else 1
     partials = cache.scratch if splits > 1 else None
+    may_overlap = not layout.runs.cuts_now(schedule.tile_rows // group)
     tile_starts = layout.runs.tile_starts(schedule.tile_rows // group)
     nodes, depths, ancestors = layout.tree or (None, None, None)
     out = queries.new_empty(count, heads * head_size)
-    options = launch_options(queries.device)
     _attend[(kv_heads * (len(tile_starts) - 1), splits)](
         queries, cache.keys, cache.values, out, partials, tile_starts, layout.rows.slots, layout.rows.positions,
         layout.block_table, layout.visible, nodes, depths, ancestors, scale * math.log2(math.e), blocks, max_spans,
         0 if ancestors is None else ancestors.shape[1], kv_heads, group, head_size, block_d, schedule.tile_rows, span,
-        num_warps=schedule.warps, num_stages=schedule.stages, **options,
+        num_warps=schedule.warps, num_stages=schedule.stages, **launch_options(queries.device, may_overlap),
     )  # fmt: skip
     if partials is not None:
         _fold_partials[(count, heads)](
             partials, out, layout.rows.positions, nodes, depths, max_spans, head_size, block_d, span,
-            num_warps=max(block_d // 32, 1), **options,
+            num_warps=max(block_d // 32, 1), **launch_options(queries.device),
         )  # fmt: skip
     return out
 
@@ -116,17 +116,17 @@ def _attend(
     # Backwards, since a prompt's last rows have the most keys to read.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // KV_HEADS, program % KV_HEADS
-    first = tl.load(tile_starts + tile)
+    first, end = tl.load(tile_starts + tile), tl.load(tile_starts + tile + 1)
     rows = first + tl.arange(0, BM) // GROUP
-    live = rows < tl.load(tile_starts + tile + 1)
+    live = rows < end
     query_heads = (rows * KV_HEADS + kv_head) * GROUP + tl.arange(0, BM) % GROUP
     position = _logical_positions(positions, nodes, depths, rows, live)
-    last, slot = tl.max(position), tl.load(slots + first)
+    last, slot = tl.max(position), tl.load(slots + first, first < end, 0)
     table_row, features = block_table + slot * blocks, tl.arange(0, BLOCK_D)
     in_head = (features < D)[None, :]
     path, depth = None, 0
     if nodes is not None:
-        node = tl.load(nodes + first)
+        node = tl.load(nodes + first, first < end, 0)
         path, depth = ancestors + node * PATH, tl.load(depths + node)
     if OVERLAP:
         cells = _cells(tl.program_id(1) * SPAN + tl.arange(0, SPAN), last, table_row, path, depth)

@@ -11,14 +11,14 @@ from draftline.kernels.records import History, RowIndex, Rows
 @triton.jit(do_not_specialize=["capacity", "count", "id_shift"], do_not_specialize_on_alignment=["batch"])
 def _locate(
     tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, rope_shift: tl.tensor, batch: tl.tensor,
-    sequences: tl.tensor, offsets: tl.tensor, logical_offsets: tl.tensor, count: tl.tensor, id_shift: tl.tensor,
+    entries: tl.tensor, offsets: tl.tensor, logical_offsets: tl.tensor, count: tl.tensor, id_shift: tl.tensor,
     skipped: tl.tensor, slots: tl.tensor, positions: tl.tensor, rope_rows: tl.tensor, ids: tl.tensor,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0) * 128 + tl.arange(0, 128)
     live = rows < count
     wait_for_inputs(OVERLAP)
-    slot = tl.load(batch + tl.load(sequences + rows, live, 0))
+    slot = tl.load(batch + tl.load(entries + rows, live, 0))
     length = tl.load(lengths + slot)
     position = length + tl.load(offsets + rows, live, 0)
     rope_row = length + tl.load(logical_offsets + rows, live, 0) + tl.load(rope_shift + slot)
@@ -32,18 +32,13 @@ def _locate(
 
 
 def locate(
-    history: History,
-    lengths: torch.Tensor,
-    batch: torch.Tensor,
-    index: RowIndex,
-    id_shift: int = 0,
-    skipped: torch.Tensor | None = None,
+    history: History, lengths: torch.Tensor, index: RowIndex, id_shift: int = 0, skipped: torch.Tensor | None = None
 ) -> Rows:
-    count = len(index.sequences)
-    rows = Rows(*(torch.empty_like(index.sequences) for _ in Rows._fields))
+    count = len(index.entries)
+    rows = Rows(*(torch.empty_like(index.entries) for _ in Rows._fields))
     _locate[(triton.cdiv(count, 128),)](
-        history.tokens, history.tokens.shape[1], lengths, history.rope_shift, batch, *index, count, id_shift, skipped,
-        *rows, **launch_options(batch.device),
+        history.tokens, history.tokens.shape[1], lengths, history.rope_shift, *index, count, id_shift, skipped,
+        *rows, **launch_options(lengths.device),
     )  # fmt: skip
     return rows
 
@@ -55,16 +50,21 @@ def locate(
 def _commit(
     tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, previous_lengths: tl.tensor, batch: tl.tensor,
     accepted: tl.tensor, accepted_width: tl.tensor, counts: tl.tensor, drafts: tl.tensor, report: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    skipped: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, places = tl.program_id(0), tl.arange(0, BLOCK)
     wait_for_inputs(OVERLAP)
     slot, count = tl.load(batch + row), tl.load(counts + row)
     length = tl.load(lengths + slot)
-    report_row = report + row * (WIDTH + 2)
+    report_row = report + row * (2 * WIDTH + 1)
     tl.store(previous_lengths + slot, length)
     tl.store(report_row, count)
-    if length >= 0:
+    tl.store(report_row + 2 + WIDTH + places, -1, places < WIDTH - 1)
+    if length < 0:
+        tl.store(report_row + 1, -1)
+    else:
+        if skipped is not None:
+            tl.atomic_add(skipped + slot, count, sem="relaxed")
         tail = tokens + slot * capacity + length + places
         drafted = tl.sum((tl.load(tail, places < drafts, -1) >= 0).to(tl.int32))
         new = tl.load(accepted + row * accepted_width + places, places < count, -1)
@@ -82,11 +82,12 @@ def commit(
     counts: torch.Tensor,
     drafts: int,
     report: torch.Tensor,
+    skipped: torch.Tensor | None = None,
 ) -> None:
-    width = report.shape[1] - 2
+    width = report.shape[1] // 2
     _commit[(len(batch),)](
         history.tokens, history.tokens.shape[1], history.lengths, history.previous_lengths,
-        batch, accepted, accepted.stride(0), counts, drafts, report,
+        batch, accepted, accepted.stride(0), counts, drafts, report, skipped,
         width, triton.next_power_of_2(width), num_warps=1, **launch_options(batch.device),
     )  # fmt: skip
 
@@ -123,3 +124,43 @@ def pick_drafts(
         out, vocab, min(triton.next_power_of_2(vocab), 16384), num_warps=16, **launch_options(batch.device),
     )  # fmt: skip
     return out
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _report_drafts(
+    tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, batch: tl.tensor, report: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    row, places = tl.program_id(0), tl.arange(0, BLOCK)
+    wait_for_inputs(OVERLAP)
+    slot = tl.load(batch + row)
+    length = tl.load(lengths + slot)
+    drafts = tl.load(tokens + slot * capacity + length + places, (places < WIDTH - 1) & (length >= 0), -1)
+    tl.store(report + row * (2 * WIDTH + 1) + 2 + WIDTH + places, drafts, places < WIDTH - 1)
+
+
+def report_drafts(history: History, batch: torch.Tensor, report: torch.Tensor) -> None:
+    width = report.shape[1] // 2
+    _report_drafts[(len(batch),)](
+        history.tokens, history.tokens.shape[1], history.lengths, batch, report,
+        width, triton.next_power_of_2(width), num_warps=1, **launch_options(batch.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def _scatter_words(inbox: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    wait_for_inputs(OVERLAP)
+    count = tl.load(inbox)
+    for start in range(0, count, BLOCK):
+        writes = start + tl.arange(0, BLOCK)
+        places, values = (
+            tl.load(inbox + 1 + writes, writes < count),
+            tl.load(inbox + 1 + count + writes, writes < count),
+        )
+        tl.store(words + places, values, writes < count)
+    tl.debug_barrier()
+    tl.store(inbox, 0)
+
+
+def scatter_words(inbox: torch.Tensor, words: torch.Tensor) -> None:
+    _scatter_words[(1,)](inbox, words, 2048, num_warps=8, **launch_options(inbox.device, overlap=False))

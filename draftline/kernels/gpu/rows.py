@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
-from draftline.kernels.records import Norm, Stream
+from draftline.kernels.records import Edits, Given, Norm, Stream
 
 # Squares are summed in fixed point. This resolves far below any norm's epsilon and holds sums to 5e11.
 SQUARE_UNIT = tl.constexpr(2.0**24)
@@ -31,23 +31,53 @@ def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _first_at_least(keys: tl.tensor, count: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Or the last of the ascending `keys`, if none is."""
+    low, high = tl.zeros((), tl.int32), count - 1
+    while low < high:
+        middle = (low + high) // 2
+        is_before = tl.load(keys + middle) < key
+        low, high = tl.where(is_before, middle + 1, low), tl.where(is_before, high, middle)
+    return low
+
+
+@triton.jit(do_not_specialize=["edit_count"], do_not_specialize_on_alignment=["ids", "slots", "given_places"])
 def _lookup(
-    table: tl.tensor, ids: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    table: tl.tensor, ids: tl.tensor, slots: tl.tensor, edit_sets: tl.tensor, edit_keys: tl.tensor,
+    edit_rows: tl.tensor, edit_keep: tl.tensor, key_stride: tl.tensor, edit_count: tl.tensor, given_places: tl.tensor,
+    given_rows: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     wait_for_inputs(OVERLAP)
     token = tl.load(ids + row).to(tl.int64)
-    inside = (columns < WIDTH) & (token >= 0) & (token < VOCAB)
-    tl.store(out + row * WIDTH + columns, tl.load(table + token * WIDTH + columns, inside, 0.0), columns < WIDTH)
+    embedded = tl.load(table + token * WIDTH + columns, (columns < WIDTH) & (token >= 0) & (token < VOCAB), 0.0)
+    if slots is not None:
+        edit_set = tl.load(edit_sets + tl.load(slots + row))
+        if edit_set != 0:
+            key = edit_set.to(tl.int64) * key_stride + tl.maximum(token, 0)
+            edit = _first_at_least(edit_keys, edit_count, key).to(tl.int64)
+            if tl.load(edit_keys + edit) == key:
+                added = tl.load(edit_rows + edit * WIDTH + columns, columns < WIDTH, 0.0)
+                embedded = (embedded.to(tl.float32) * tl.load(edit_keep + edit) + added).to(out.dtype.element_ty)
+    if given_places is not None:
+        place = tl.load(given_places + row).to(tl.int64)
+        if place >= 0:
+            embedded = tl.load(given_rows + place * WIDTH + columns, columns < WIDTH, 0.0)
+    tl.store(out + row * WIDTH + columns, embedded, columns < WIDTH)
 
 
-def lookup(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def lookup(
+    table: torch.Tensor, ids: torch.Tensor, edits: Edits | None = None, given: Given | None = None
+) -> torch.Tensor:
     vocab, width = table.shape
     out = table.new_empty(len(ids), width)
+    editing = (*edits, len(edits.keys)) if edits else (None,) * 5 + (0, 0)
     # Every pass starts here, after its layout is written: this barrier lets later kernels read it early.
     options = launch_options(table.device, overlap=False)
-    _lookup[(len(ids),)](table, ids, out, vocab, width, triton.next_power_of_2(width), **options)
+    _lookup[(len(ids),)](
+        table, ids, *editing, *(given or (None, None)), out, vocab, width, triton.next_power_of_2(width), **options
+    )
     return out
 
 

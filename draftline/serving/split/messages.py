@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draftline.rounds.batch_state import BatchConfig
-from draftline.rounds.spec import Chunk, RoundSpec
+from draftline.rounds.spec import RoundSpec
 
 MAIN = "main"
 DRAFT_MODEL_ALONE = "draft model alone"
@@ -33,7 +33,8 @@ def unpack(data: np.ndarray) -> Any:
 
 
 def spec_from(values: list[Any]) -> RoundSpec:
-    return RoundSpec(tuple(Chunk(*chunk) for chunk in values[0]), *values[1:])
+    spec = RoundSpec(*values)
+    return spec._replace(scored=spec.scored and (spec.scored[0], spec.scored[1]))
 
 
 def config_from(values: dict[str, Any]) -> BatchConfig:

@@ -28,7 +28,7 @@ its work among the rounds of one call, each process would wait for the other."""
 
 
 class SplitPlacement:
-    is_colocated = False
+    is_colocated, launch_seconds = False, 0.004
 
     def __init__(self, settings: Settings, target_model: str = "target_model", stage: str = MAIN) -> None:
         self._settings, self._target_model, self._stage = settings, target_model, stage

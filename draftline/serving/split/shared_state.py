@@ -23,7 +23,7 @@ def create_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, str]:
     """Returns zeroed memory and a handle for `open_buffer`. It goes with its processes, however they end."""
     if device.type == "cpu":
         # Through libc, since conda's Pythons lack os.memfd_create.
-        descriptor = ctypes.CDLL(None).memfd_create(b"draftline-board", 1)  # MFD_CLOEXEC
+        descriptor = ctypes.CDLL(None).memfd_create(b"draftline-batch-state", 1)  # MFD_CLOEXEC
         os.ftruncate(descriptor, size)
         path = f"/proc/{os.getpid()}/fd/{descriptor}"
         return open_buffer(path, size, device), path

@@ -26,7 +26,7 @@ _NOT_PUBLIC = "control is the orchestrator's own protocol; send requests to `orc
 @dataclass
 class _Link:
     secret: str
-    device: torch.device
+    state: BatchState
     semaphore: GpuSemaphore
 
 
@@ -62,11 +62,13 @@ class WorkerHost:
         # Triton lets any client call any model, and a stray round would corrupt every answer in the batch.
         if link is None or secret != link.secret:
             raise InvalidRequest(_NOT_PUBLIC)
-        use_device(link.device)
+        use_device(link.state.device)
         spec, rounds = spec_from(argument[0]), argument[1]
         for _ in range(rounds):
             link.semaphore.wait()
             getattr(stage, method)(spec)
+            if method == "propose":
+                link.state.report_drafts(spec)
             link.semaphore.signal()
         return pack(None)
 
@@ -74,5 +76,6 @@ class WorkerHost:
         device = torch.device(given.device)
         use_device(device)
         buffer = open_buffer(given.buffer_handle, given.buffer_bytes, device)
-        self._stages[name].attach(BatchState(config_from(given.config), buffer), given.blocks)
-        self._links[name] = _Link(secret, device, GpuSemaphore(buffer[given.counters_offset :], is_caller=False))
+        state = BatchState(config_from(given.config), buffer)
+        self._stages[name].attach(state, given.blocks)
+        self._links[name] = _Link(secret, state, GpuSemaphore(buffer[given.counters_offset :], is_caller=False))

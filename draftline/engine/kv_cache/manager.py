@@ -1,0 +1,59 @@
+"""Gives each sequence blocks as it grows, and keeps what it computed in the prefix cache."""
+
+from draftline.engine.kv_cache.blocks import BlockPool
+from draftline.engine.sequence import Sequence
+from draftline.kernels.records import PAGE
+
+
+class KVCacheManager:
+    """The device runs ahead of the host, so a sequence holds blocks for all that its rounds in flight could write."""
+
+    def __init__(self, pool: BlockPool, max_drafts: int, has_drafter: bool) -> None:
+        self.pool = pool
+        self._first_round = 2 * (max_drafts + 1)  # A client may bring drafts to a server that has no drafter.
+        self._stride = max_drafts + 1 if has_drafter else 1
+
+    def blocks_to_admit(self, sequence: Sequence) -> int:
+        """How many free blocks `admit` would use up."""
+        return self._first_blocks(sequence) - self.pool.count_held(self._cached_prefix(sequence))
+
+    def admit(self, sequence: Sequence) -> None:
+        """Gives it blocks for its whole prefill, the first of them from the prefix cache."""
+        cached, usage = self._cached_prefix(sequence), sequence.usage
+        self.pool.share(cached)
+        sequence.blocks = cached
+        sequence.draft_pages = [page for page, block in enumerate(cached) if block not in self.pool.undrafted]
+        sequence.num_computed_tokens = sequence.num_cached_tokens = len(cached) * PAGE
+        if not usage.first_scheduled_ns:
+            usage.reused_blocks = len(cached)
+        self.grow(sequence, self._first_blocks(sequence) - len(cached))
+
+    def blocks_to_decode(self, sequence: Sequence, rounds: int = 1) -> int:
+        """How many it lacks for so many more rounds, and for the drafts that follow them."""
+        reach = sequence.prompt_length + len(sequence.tokens) + (sequence.in_flight + rounds + 1) * self._stride
+        return max(-(-reach // PAGE) - len(sequence.blocks), 0)
+
+    def grow(self, sequence: Sequence, count: int) -> None:
+        sequence.draft_pages += range(len(sequence.blocks), len(sequence.blocks) + count)
+        sequence.blocks += self.pool.take(count)
+        sequence.usage.new_blocks += count
+
+    def cache_prefill(self, sequence: Sequence) -> None:
+        """Even the round that computes them may share the blocks: a layer caches all its tokens before any attends."""
+        self.pool.publish(sequence.blocks, sequence.prefill_hashes[: sequence.num_computed_tokens // PAGE])
+
+    def free(self, sequence: Sequence) -> None:
+        """Safe with rounds in flight: they write past what is published, and a new holder's are queued behind them."""
+        if sequence.length > len(sequence.prefill_ids):  # The last token was chosen, but perhaps never read.
+            self.pool.publish(sequence.blocks, sequence.block_hashes(sequence.text()[:-1]), sequence.drafted_blocks)
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+
+    def _first_blocks(self, sequence: Sequence) -> int:
+        return -(-(len(sequence.prefill_ids) + self._first_round) // PAGE)
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        if sequence.needs_context_logits:
+            return []
+        # The last token is always computed, for its logits.
+        return self.pool.find(sequence.prefill_hashes[: (len(sequence.prefill_ids) - 1) // PAGE])
