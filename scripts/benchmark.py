@@ -1,156 +1,111 @@
-"""Times Draftline, vLLM and transformers in one run. docs/performance.md gives the method.
+"""Times Draftline beside other engines. docs/performance.md gives the method.
 
-python -m scripts.benchmark --images PICTURES --vllm-python VLLM_ENV/bin/python --output results
+Over gRPC, beside vLLM's offline class and transformers; writes results.json, results.md and speed.png:
+    python -m scripts.benchmark --images PICTURES --vllm-python VLLM_ENV/bin/python --output results
+
+The same cases, beside another environment's Draftline instead; writes comparison.json and comparison.md:
+    python -m scripts.benchmark --images PICTURES --other-python OTHER_ENV/bin/python --output results
+
+Through the OpenAI ports, beside vLLM's server; writes served.json and served.md:
+    python -m scripts.benchmark --served --prompts QUESTIONS.jsonl --images PICTURES \\
+        --vllm-python VLLM_ENV/bin/python --output results
 """
 
 import argparse
-import json
-import os
-import statistics
+import random
+import re
+import shutil
+import signal
+import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from draftline.models.checkpoint import locate
-from draftline_client import RequestError
-from scripts.benchmarks import report
-from scripts.benchmarks.checkpoints import write_head_shape, write_shape
-from scripts.benchmarks.contenders import Baseline, Contender, Draftline
-from scripts.benchmarks.method import Figures, seconds
-from scripts.benchmarks.ops import measure_ops
-from scripts.benchmarks.shapes import LLAMA_8B, SMOLVLM_500M, bytes_per_token
-
-SMOLVLM, SMALL, LARGE = "HuggingFaceTB/SmolVLM-500M-Instruct", "SmolVLM-500M", "Llama-3-8B shape"
+from draftline.errors import DraftlineError
+from scripts.benchmarks.comparison import Comparison
+from scripts.benchmarks.grpc_suite import GrpcSuite
+from scripts.benchmarks.served.cases import CASES
+from scripts.benchmarks.served.endpoint import Endpoint
+from scripts.benchmarks.served.groups import GROUPS
+from scripts.benchmarks.served.suite import ServedSuite
+from scripts.checking.flags import positive
 
 
-class Benchmark:
-    def __init__(self, options: argparse.Namespace, scratch: Path, running: ExitStack) -> None:
-        self._options, self._scratch, self._running = options, scratch, running
-        self._on_gpu = torch.cuda.is_available()
-        self._folders = {SMALL: locate(SMOLVLM), LARGE: write_shape(scratch / "8b", LLAMA_8B, locate(SMOLVLM))}
-        self.failures = 0
-        widening = 1 if self._on_gpu else 2
-        self.results: report.Results = {
-            "models": {},
-            "bytes per token": {SMALL: widening * bytes_per_token(SMOLVLM_500M), LARGE: bytes_per_token(LLAMA_8B)},
-        }
-
-    def run(self) -> None:
-        models = [{"small": SMALL, "large": LARGE}[name] for name in self._options.models] if self._on_gpu else [SMALL]
-        # vLLM compiles for minutes, so all its engines start at once.
-        vllm = {model: self._baseline("vllm", model) for model in models if self._options.vllm_python}
-        for model in models:
-            with ExitStack() as stack:
-                servers = {name: stack.enter_context(self._server(model, name)) for name in self._options.placements}
-                transformers = self._baseline("transformers", model)
-                everyone: list[Contender] = [*servers.values(), transformers, *vllm.values()]
-                for contender in everyone:
-                    contender.wait_until_idle()
-                self._describe_machine()
-                for name, server in servers.items():
-                    for case in self._cases(model, server):
-                        self._record(model, name, case)
-            while vllm:  # Those of later models too, to free their memory.
-                measured, engine = vllm.popitem()
-                self._record(measured, "vLLM", engine.measure)
-            self._record(model, "transformers", transformers.measure)
-        if self._on_gpu:
-            self.results["ops"] = measure_ops()
-
-    def _cases(self, model: str, server: Draftline) -> list[Callable[[], Figures]]:
-        served, images = server.served, self._options.images
-        if not self._on_gpu:
-            return [
-                partial(served.plain, [1], 32),
-                partial(served.speculation, images, 6, 64),
-                partial(served.speculation_under_load_in_pairs, images, 16, 30),
-            ]
-        cases: list[Callable[[], Figures]] = [partial(served.plain, [1, 32], 256), served.round_cost]
-        if model == LARGE:
-            return [*cases, served.embeddings_and_cache]
-        cases += [partial(served.photo, images), partial(served.speculation, images, 20, 256)]
-        return [*cases, partial(served.speculation_under_load, images, 65, 321), partial(served.scaling, _used_gib)]
-
-    def _server(self, model: str, placement: str) -> Draftline:
-        settings: dict[str, Any] = {"model": SMOLVLM, "colocate": placement == "colocated", "engine.kv_cache_gib": 4}
-        if model == LARGE:
-            head = write_head_shape(self._scratch / "head", LLAMA_8B, 32768)
-            settings |= {"model": self._folders[LARGE], "draft": head, "engine.random_weights": True}
-            settings["engine.max_batch_size"] = 32
-        if not self._on_gpu:
-            settings["image_size"] = 512
-        return Draftline(self._scratch / f"{model}, {placement}", settings)
-
-    def _baseline(self, engine: str, model: str) -> Baseline:
-        flags: list[Any] = ["--device", "cuda" if self._on_gpu else "cpu"]
-        flags += ["--images", self._options.images] if model == SMALL else []
-        python = self._options.vllm_python if engine == "vllm" else None
-        baseline = Baseline(engine, self._folders[model], self._scratch / f"{model}, {engine}", python, *flags)
-        return self._running.enter_context(baseline)
-
-    def _record(self, model: str, engine: str, case: Callable[[], Figures]) -> None:
-        try:
-            figures = case()
-        except (RuntimeError, RequestError) as error:  # The other cases are still worth their minutes.
-            print(f"{model}, {engine}: FAILED: {error}", flush=True)
-            self.failures += 1
-            return
-        print(f"{model}, {engine}: {json.dumps(figures)}", flush=True)
-        self.results["models"].setdefault(model, {}).setdefault(engine, {}).update(figures)
-        self.save()
-
-    def _describe_machine(self) -> None:
-        if "machine" not in self.results:
-            name = torch.cuda.get_device_name() if self._on_gpu else f"{os.cpu_count()} CPU cores"
-            bandwidth = self.results["bandwidth"] = _copy_bandwidth("cuda" if self._on_gpu else "cpu")
-            self.results["machine"] = f"{name}, torch {torch.__version__}; a copy moves {bandwidth / 1e9:,.0f} GB/s."
-
-    def save(self) -> None:
-        (self._options.output / "results.json").write_text(json.dumps(self.results, indent=1) + "\n")
-
-
-def _copy_bandwidth(device: str) -> float:
-    """Bytes read plus bytes written, per second."""
-    source, destination = torch.rand(2, 2**28, device=device)
-
-    def copy() -> None:
-        for _ in range(10):
-            destination.copy_(source)
-        destination[0].item()
-
-    return 20 * source.nbytes / statistics.median(seconds(copy) for _ in range(5))
-
-
-def _used_gib() -> float:
-    free, total = torch.cuda.mem_get_info()
-    return (total - free) / 2**30
-
-
-def main() -> None:
+def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--images", type=lambda path: Path(path).absolute(), required=True, help="a folder of pictures")
-    parser.add_argument("--output", type=Path, required=True, help="folder for results.json, results.md and speed.png")
-    parser.add_argument("--vllm-python", help="the Python of an environment with vLLM; without it vLLM is left out")
-    parser.add_argument("--models", nargs="+", choices=["small", "large"], default=["small", "large"])
-    parser.add_argument("--placements", nargs="+", choices=["colocated", "split"], default=["colocated", "split"])
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("--output", type=_path, required=True, help="folder for the results and the servers' logs")
+    add("--images", type=_path, help="a folder of pictures")
+    add("--vllm-python", type=_program, help="the Python of an environment with vLLM; without it vLLM is left out")
+    add("--other-python", type=_program, help="the Python of an environment with another Draftline to time in turn")
+    add("--no-transformers", action="store_true", help="leave transformers out")
+    add("--models", nargs="+", choices=["small", "large"], default=["small", "large"])
+    add("--placements", nargs="*", choices=["colocated", "split"], default=["colocated", "split"])
+    add("--cases", nargs="+", metavar="NAME", help=f"only these; served: {' '.join(case.name for case in CASES)}")
+    add("--repeats", type=positive, help="the most runs of a served case (5) or of a compared one (3)")
+    add("--small-model", default="HuggingFaceTB/SmolVLM-500M-Instruct", metavar="ID_OR_DIR")
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help="a setting for every Draftline server")
+    add("--start-seconds", type=positive, default=900, help="a server that takes longer to start is left out")
+
+    add = parser.add_argument_group("served cases").add_argument
+    add("--served", action="store_true", help="run these instead of the gRPC cases")
+    add("--prompts", type=_path, help="a data set of questions, such as Spec-Bench")
+    add(
+        "--url",
+        type=_running_server,
+        action="append",
+        default=[],
+        metavar="GROUP/NAME=URL[,METRICS_URL]",
+        help="a running server, as in small/vLLM=http://127.0.0.1:8000; with a bare --placements, none is started",
+    )
+    add("--case-seconds", type=float, default=6, help="a load is not repeated past this much time on one server")
+    add("--patience", type=positive, default=60, help="seconds of silence after which a request has failed")
+    add("--gpu-gib", type=float, help="memory to plan the servers for; by default, most of what is free")
+    add("--seed", type=int, default=random.randrange(10**9), help="by default a new one, so that no prompt is cached")
+    add("--large-model", type=_path, metavar="DIR", help="a config and tokenizer to use instead of the 8B shape")
+    add("--shrink", type=positive, default=1, help="divides clients, requests and tokens, for a trial on a CPU")
+
+    options = parser.parse_args(arguments)
+    if options.other_python and options.vllm_python and not options.served:
+        parser.error("over gRPC, give either --other-python or --vllm-python")
+    if options.url and not options.served:
+        parser.error("--url needs --served")
+    return options
+
+
+def _path(text: str) -> Path:
+    return Path(text).absolute()
+
+
+def _program(text: str) -> str:
+    if not (found := shutil.which(text)):
+        raise argparse.ArgumentTypeError(f"{text} is no program")
+    return str(_path(found))  # Not resolved: a link's place decides its environment.
+
+
+def _running_server(text: str) -> tuple[str, str, Endpoint]:
+    if not (match := re.fullmatch(rf"({'|'.join(GROUPS)})/([^=]+)=(https?://[^,/]+)/?(?:,(https?://.+))?", text)):
+        raise argparse.ArgumentTypeError(f"expected {'|'.join(GROUPS)}/NAME=http://HOST:PORT, got {text!r}")
+    return match[1], match[2], Endpoint(match[3], match[4])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse_arguments(arguments)
     options.output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="draftline-benchmark-") as scratch, ExitStack() as running:
-        benchmark = Benchmark(options, Path(scratch), running)
-        benchmark.run()
-    benchmark.save()
-    tables = report.tables(benchmark.results)
-    (options.output / "results.md").write_text(tables)
-    report.plot(benchmark.results, options.output / "speed.png")
-    print(tables)
-    if benchmark.failures:
-        raise SystemExit(f"{benchmark.failures} cases failed")
+    try:
+        if options.served:
+            failures = ServedSuite(options).run()
+        else:
+            with tempfile.TemporaryDirectory(prefix="draftline-benchmark-") as scratch:
+                failures = (Comparison if options.other_python else GrpcSuite)(options, Path(scratch)).run()
+    except DraftlineError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    if failures:
+        print(f"{len(failures)} cases failed", file=sys.stderr)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    main()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped then too.
+    sys.exit(main())

@@ -11,6 +11,7 @@ from PIL import Image
 
 PROMPT_TOKENS = 512
 PHOTO_QUESTION = "Describe this picture in detail."
+QUESTIONS = (PHOTO_QUESTION, "What is going on here? Explain what you see.", "Write a paragraph about this image.")
 REPEATS = 3
 
 Figures = dict[str, float]
@@ -51,11 +52,17 @@ def decoding_figures(generate: Generate, batches: list[int], tokens: int) -> Fig
 
 def photos(folder: Path, count: int) -> list[bytes]:
     """JPEG files of 640x480, spread evenly over the folder."""
-    paths, files = sorted(folder.iterdir()), []
-    for path in paths[:: max(len(paths) // count, 1)][:count]:
-        Image.open(path).convert("RGB").resize((640, 480)).save(file := io.BytesIO(), "JPEG", quality=90)
-        files.append(file.getvalue())
-    return files
+    paths = sorted(folder.iterdir())
+    chosen = paths[:: max(len(paths) // count, 1)][:count]
+    return [stamped_jpeg(Image.open(path).convert("RGB").resize((640, 480)), _random) for path in chosen]
+
+
+def stamped_jpeg(picture: Image.Image, source: random.Random) -> bytes:
+    """With noise in a corner, so that no cache has seen it."""
+    picture = picture.convert("RGB")
+    picture.paste(Image.frombytes("RGB", (4, 4), source.randbytes(48)))
+    picture.save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
 
 
 def photo_figures(first_token: Callable[[bytes], object], folder: Path) -> Figures:

@@ -20,7 +20,7 @@ def tables(results: Results) -> str:
     for model, engines in results["models"].items():
         parts.append(f"### {model}\n\n{_model_table(engines, results, model)}")
     if ops := results.get("ops"):
-        parts.append("### Ops\n\n" + _markdown(list(ops[0]), [list(row.values()) for row in ops]))
+        parts.append("### Ops\n\n" + markdown(list(ops[0]), [list(row.values()) for row in ops]))
     return "\n\n".join(parts) + "\n"
 
 
@@ -49,22 +49,29 @@ def _model_table(engines: dict[str, dict[str, float]], results: Results, model: 
     rows = []
     for case in dict.fromkeys(case for figures in engines.values() for case in figures):
         ours = engines.get("colocated", {}).get(case)
-        ratios = [_lead(case, ours, engines[rival].get(case)) for rival in rivals]
+        ratios = [lead(case, ours, engines[rival].get(case)) for rival in rivals]
         rows.append([case, *(figures.get(case) for figures in engines.values()), *ratios])
     limit = results["bandwidth"] / results["bytes per token"][model]
     shares = [f"{figures[_BATCH_1] / limit:.0%}" if _BATCH_1 in figures else None for figures in engines.values()]
     rows.insert(1, ["batch 1, share of memory bandwidth", *shares, *[None] * len(rivals)])
-    return _markdown(["Case", *engines, *(f"colocated over {rival}" for rival in rivals)], rows)
+    return markdown(["Case", *engines, *(f"colocated over {rival}" for rival in rivals)], rows)
 
 
-def _lead(case: str, ours: float | None, theirs: float | None) -> str | None:
-    """Above 1 is faster, for times as for speeds."""
+def lead(case: str, ours: float | None, theirs: float | None) -> str | None:
+    ratio = speed_ratio(case, ours, theirs)
+    return None if ratio is None else f"{ratio:.2f}x"
+
+
+def speed_ratio(case: str, ours: float | None, theirs: float | None) -> float | None:
+    """Above 1 is faster, for times as for speeds. Other figures have none."""
     if not (ours and theirs):
         return None
-    return f"{ours / theirs if case.endswith('tok/s') else theirs / ours:.2f}x"
+    if case.endswith(("tok/s", "tokens per round")):
+        return ours / theirs
+    return theirs / ours if case.endswith((", ms", ", s")) else None
 
 
-def _markdown(header: list[str], rows: list[list[Any]]) -> str:
+def markdown(header: list[str], rows: list[list[Any]]) -> str:
     def cell(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+SMALL, LARGE = "SmolVLM-500M", "Llama-3-8B shape"
+
 LLAMA_8B: dict[str, Any] = {
     "hidden_size": 4096,
     "intermediate_size": 14336,

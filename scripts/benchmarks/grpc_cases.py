@@ -13,18 +13,13 @@ import numpy as np
 
 from draftline_client import Answer, Client
 from scripts.benchmarks import method
-from scripts.benchmarks.method import Figures, fresh_prompts, seconds
+from scripts.benchmarks.method import QUESTIONS, Figures, fresh_prompts, seconds
 
-QUESTIONS = (
-    method.PHOTO_QUESTION,
-    "What is going on here? Explain what you see.",
-    "Write a paragraph about this image.",
-)
 DRAFT_LENGTHS = {"plain": 0, "5 drafts": 5, "automatic": None}
 _UNDER_LOAD = "plain", "automatic"
 
 
-class Served:
+class GrpcCases:
     def __init__(self, client: Client) -> None:
         self._client, self._threads = client, ThreadPoolExecutor(320)
 
