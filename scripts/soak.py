@@ -145,6 +145,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--seconds", type=positive, default=1800, help="nothing is sent after this long")
     add("--seed", type=int, default=0, help="chooses the requests")
     add("--no-images", action="store_true", help="for a text model")
+    add("--must-preempt", action="store_true", help="fail unless the server's KV pool ran out and it preempted")
     add("--warm-up", type=positive, metavar="REQUESTS", help="how many of the requests, if not a quarter")
     add("--memory-growth", type=float, default=5, metavar="PERCENT", help="the most growth after the warm-up")
     add("--shm-growth", type=float, default=32, metavar="MIB", help="the most growth after the warm-up")
@@ -182,6 +183,10 @@ def soak(args: argparse.Namespace, clients: Sequence[Client]) -> list[str]:
         at_rest[end] = processes.footprint()
         progress = f"{end:>8}  {time.monotonic() - started:>7.1f}  {len(faults):>6}"
         print(f"{progress}  {_columns(after_load[-1], at_rest[end])}", flush=True)
+    preemptions = clients[0].status().get("preemptions", 0) - status.get("preemptions", 0)
+    print(f"{preemptions} preemptions, in a pool of {status['total_blocks']} blocks")
+    if args.must_preempt and not preemptions:
+        faults.append("nothing was preempted; lower the server's engine.kv_cache_gib")
     faults += growth_faults(after_load[0], after_load[-1], args.memory_growth, args.shm_growth)
     return faults + leak_faults(at_rest, args.memory_leak, args.shm_leak)
 

@@ -23,6 +23,16 @@ def test_a_small_soak_passes(gateway_server, capsys):
     assert "240 valid, 30 invalid, 30 cancelled" in output
 
 
+def test_a_soak_that_must_preempt_fails_in_a_roomy_pool(gateway_server, capsys, monkeypatch):
+    monkeypatch.setattr(soak, "SECONDS_TO_REST", 0)
+    flags = "--requests 8 --clients 2 --cases 2 --must-preempt"
+
+    status = soak.main(["--url", gateway_server.url, *flags.split()])
+
+    assert status == 1
+    assert "nothing was preempted" in capsys.readouterr().out
+
+
 def test_wrong_answers_refusals_and_missing_refusals_are_faults(gateway_server):
     case = Case("case", {"prompt": "One", "max_tokens": 6})
     right = Call("valid", case, 2, 0, is_streamed=True)
