@@ -39,6 +39,9 @@ class Comparison:
             }
             running.wait_until_idle(self._options.start_seconds)
             for model, sides in servers.items():
+                if not all(server.is_ready() for server in sides.values()):
+                    self.results["failures"].append(f"{model}, {placement}: a server did not start")
+                    continue
                 cases = {side: setup.cases(model, server) for side, server in sides.items()}
                 for name in cases["this"]:
                     self._record(f"{model}, {placement}", name, {side: cases[side][name] for side in sides})

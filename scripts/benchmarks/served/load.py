@@ -93,11 +93,11 @@ def send(url: str, load: Load, patience: float) -> Run:
     gc.disable()  # A full collection would show as a gap in every stream.
     try:
         return asyncio.run(_send(url, load, patience))
-    except* (aiohttp.ClientError, LoadError, TimeoutError) as errors:
+    except* (aiohttp.ClientError, LoadError, TimeoutError, json.JSONDecodeError) as errors:
         error = errors.exceptions[0]
-        raise LoadError(str(error) or type(error).__name__) from error
     finally:
         gc.enable()
+    raise LoadError(str(error) or type(error).__name__) from error
 
 
 async def _send(url: str, load: Load, patience: float) -> Run:
