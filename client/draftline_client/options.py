@@ -59,6 +59,8 @@ class Options(PromptOptions, total=False):
     draft_logits: Array
     draft_acceptance_threshold: float | None
     use_draft_model: bool | None
+    priority: int | None
+    cache_salt: str | None
     echo: bool | None
     return_log_probs: bool | None
     num_top_log_probs: int | None

@@ -108,6 +108,10 @@ SPECULATION = (
     scalar("draft_acceptance_threshold", "FP32", "Fixed bar for the ratio test; absent draws it"),
     scalar("use_draft_model", "BOOL", "Answer with the draft model instead of the target", False),
 )
+SCHEDULING = (
+    scalar("priority", "INT32", "Lower is served sooner and preempted later", 0),
+    scalar("cache_salt", "BYTES", "Only requests with the same salt share cached prefixes and image features"),
+)
 RETURNS = (
     scalar("stream", "BOOL", "Send the answer in pieces", False, "streaming"),
     scalar("exclude_input_in_output", "BOOL", "Leave the prompt out; absent follows the server's setting"),
@@ -140,7 +144,7 @@ REFUSED = (
     Tensor("lora_weights", "FP16", "n m", "LoRA is not served; merge the adapter into the checkpoint"),
     Tensor("lora_config", "INT32", "n 3", "LoRA is not served; merge the adapter into the checkpoint"),
 )
-DECODING = (*STOPPING, *SAMPLING, *SPECULATION, *RETURNS, *WITHOUT_EFFECT, *REFUSED)
+DECODING = (*STOPPING, *SAMPLING, *SPECULATION, *SCHEDULING, *RETURNS, *WITHOUT_EFFECT, *REFUSED)
 INPUTS = {tensor.name: tensor for tensor in (*PROMPT, FROM_MESSAGES, *IMAGES, *FUSING, *EDITS, *DECODING, *CONTROL)}
 
 EVERY_RESPONSE = (

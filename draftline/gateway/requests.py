@@ -14,7 +14,7 @@ _WITHOUT_EFFECT = {
 _TURNED_OFF: dict[str, list[Any]] = {"tools": [[]], "tool_choice": ["none", "auto"], "best_of": [1], "suffix": [""]}
 _SAME_NAME = {
     *("temperature", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
-    *("min_tokens", "ignore_eos", "num_draft_tokens"),
+    *("min_tokens", "ignore_eos", "priority", "cache_salt", "num_draft_tokens"),
 }
 
 
@@ -73,6 +73,8 @@ class GenerationRequest(BaseModel):
     repetition_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool = False
+    priority: int | None = None
+    cache_salt: str | None = Field(None, min_length=1)
     num_draft_tokens: int | None = None
 
     @model_validator(mode="before")

@@ -44,7 +44,7 @@ class PromptEncoder:
         self._stages = stages or Stages.local(settings)
         self._cache = FeatureCache(settings.vision.feature_cache_mib * 2**20)
 
-    def encode(self, given: PromptInput) -> Prompt:
+    def encode(self, given: PromptInput, cache_salt: str = "") -> Prompt:
         self._checks.sources(given)
         fusing = fuser_input(given)
         if given.input_embeds is not None:
@@ -52,7 +52,7 @@ class PromptEncoder:
         self._check_rows(given)
         if len(given.pictures):
             require_family(self._family, self._settings)
-            return self._stages.fuse(self._with_images(given, fusing))
+            return self._stages.fuse(self._with_images(given, fusing, cache_salt))
         if given.input_ids is None:
             ids = self._stages.preprocess(PromptInput(text=given.text, messages=given.messages)).input_ids.cpu()
             # In ids that a caller sends, the image token is a token like any other; in text it is a marker.
@@ -73,12 +73,12 @@ class PromptEncoder:
         if given.input_ids is not None:
             self._checks.ids(given.input_ids, table_rows=0 if table is None else len(table))
 
-    def _with_images(self, given: PromptInput, fusing: FuserInput) -> FuserInput:
+    def _with_images(self, given: PromptInput, fusing: FuserInput, cache_salt: str) -> FuserInput:
         prepared = self._stages.preprocess(given)
         assert prepared.pixel_values is not None and prepared.image_layout is not None
         layouts = [ImageLayout(*row) for row in prepared.image_layout.tolist()]
         slices = prepared.pixel_values.split([layout.slices for layout in layouts])
-        keys = [image_key(picture) for picture in given.pictures]
+        keys = [image_key(picture, cache_salt) for picture in given.pictures]
         found: dict[bytes, torch.Tensor] = {}
         for key, pixels, layout in zip(keys, slices, layouts, strict=True):
             if key not in found:

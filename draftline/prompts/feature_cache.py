@@ -7,7 +7,11 @@ from collections import OrderedDict
 import torch
 
 
-def image_key(picture: bytes | torch.Tensor) -> bytes:
+def image_key(picture: bytes | torch.Tensor, cache_salt: str = "") -> bytes:
+    return hashlib.sha256(cache_salt.encode()).digest() + _content_key(picture)
+
+
+def _content_key(picture: bytes | torch.Tensor) -> bytes:
     # A cryptographic hash, because the cache is shared between callers who choose the content.
     if not isinstance(picture, torch.Tensor):
         return b"file" + hashlib.sha256(picture).digest()

@@ -27,6 +27,7 @@ _COUNTERS = {
     "cached_prompt_tokens_total": "Prompt tokens found in the prefix cache",
     "generated_tokens_total": "Generated tokens",
     "sequence_rounds_total": "Rounds, summed over sequences",
+    "preemptions_total": "Times that a running sequence gave up its cache blocks, to be resumed later",
     "drafted_tokens_total": "Drafts verified, by position in the draft",
     "accepted_tokens_total": "Drafts accepted, by position in the draft",
 }
@@ -74,7 +75,7 @@ class Metrics:
         self._set("running_sequences", stats.running)
         self._set("kv_cache_used_blocks", stats.used_blocks)
         self._set("kv_cache_blocks", stats.total_blocks)
-        for name in ("prompt_tokens", "cached_prompt_tokens", "generated_tokens", "sequence_rounds"):
+        for name in ("prompt_tokens", "cached_prompt_tokens", "generated_tokens", "sequence_rounds", "preemptions"):
             self._set(f"{name}_total", getattr(stats, name))
         for position, count in enumerate(stats.drafted_by_position, start=1):
             self._set("drafted_tokens_total", count, position)

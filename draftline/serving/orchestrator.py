@@ -117,7 +117,7 @@ class Orchestrator:
             engine = engine.draft_engine()
         controls, delivery = self._parser.controls(entry, engine.vocab_size), self._parser.delivery(entry)
         given = self._reader.read(entry)
-        request = Request(self.encoder.encode(given), edits=given.edits, **controls)
+        request = Request(self.encoder.encode(given, controls["cache_salt"]), edits=given.edits, **controls)
         job.start(index, engine, request, delivery, self.tokenizer)
 
     def _cancel(self, request_id: str) -> None:

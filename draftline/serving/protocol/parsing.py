@@ -16,6 +16,7 @@ from draftline.serving.protocol.words import WordReader, weights_for
 from draftline_client.tensors import REFUSED
 
 _NO_END_ID = -1
+_LONGEST_SALT = 1024
 
 
 class RequestParser:
@@ -49,6 +50,8 @@ class RequestParser:
                 entry, "num_return_sequences" if "num_return_sequences" in entry else "beam_width"
             ),
             "length_penalty": entry.scalar("length_penalty"),
+            "priority": entry.scalar("priority"),
+            "cache_salt": _cache_salt(entry),
             "returns": Returns(
                 log_probs=entry.scalar("return_log_probs"),
                 top_log_probs=entry.scalar("num_top_log_probs"),
@@ -140,6 +143,13 @@ def _penalties(entry: Entry) -> Penalties:
         frequency=entry.scalar("frequency_penalty"),
         include_prompt=scope == "all",
     )
+
+
+def _cache_salt(entry: Entry) -> str:
+    salt = entry.text("cache_salt") or ""
+    if len(salt) > _LONGEST_SALT:
+        raise InvalidRequest(f"cache_salt must have at most {_LONGEST_SALT} characters, got {len(salt)}")
+    return salt
 
 
 def _client_drafts(entry: Entry) -> ClientDrafts | None:

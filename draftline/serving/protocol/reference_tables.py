@@ -18,6 +18,7 @@ _INPUT_GROUPS = {
     "Length and stopping": tensors.STOPPING,
     "Choosing tokens": tensors.SAMPLING,
     "Speculation": tensors.SPECULATION,
+    "Scheduling and caching": tensors.SCHEDULING,
     "What comes back": tensors.RETURNS,
     "Control (not in `ensemble`)": tensors.CONTROL,
     "Accepted, and not needed": tensors.WITHOUT_EFFECT,
