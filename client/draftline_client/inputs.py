@@ -5,6 +5,7 @@ import json
 import operator
 import secrets
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -47,8 +48,10 @@ def generation_inputs(prompt: str | None, options: Mapping[str, Any], stream: bo
                 raise InvalidRequestError(f"{option} must be a dict of biases, got {type(bias).__name__}")
             values |= {keys: list(bias), weights: list(bias.values())}
     values["exclude_input_in_output"] = not values.pop("echo", False)
-    values |= {"stream": stream, "accumulate_tokens": False}
-    return _as_tensors(values | {"return_num_input_tokens": True, "return_num_output_tokens": True})
+    values |= {"stream": stream, "accumulate_tokens": False, "return_num_input_tokens": True}
+    if values.keys() & {"num_return_sequences", "beam_width"}:  # Their answers may come padded.
+        values["return_num_output_tokens"] = True
+    return _as_tensors(values)
 
 
 def word_list(runs: Sequence[Sequence[int]]) -> np.ndarray:
@@ -83,7 +86,8 @@ def _prompt_values(prompt: str | None, options: Mapping[str, Any]) -> dict[str, 
 
 def _settle_sampling(values: dict[str, Any]) -> None:
     """On the wire a temperature alone stays greedy, and the seed is 0. Here neither holds."""
-    if values.keys() & {"temperature", "top_k", "top_p"}:
+    is_greedy = isinstance(temperature := values.get("temperature"), int | float) and temperature == 0
+    if values.keys() & {"temperature", "top_k", "top_p"} and not is_greedy:
         values.setdefault("top_p", 1.0)
         values.setdefault("seed", secrets.randbits(63))
 
@@ -109,7 +113,18 @@ def _json(value: Any, name: str) -> str:
 
 
 def _as_tensors(values: Mapping[str, Any]) -> Arrays:
-    return {name: _as_tensor(INPUTS[name], value) for name, value in values.items()}
+    return {
+        name: _number_tensor(name, value) if type(value) in (bool, int, float) else _as_tensor(INPUTS[name], value)
+        for name, value in values.items()
+    }
+
+
+@lru_cache(maxsize=256, typed=True)
+def _number_tensor(name: str, value: float) -> np.ndarray:
+    """Most requests repeat the same few numbers."""
+    array = _as_tensor(INPUTS[name], value)
+    array.flags.writeable = False
+    return array
 
 
 def _as_tensor(tensor: Tensor, value: Any) -> np.ndarray:

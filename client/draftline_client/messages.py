@@ -14,8 +14,8 @@ _DATATYPES = {np.dtype(dtype): datatype for datatype, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
 
 
-def build_request(model: str, inputs: Arrays, outputs: Iterable[str]) -> Any:
-    request = service_pb2.ModelInferRequest(model_name=model)
+def build_request(model: str, inputs: Arrays, outputs: Iterable[str], request_id: str = "") -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model, id=request_id)
     for name, array in inputs.items():
         add_input(request, name, array)
         request.raw_input_contents.append(_serialise(array))

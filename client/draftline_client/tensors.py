@@ -129,6 +129,8 @@ RETURNS = (
 CONTROL = (
     scalar("stop", "BOOL", "Cancels the running requests that have this request's id", False),
     scalar("return_status", "BOOL", "Answers with `status` instead of generating", False),
+    scalar("open_feed", "BYTES", "Opens the feed with this secret id, whose responses hold `previews`"),
+    scalar("feed", "BYTES", "The feed that may preview this stream's tokens; the request needs an id"),
 )
 FROM_MESSAGES = scalar("from_messages", "BOOL", "The ids are a rendered chat, so are never echoed", False)
 WITHOUT_EFFECT = (
@@ -172,6 +174,7 @@ ON_REQUEST = (
     scalar("num_input_tokens", "INT32", "Prompt length, image rows included"),
     Tensor("num_output_tokens", "INT32", "beams", "New tokens in the whole answer"),
     scalar("status", "BYTES", "JSON: the model, its sizes, requests in flight and the engine's counters"),
+    scalar("previews", "BYTES", "JSON: `[request id, tokens before, text, ids]` for each stream with new tokens"),
 )
 PERFORMANCE = (
     Tensor("acceptance_rate", "FP32", "beams", "Accepted drafts over verified drafts"),

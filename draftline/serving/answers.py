@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from draftline.engine.output import FinishReason, Update, Usage
-from draftline.engine.request import Request
+from draftline.engine.request import Request, Returns
 from draftline.prompts.text.detokenizer import Detokenizer
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
 # Enough of the prompt's end to tell whether it stops inside a character.
 _CONTEXT_IDS = 16
+_NO_RETURNS = Returns()
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,10 @@ class SequenceAnswer:
         self.usage = Usage()
         self.token_count = 0
         self.cum_log_prob = 0.0
+        self._is_scored = request.returns != _NO_RETURNS
         self._part = Part()
         self._sent_text = ""
+        self._previewed_characters = self._previewed_tokens = 0
         context = [] if delivery.is_chat else request.prompt.ids[-_CONTEXT_IDS:].tolist()
         self._text = Detokenizer(tokenizer, delivery.stop_words, context)
         if delivery.echo:
@@ -70,6 +73,13 @@ class SequenceAnswer:
     def has_new_tokens(self) -> bool:
         return bool(self._part.ids)
 
+    @property
+    def is_plain_stream(self) -> bool:
+        """Whether its chunks hold new text and ids, and nothing else."""
+        delivery = self.delivery
+        has_extras = self._is_scored or delivery.echo or delivery.accumulate_tokens or delivery.token_bytes
+        return delivery.stream and not has_extras and self.request.num_sequences == self.request.beam_width == 1
+
     def absorb(self, updates: list[Update]) -> bool:
         """Returns whether a stop word ended the sequence before the engine did."""
         ids = [id_ for update in updates for id_ in update.token_ids]
@@ -79,11 +89,18 @@ class SequenceAnswer:
         part.ids += ids[:count]
         self.token_count += count
         self.usage = last.usage
-        self._absorb_details(updates, count)
+        if self._is_scored:
+            self._absorb_details(updates, count)
         self.finish_reason = "stop" if stopped else last.finish_reason
         if self.finish_reason:
             part.text += self._text.flush()
         return stopped and not last.finish_reason
+
+    def preview(self) -> tuple[int, str, list[int]]:
+        """The count of tokens previewed before, then the text and ids since. `take` still gives them all."""
+        part, characters, start = self._part, self._previewed_characters, self._previewed_tokens
+        self._previewed_characters, self._previewed_tokens = len(part.text), len(part.ids)
+        return start, part.text[characters:], part.ids[start:]
 
     def take(self) -> Part:
         part, self._part = self._part, Part()

@@ -10,6 +10,7 @@ from draftline.engine.output import Listener, Update
 from draftline.engine.request import Request
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.answers import Delivery, SequenceAnswer
+from draftline.serving.feeds import Feeds
 from draftline.serving.protocol.channel import Channel
 from draftline.serving.protocol.outputs import pack
 
@@ -21,12 +22,19 @@ class Job:
     """
 
     def __init__(
-        self, channel: Channel, request_id: str, entry_count: int, wake: Callable[["Job", BaseException | None], None]
+        self,
+        channel: Channel,
+        request_id: str,
+        feed_id: bytes,
+        entry_count: int,
+        wake: Callable[["Job", BaseException | None], None],
     ) -> None:
         self.channel = channel
         self.request_id = request_id
+        self.feed_id = feed_id if request_id and entry_count == 1 else b""
+        """Empty once the tokens take the request's own call."""
         self.arrival_ns = time.monotonic_ns()
-        self.is_over = self.is_aborted = self._is_read_as_it_comes = False
+        self.is_over = self.is_aborted = self._is_read_as_it_comes = self._has_begun = False
         self.entries: list[list[SequenceAnswer]] = [[] for _ in range(entry_count)]
         self._wake = wake
         self._inboxes: list[deque[Update]] = [deque() for _ in range(entry_count)]
@@ -36,17 +44,24 @@ class Job:
         self._tickets_lock = threading.Lock()
 
     @property
+    def is_flowing(self) -> bool:
+        """Whether its tokens have begun to come, and cannot wait for the answer's end."""
+        return self._is_read_as_it_comes and self._has_begun
+
+    @property
     def has_news(self) -> bool:
-        """Whether there are tokens that cannot wait for the answer's end."""
-        return self._is_read_as_it_comes and any(self._inboxes)
+        return any(self._inboxes)
 
     def start(self, entry: int, engine: Engine, request: Request, delivery: Delivery, tokenizer: ChatTokenizer) -> None:
         indices = range(request.num_sequences)
         self.entries[entry] = [SequenceAnswer(tokenizer, request, delivery, entry, index) for index in indices]
+        if not self.entries[entry][0].is_plain_stream:
+            self.feed_id = b""
+        is_read_as_it_comes = delivery.stream or bool(delivery.stop_words)
         with self._tickets_lock:
-            self._is_read_as_it_comes |= delivery.stream or bool(delivery.stop_words)
+            self._is_read_as_it_comes |= is_read_as_it_comes
             if not self.is_aborted:
-                self._tickets[entry] = engine.submit(request, self._listener(entry, delivery.stream))
+                self._tickets[entry] = engine.submit(request, self._listener(entry, is_read_as_it_comes))
 
     def abort(self, error: BaseException) -> None:
         """The error is handed on and not kept, since its traceback may lead back here."""
@@ -58,11 +73,17 @@ class Job:
             ticket.cancel()
         self.channel.fail(error)
 
-    def respond(self) -> None:
-        """Sends whatever is due."""
+    def respond(self, feeds: Feeds) -> None:
+        """Sends whatever is due. The request's own call carries the whole answer, previewed or not."""
         if self.is_aborted:
             return
         responses = [grid for entry, inbox in enumerate(self._inboxes) if inbox for grid in self._read(entry)]
+        if not responses:
+            return
+        if self._unfinished_entries and self.feed_id in feeds:
+            feeds.add(self.feed_id, (self.request_id, *self.entries[0][0].preview()))
+            return
+        self.feed_id = b""
         for count, grid in enumerate(responses, start=1):
             is_last = not self._unfinished_entries and count == len(responses)
             is_labelled = len(self.entries) > 1 or len(self.entries[0]) > 1
@@ -77,9 +98,8 @@ class Job:
             tickets, self._tickets = self._tickets, {}
         return list(tickets.values())
 
-    def _listener(self, entry: int, stream: bool) -> Listener:
+    def _listener(self, entry: int, awaits_first_token: bool) -> Listener:
         enqueue = self._inboxes[entry].append
-        awaits_first_token = stream
 
         def listen(event: Update | Exception) -> None:
             nonlocal awaits_first_token
@@ -96,7 +116,7 @@ class Job:
     def _read(self, entry: int) -> Iterator[list[list[SequenceAnswer]]]:
         """Yields the sequences of each response that the entry's new updates make due."""
         answers = self.entries[entry]
-        changed = list(self._absorb(entry))
+        changed = self._absorb(entry)
         is_finished = bool(changed) and all(answer.finish_reason for answer in answers)
         self._unfinished_entries -= is_finished
         if self.entries[0][0].delivery.single_response:  # Entry 0 speaks for the batch.
@@ -110,13 +130,15 @@ class Job:
                 if answer.finish_reason or (answer.delivery.stream and answer.has_new_tokens):
                     yield [[answer]]
 
-    def _absorb(self, entry: int) -> Iterator[SequenceAnswer]:
-        inbox, answers = self._inboxes[entry], self.entries[entry]
+    def _absorb(self, entry: int) -> list[SequenceAnswer]:
+        inbox, answers, changed = self._inboxes[entry], self.entries[entry], []
         updates = [inbox.popleft() for _ in range(len(inbox))]
+        self._has_begun = True
         for answer in answers:
             own = updates if len(answers) == 1 else [u for u in updates if u.sequence_index == answer.index]
             if own and not answer.finish_reason:
                 if answer.absorb(own):
                     with self._tickets_lock:
                         self._tickets[entry].stop(answer.index)
-                yield answer
+                changed.append(answer)
+        return changed

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from draftline.config import Settings
 from draftline.engine.engine import Engine
 from draftline.engine.request import Request
-from draftline.errors import Overloaded
+from draftline.errors import InvalidRequest, Overloaded
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.job import Job
@@ -23,6 +23,7 @@ from draftline_client.tensors import FUSING, IMAGES
 _SLOW_INPUTS = frozenset(
     {tensor.name for tensor in (*IMAGES, *FUSING)} | {"guided_decoding_guide_type", "use_draft_model"}
 )
+_FEED_ID_LENGTHS = range(16, 65)
 
 
 class Orchestrator:
@@ -41,7 +42,7 @@ class Orchestrator:
         # Two pools, so that a text prompt never waits behind someone else's pictures.
         self._quick_pool = ThreadPoolExecutor(2, "prompt")
         self._slow_pool = ThreadPoolExecutor(4, "slow-prompt")
-        self._output_processor = OutputProcessor(self._forget)
+        self._output_processor = OutputProcessor(self._forget, max_feeds=settings.limits.max_queue_depth)
         self._lock = threading.Lock()
         self._jobs: set[Job] = set()
         self._unprepared = 0
@@ -65,6 +66,8 @@ class Orchestrator:
                 channel.send(empty_answer(), is_last=True)
             elif entries[0].scalar("return_status"):
                 channel.send({"status": strings(self._status())[None]}, is_last=True)
+            elif "open_feed" in entries[0]:
+                self._open_feed(entries[0], channel)
             else:
                 self._accept(entries, channel, request_id)
         except Exception as error:
@@ -74,6 +77,7 @@ class Orchestrator:
         """Refuses new requests from now on."""
         with self._lock:
             self._is_draining = True
+            self._output_processor.close_feeds()
 
     def close(self) -> None:
         """Fails the requests in flight."""
@@ -87,8 +91,17 @@ class Orchestrator:
         if not self.engine.cancelled() and not self.engine.exception():
             self.engine.result().close()
 
+    def _open_feed(self, entry: Entry, channel: Channel) -> None:
+        if entry.scalar("single_response"):
+            raise InvalidRequest("open_feed needs a decoupled model, such as orchestrator; this call is unary")
+        if len(feed_id := entry.scalar("open_feed")) not in _FEED_ID_LENGTHS:
+            raise InvalidRequest(f"open_feed must be a secret of 16 to 64 bytes, got {len(feed_id)}")
+        with self._lock:
+            self._refuse_if_draining()
+            self._output_processor.open_feed(feed_id, channel)
+
     def _accept(self, entries: list[Entry], channel: Channel, request_id: str) -> None:
-        job = Job(channel, request_id, len(entries), self._output_processor.wake)
+        job = Job(channel, request_id, entries[0].scalar("feed") or b"", len(entries), self._output_processor.wake)
         depth = self._settings.limits.max_queue_depth
         with self._lock:
             self._refuse_if_draining()

@@ -1,101 +1,134 @@
-"""The one thread that sends responses.
+"""The one thread that detokenizes and sends responses.
 
-It shares the GIL with the loop, so it paces itself: first and last tokens go at once, and for the rest it
-visits one job at a time, merging all that has piled up since that job's last turn.
+First and last tokens go at once. The rest wait for a tick, and a chunk holds all that has piled up since the one
+before. The thread shares the GIL with the loop, so each kind of periodic work has a bound.
 """
 
+import math
 import threading
 import time
 import traceback
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
+from draftline.serving.feeds import Feeds
 from draftline.serving.job import Job
-from draftline.serving.protocol.channel import Cancelled
+from draftline.serving.protocol.channel import Cancelled, Channel
 
-_SECONDS_BETWEEN_CHUNKS = 0.004
+_TICK, _QUIET_TICK = 0.004, 0.01
+_SENDING_PER_TICK = 0.0015
+"""Seconds for responses on requests' own calls. Those that miss their turn come first in the next tick."""
+_FRAME = 0.016
+_SECONDS_PER_PREVIEW_IN_A_FRAME, _SECONDS_PER_PREVIEW = 0.0004, 0.0001
+"""Previews are spaced generously up to a display's frame, and beyond it only as a reader needs to keep up."""
 _SECONDS_BETWEEN_POLLS = 0.2
 """Of one job, for a cancellation. Each poll is a round trip to the server."""
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01
-_LONGEST_SEARCH = 64
+_SHORTEST_POLL_PAUSE, _MOST_POLLS_PER_TICK = 0.002, 5
 
 
 class OutputProcessor:
-    def __init__(self, on_over: Callable[[Job], None]) -> None:
+    """Its public methods may be called from any thread."""
+
+    def __init__(self, on_over: Callable[[Job], None], max_feeds: int) -> None:
         self._on_over = on_over
-        self._urgent: SimpleQueue[tuple[Job, BaseException | None] | None] = SimpleQueue()
-        self._to_visit: deque[Job] = deque()
-        self._to_poll: deque[Job] = deque()
-        self._known: set[Job] = set()
-        self._next_visit = self._next_poll = 0.0
+        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._feeds = Feeds(max_feeds)
+        self._jobs: OrderedDict[Job, None] = OrderedDict()
+        # Of those, the ones with tokens to read before their end, by the way that the tokens take.
+        self._on_own_call: OrderedDict[Job, None] = OrderedDict()
+        self._on_a_feed: dict[Job, None] = {}
+        self._next_tick = self._next_previews = self._last_poll = 0.0
+        self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="output-processor", daemon=True)
         self._thread.start()
 
     def wake(self, job: Job, error: BaseException | None = None) -> None:
         """Serves the job now, and from then on in turn. An error ends it."""
-        self._urgent.put((job, error))
+        self._tasks.put(partial(self._serve_now, job, error))
+
+    def open_feed(self, feed_id: bytes, channel: Channel) -> None:
+        self._tasks.put(partial(self._feeds.open, feed_id, channel))
+
+    def close_feeds(self) -> None:
+        """Their requests go on, each on its own call."""
+        self._tasks.put(self._feeds.close_all)
 
     def close(self) -> None:
         """Serves the jobs that were woken before, then stops."""
-        self._urgent.put(None)
+        self._tasks.put(partial(setattr, self, "_is_closed", True))
         self._thread.join()
 
     def _run(self) -> None:
-        while self._serve_urgent():
-            if not self._known or time.monotonic() < self._next_visit:
-                continue
-            had_news = self._visit_one()
-            if self._known and time.monotonic() >= self._next_poll:
-                self._poll_one()
-                self._next_poll = self._after(_SECONDS_BETWEEN_POLLS)
-            self._next_visit = self._after(_SECONDS_BETWEEN_CHUNKS, 1 if had_news else _LONGEST_SEARCH)
+        while not self._is_closed:
+            self._do_a_task()
+            if (now := time.monotonic()) >= self._next_tick:
+                self._tick(now)
+            if self._tasks.empty():  # The first tokens of a prefill round share a response.
+                self._feeds.flush()
 
-    def _serve_urgent(self) -> bool:
-        """Waits for a job until the next visit is due. Returns false once closed."""
-        try:
-            woken = self._urgent.get(timeout=max(self._next_visit - time.monotonic(), 0) if self._known else None)
-        except Empty:
-            return True
-        if woken:
-            self._serve_now(*woken)
-        return woken is not None
+    def _do_a_task(self) -> None:
+        """Waits for one until the next tick is due."""
+        has_periodic_work = self._jobs or self._feeds
+        with suppress(Empty):
+            self._tasks.get(timeout=max(self._next_tick - time.monotonic(), 0) if has_periodic_work else None)()
 
-    def _after(self, seconds_for_all: float, jobs_seen: int = 1) -> float:
-        share = jobs_seen / max(len(self._known), jobs_seen)
-        return time.monotonic() + min(max(seconds_for_all * share, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+    def _tick(self, now: float) -> None:
+        if now >= self._next_previews:
+            self._send_previews(now)
+        self._send_chunks()
+        self._poll(now)
+        self._feeds.close_unused(lambda: {job.feed_id for job in self._jobs})
+        self._next_tick = min(
+            now + (_TICK if self._on_own_call else _QUIET_TICK), self._next_previews if self._on_a_feed else math.inf
+        )
+
+    def _send_previews(self, now: float) -> None:
+        for job in list(self._on_a_feed):
+            if job.feed_id not in self._feeds:  # A crowd that loses its feed must take turns.
+                del self._on_a_feed[job]
+                job.feed_id = b""
+                self._on_own_call[job] = None
+            elif job.has_news:
+                self._serve(job)
+        self._feeds.flush()
+        count = len(self._on_a_feed)
+        generous = min(count * _SECONDS_PER_PREVIEW_IN_A_FRAME, _FRAME)
+        self._next_previews = now + max(_TICK, generous, count * _SECONDS_PER_PREVIEW)
+
+    def _send_chunks(self) -> None:
+        deadline = time.monotonic() + _SENDING_PER_TICK
+        for _ in range(len(self._on_own_call)):
+            job = _take_turn(self._on_own_call)
+            if job.has_news:
+                self._serve(job)
+                if time.monotonic() >= deadline or not self._tasks.empty():
+                    return
+
+    def _poll(self, now: float) -> None:
+        pause = min(max(_SECONDS_BETWEEN_POLLS / (len(self._jobs) or 1), _SHORTEST_POLL_PAUSE), _QUIET_TICK)
+        for _ in range(min(int((now - self._last_poll) / pause), len(self._jobs), _MOST_POLLS_PER_TICK)):
+            self._last_poll = now
+            if (job := _take_turn(self._jobs)).channel.is_cancelled():
+                job.abort(Cancelled("the request was cancelled"))
 
     def _serve_now(self, job: Job, error: BaseException | None) -> None:
         if job.is_over:
             return
-        if not self._known:  # A first visit at once would only slow down the job's own start.
-            self._next_visit = self._after(_SECONDS_BETWEEN_CHUNKS)
-        if job not in self._known:
-            self._known.add(job)
-            self._to_visit.append(job)
-            self._to_poll.append(job)
+        if not self._jobs:  # A poll at once would only slow down the job's own start.
+            self._last_poll = time.monotonic()
+        self._jobs.setdefault(job)
         self._serve(job, error)
-
-    def _visit_one(self) -> bool:
-        """Returns whether it found a job with news."""
-        for _ in range(min(len(self._to_visit), _LONGEST_SEARCH)):
-            job = self._to_visit[0]
-            self._to_visit.rotate(-1)
-            if job.has_news:
-                self._serve(job)
-                return True
-        return False
-
-    def _poll_one(self) -> None:
-        job = self._to_poll[0]
-        self._to_poll.rotate(-1)
-        if job.channel.is_cancelled():
-            job.abort(Cancelled("the request was cancelled"))
+        if job.is_flowing and not job.is_over and job not in self._on_own_call:
+            (self._on_a_feed if job.feed_id else self._on_own_call).setdefault(job)
+            self._next_tick = min(self._next_tick, time.monotonic() + _TICK)
 
     def _serve(self, job: Job, error: BaseException | None = None) -> None:
         try:
             if error is None:
-                job.respond()
+                job.respond(self._feeds)
             else:
                 job.fail(error)
         except Exception as trouble:  # One job's trouble must not stop the thread that serves them all.
@@ -104,7 +137,11 @@ class OutputProcessor:
             else:
                 job.abort(trouble)
         if job.is_over:
-            self._known.remove(job)
-            self._to_visit.remove(job)
-            self._to_poll.remove(job)
+            for jobs in (self._jobs, self._on_own_call, self._on_a_feed):
+                jobs.pop(job, None)
             self._on_over(job)
+
+
+def _take_turn(jobs: OrderedDict[Job, None]) -> Job:
+    jobs.move_to_end(job := next(iter(jobs)))
+    return job

@@ -1,5 +1,6 @@
 """The client against a gRPC server of our own that is always full."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import grpc
 import pytest
 from tritonclient.grpc import service_pb2_grpc
 
-from draftline_client import CancelledError, Client, InvalidRequestError, UnavailableError
+from draftline_client import AsyncClient, CancelledError, Client, InvalidRequestError, UnavailableError
 from tests.support.server import wait_for
 
 
@@ -31,6 +32,16 @@ def full():
 def test_a_request_is_sent_again_as_often_as_asked(full):
     with Client(full.url, retries=2) as client, pytest.raises(UnavailableError, match="full"):
         client.generate("Hi")
+    assert len(full.calls) == 3
+
+
+def test_the_asynchronous_client_does_the_same(full):
+    async def ask():
+        async with AsyncClient(full.url, retries=2) as client:
+            await client.generate("Hi")
+
+    with pytest.raises(UnavailableError, match="full"):
+        asyncio.run(ask())
     assert len(full.calls) == 3
 
 

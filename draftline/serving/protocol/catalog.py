@@ -86,7 +86,7 @@ _ANY_INPUT = replace(INPUTS["max_tokens"], aliases=())
 _SOURCES = (*tensors.PROMPT, tensors.FROM_MESSAGES, *tensors.IMAGES, _ANY_INPUT)
 _ENCODE_INPUTS = (*_SOURCES, *tensors.FUSING, *tensors.EDITS)
 _ENCODE_OUTPUTS = (*_ENCODED, tensors.FROM_MESSAGES)
-_ANSWER = tuple(tensor for tensor in _ALL_OUTPUTS if tensor.name != "status")
+_ANSWER = tuple(tensor for tensor in _ALL_OUTPUTS if tensor.name not in ("status", "previews"))
 _ENCODED_NAMES = {tensor.name: f"encoded_{tensor.name}" for tensor in _ENCODE_OUTPUTS}
 _PREPARED_NAMES = {tensor.name: f"prepared_{tensor.name}" for tensor in _IDS}
 

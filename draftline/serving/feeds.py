@@ -1,0 +1,80 @@
+"""Feeds: long-lived calls, each of which carries the new tokens of many requests in one response.
+
+A send costs as much as detokenizing for a dozen streams, at both ends, so a crowd cannot have one for each chunk.
+"""
+
+import json
+import time
+import traceback
+from collections.abc import Callable, Collection
+
+from draftline.errors import InvalidRequest, Overloaded
+from draftline.serving.protocol.channel import Channel
+from draftline.serving.protocol.entries import strings
+
+Preview = tuple[str, int, str, list[int]]
+"""A request's id, the count of its tokens before these, and the new text and ids."""
+
+_SECONDS_BETWEEN_CHECKS = 1.0
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Feeds:
+    """Used by the output processor's thread alone. No answer depends on a feed, so one may end at any time."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._channels: dict[bytes, Channel] = {}
+        self._unsent: dict[bytes, list[Preview]] = {}
+        self._recently_used: set[bytes] = set()
+        self._next_check = 0.0
+
+    def __contains__(self, feed_id: bytes) -> bool:
+        return feed_id in self._channels
+
+    def __len__(self) -> int:
+        return len(self._channels)
+
+    def open(self, feed_id: bytes, channel: Channel) -> None:
+        if feed_id in self._channels:
+            channel.fail(InvalidRequest("open_feed names a feed that is open already; draw a new id"))
+        elif len(self._channels) >= self._most:
+            channel.fail(Overloaded(f"{self._most} feeds are open, which is limits.max_queue_depth"))
+        else:
+            self._channels[feed_id] = channel
+            self._recently_used.add(feed_id)
+
+    def add(self, feed_id: bytes, preview: Preview) -> None:
+        self._unsent.setdefault(feed_id, []).append(preview)
+
+    def flush(self) -> None:
+        while self._unsent:
+            feed_id, previews = self._unsent.popitem()
+            self._recently_used.add(feed_id)
+            if not _send(self._channels[feed_id], previews, is_last=False):
+                self._close(feed_id)
+
+    def close_unused(self, awaited: Callable[[], Collection[bytes]]) -> None:
+        """`awaited` gives the feeds that requests in flight name."""
+        if self._channels and (now := time.monotonic()) >= self._next_check:
+            in_use, self._recently_used = self._recently_used.union(awaited()), set()
+            self._next_check = now + _SECONDS_BETWEEN_CHECKS
+            for feed_id, channel in list(self._channels.items()):
+                if feed_id not in in_use or channel.is_cancelled():
+                    self._close(feed_id)
+
+    def close_all(self) -> None:
+        for feed_id in list(self._channels):
+            self._close(feed_id)
+
+    def _close(self, feed_id: bytes) -> None:
+        _send(self._channels.pop(feed_id), self._unsent.pop(feed_id, []), is_last=True)
+
+
+def _send(channel: Channel, previews: list[Preview], is_last: bool) -> bool:
+    try:
+        channel.send({"previews": strings(_encode(previews))[None]}, is_last)
+    except Exception:  # One feed's trouble must not stop the thread that serves every request.
+        traceback.print_exc()
+        return False
+    return True
