@@ -1,20 +1,30 @@
 """The gateway's process, which `draftline serve --openai-port` starts."""
 
+import asyncio
+import gc
 import os
 import ssl
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import grpc
 import uvicorn
 
 from draftline.config.server import ServerSettings
+from draftline.gateway import embeds
+from draftline.gateway.admission import raise_open_files_limit
 from draftline.gateway.app import create_app
-from draftline.serving.environment import settings_from_environment
-from draftline_client import Client
+from draftline.gateway.health import Health
+from draftline.serving.environment import Notices, settings_from_environment
+from draftline_client import AsyncClient, UnavailableError
 
 # Not a setting: those reach the command line and files that get checked in.
 _KEY_VARIABLE = "DRAFTLINE_API_KEY"
+_BACKLOG = 8192  # A connection that finds it full waits a second or more to try again.
+_SECONDS_BETWEEN_READY_POLLS, _SECONDS_TO_CONNECT = 0.02, 5
 
 
 def main() -> None:
@@ -22,18 +32,46 @@ def main() -> None:
     server = settings.server
     if server.openai_port is None:
         sys.exit("server.openai_port is not set; start the gateway with: draftline serve --openai-port PORT")
-    with Client(server.address(server.grpc_port), credentials=_credentials(server)) as client:
-        uvicorn.run(
-            create_app(client, settings, os.environ.get(_KEY_VARIABLE, "")),
-            host=server.host,
-            port=server.openai_port,
-            log_level="warning",
-            ssl_certfile=server.tls_cert,
-            ssl_keyfile=server.tls_key,
-            # Otherwise the gateway would be a way around the gRPC port's client certificates.
-            ssl_ca_certs=server.tls_client_ca,
-            ssl_cert_reqs=ssl.CERT_REQUIRED if server.tls_client_ca else ssl.CERT_NONE,
-        )
+    raise_open_files_limit()
+    sys.setswitchinterval(0.0005)  # The event loop would wait 5 ms at a time for a thread that reads a large body.
+    client = AsyncClient(server.address(server.grpc_port), credentials=_credentials(server))
+    health = Health(client)
+    uvicorn.run(
+        create_app(client, settings, os.environ.get(_KEY_VARIABLE, ""), health, partial(_lifespan, client, health)),
+        host=server.host,
+        port=server.openai_port,
+        backlog=_BACKLOG,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        ws="none",
+        ssl_certfile=server.tls_cert,
+        ssl_keyfile=server.tls_key,
+        # Otherwise the gateway would be a way around the gRPC port's client certificates.
+        ssl_ca_certs=server.tls_client_ca,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if server.tls_client_ca else ssl.CERT_NONE,
+    )
+
+
+@asynccontextmanager
+async def _lifespan(client: AsyncClient, health: Health, _: object) -> AsyncIterator[None]:
+    await asyncio.to_thread(embeds.warm_up)
+    gc.freeze()  # A full collection would walk all of torch, with every stream stopped.
+    async with client:
+        connecting = asyncio.create_task(_connect(client, health))
+        yield
+        connecting.cancel()
+
+
+async def _connect(client: AsyncClient, health: Health) -> None:
+    """The launcher's `ready` waits for this. A connection that cannot be made shows in each request's error."""
+    notices = Notices.from_environment()
+    while notices.read("ready") is None:
+        await asyncio.sleep(_SECONDS_BETWEEN_READY_POLLS)
+    with suppress(UnavailableError):
+        await client.wait_until_ready(_SECONDS_TO_CONNECT)
+    await health.refresh()
+    notices.post("connected")
 
 
 def _credentials(server: ServerSettings) -> grpc.ChannelCredentials | None:

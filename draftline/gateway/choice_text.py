@@ -11,9 +11,10 @@ class ChoiceText:
 
     def push(self, text: str, is_last: bool) -> str:
         """Returns what is safe to show, and holds back what may be the start of a stop word."""
-        text = self._held + text
-        end = self._stop_start(text) if is_last else self._possible_stop_start(text)
-        shown, self._held = text[:end], text[end:]
+        shown = text = self._held + text
+        if self._stop_words:
+            end = self._stop_start(text) if is_last else self._possible_stop_start(text)
+            shown, self._held = text[:end], text[end:]
         if self._is_at_start:
             shown = shown.lstrip(" ")
             self._is_at_start = not shown
@@ -23,6 +24,6 @@ class ChoiceText:
         return len(text) - max((len(word) for word in self._stop_words if text.endswith(word)), default=0)
 
     def _possible_stop_start(self, text: str) -> int:
-        longest = max(map(len, self._stop_words), default=0)
+        longest = max(map(len, self._stop_words))
         starts = range(max(len(text) - longest, 0), len(text))
         return next((at for at in starts if any(word.startswith(text[at:]) for word in self._stop_words)), len(text))

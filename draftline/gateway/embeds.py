@@ -1,10 +1,11 @@
 """vLLM's `prompt_embeds`: a matrix saved by `torch.save`, in base64."""
 
-import base64
 import io
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+import pybase64
+import torch
 
 from draftline.gateway.errors import ApiError
 
@@ -12,7 +13,7 @@ _ARCHIVE_OVERHEAD = 2**16
 _ZIP_MAGIC = b"PK\x03\x04"
 
 
-def read_embeds(texts: Sequence[str], max_bytes: int) -> Iterator[Any]:
+def read_embeds(texts: Sequence[str], max_bytes: int) -> Iterator[torch.Tensor]:
     """`max_bytes` bounds them together."""
     room = max_bytes
     for text in texts:
@@ -22,9 +23,16 @@ def read_embeds(texts: Sequence[str], max_bytes: int) -> Iterator[Any]:
         yield rows.clone()  # Lets go of any storage beyond the view.
 
 
+def warm_up() -> None:
+    """`torch.load` imports more on its first call."""
+    torch.set_num_threads(1)
+    torch.save(torch.zeros(1, 1), file := io.BytesIO())
+    list(read_embeds([pybase64.b64encode_as_string(file.getvalue())], _ARCHIVE_OVERHEAD))
+
+
 def _archive(text: str, room: int) -> io.BytesIO:
     try:
-        data = base64.b64decode(text)
+        data = pybase64.b64decode(text)  # Unlike the standard library, it lets go of the GIL.
         unpacked_size = sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(data)).infolist())
     except (ValueError, zipfile.BadZipFile) as error:
         raise _refusal(f"must be base64 of a file written by torch.save ({error})") from error
@@ -34,9 +42,7 @@ def _archive(text: str, room: int) -> io.BytesIO:
     return io.BytesIO(data)
 
 
-def _load(archive: io.BytesIO) -> Any:
-    import torch  # Seconds and hundreds of MB, which most gateways never need.
-
+def _load(archive: io.BytesIO) -> torch.Tensor:
     try:
         rows = torch.load(archive, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise anything.

@@ -19,6 +19,11 @@ class ApiError(Exception):
         self.code = code
 
     @property
+    def headers(self) -> dict[str, str]:
+        # A crowd that kept its connections while it waits could use up the process's files.
+        return {"Retry-After": "1", "Connection": "close"} if self.status == HTTPStatus.SERVICE_UNAVAILABLE else {}
+
+    @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

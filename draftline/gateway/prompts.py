@@ -1,5 +1,7 @@
 """The prompts of a request, as keyword arguments for the client."""
 
+from http import HTTPStatus
+from pathlib import PurePath
 from typing import Any
 
 from draftline.config import Settings
@@ -8,6 +10,13 @@ from draftline.gateway.errors import ApiError
 from draftline.gateway.requests import ChatRequest, CompletionRequest, ImagePart
 
 Prompt = dict[str, Any]
+
+
+def check_model(name: str | None, settings: Settings) -> None:
+    served = settings.model
+    if name and name != served and name != PurePath(served).name:
+        problem = f"this server has the model {served!r}, not {name!r:.100}"
+        raise ApiError(problem, "model", HTTPStatus.NOT_FOUND, "model_not_found")
 
 
 def chat_prompt(request: ChatRequest) -> Prompt:

@@ -1,16 +1,16 @@
 """Chunks from the server, as OpenAI's response objects."""
 
+import secrets
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from draftline.gateway.choice_text import ChoiceText
 from draftline.gateway.requests import GenerationRequest
-from draftline_client import Chunk
-from draftline_client.answer import join_chunks
+from draftline_client import Answer, Chunk
 
 Json = dict[str, Any]
 
@@ -38,30 +38,31 @@ class Reply(ABC):
     strips_start: ClassVar[bool]
 
     def __init__(self, request: GenerationRequest, model: str) -> None:
-        self._request = request
-        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._texts: dict[int, ChoiceText] = defaultdict(lambda: ChoiceText(request.stop_words, self.strips_start))
+        self.request = request
+        self._header = {"id": f"{self.id_prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
+        self._texts: dict[int, ChoiceText] = defaultdict(partial(ChoiceText, request.stop_words, self.strips_start))
         self._prompt_tokens = self._completion_tokens = 0
 
-    def whole(self, chunks: Sequence[Chunk]) -> Json:
-        choices = [self._choice(answer) for answer in join_chunks(chunks).sequences] if chunks else []
+    def whole(self, answers: Sequence[Answer]) -> Json:
+        """Takes one answer for each prompt."""
+        choices = [self._choice(number, part) for number, answer in enumerate(answers) for part in answer.sequences]
         return self._header | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
-    def event(self, chunk: Chunk) -> Json:
-        return self._header | {"object": self.event_kind, "choices": [self._choice(chunk)]}
+    def event(self, prompt_number: int, chunk: Chunk) -> Json:
+        return self._header | {"object": self.event_kind, "choices": [self._choice(prompt_number, chunk)]}
 
     def usage_event(self) -> Json:
         return self._header | {"object": self.event_kind, "choices": [], "usage": self._usage()}
 
-    def _choice(self, chunk: Chunk) -> Json:
-        index = chunk.sequence_index
+    def _choice(self, prompt_number: int, chunk: Chunk) -> Json:
+        index = prompt_number * self.request.n + chunk.sequence_index
         is_first = index not in self._texts
         text = self._texts[index].push(chunk.text, is_last=chunk.finish_reason is not None)
         self._completion_tokens += len(chunk.token_ids)
-        if index % self._request.n == 0:  # A prompt counts once, however many choices it has.
+        if chunk.sequence_index == 0:  # A prompt counts once, however many choices it has.
             self._prompt_tokens += chunk.prompt_tokens
         content = self._content(index, text, is_first)
-        log_probs = None if self._request.top_log_probs is None else self._log_probs(index, list(_scored(chunk)))
+        log_probs = None if self.request.top_log_probs is None else self._log_probs(index, list(_scored(chunk)))
         return {"index": index, **content, "logprobs": log_probs, "finish_reason": chunk.finish_reason}
 
     def _usage(self) -> Json:
@@ -81,7 +82,7 @@ class ChatReply(Reply):
 
     def _content(self, index: int, text: str, is_first: bool) -> Json:
         message = {"role": "assistant", "content": text} if is_first else {"content": text}
-        return {"delta" if self._request.stream else "message": message}
+        return {"delta" if self.request.stream else "message": message}
 
     def _log_probs(self, index: int, scored: list[tuple[_Token, list[_Token]]]) -> Json:
         return {
@@ -101,7 +102,7 @@ class CompletionReply(Reply):
         self._offsets: Counter[int] = Counter()
 
     def _content(self, index: int, text: str, is_first: bool) -> Json:
-        return {"text": self._echoes[index // self._request.n] + text if is_first else text}
+        return {"text": self._echoes[index // self.request.n] + text if is_first else text}
 
     def _log_probs(self, index: int, scored: list[tuple[_Token, list[_Token]]]) -> Json:
         offsets = []

@@ -13,7 +13,7 @@ _WITHOUT_EFFECT = {
 # Some clients send these for features that they are not using.
 _TURNED_OFF: dict[str, list[Any]] = {"tools": [[]], "tool_choice": ["none", "auto"], "best_of": [1], "suffix": [""]}
 _SAME_NAME = {
-    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
+    *("top_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
     *("min_tokens", "ignore_eos", "priority", "cache_salt", "num_draft_tokens"),
 }
 
@@ -98,17 +98,20 @@ class GenerationRequest(BaseModel):
         return None
 
     def options(self) -> dict[str, Any]:
-        options = self.model_dump(include=_SAME_NAME) | self.response_format.options()
+        """Each tensor costs both ends time, so what the server takes for granted is left out."""
+        options = {name: getattr(self, name) for name in _SAME_NAME & self.model_fields_set}
+        options |= self.response_format.options()
         if self.top_log_probs is not None:
             options |= {"return_log_probs": True, "return_token_bytes": True, "num_top_log_probs": self.top_log_probs}
         return options | {
             "max_tokens": self.max_tokens,
-            "num_return_sequences": self.n,
-            "top_k": max(self.top_k, 0) if self.top_p else 1,  # On the wire, a top_p of 0 keeps every token.
+            "num_return_sequences": self.n if self.n > 1 else None,
+            "temperature": self.temperature,
+            "top_k": (max(self.top_k, 0) or None) if self.top_p else 1,  # On the wire, a top_p of 0 keeps every token.
             "seed": None if self.seed is None else self.seed % 2**64,
             "stop_words": self.stop_words or None,
             # OpenAI's two penalties leave the prompt out; a repetition penalty usually counts it.
-            "penalty_scope": "generated" if self.presence_penalty or self.frequency_penalty else "all",
+            "penalty_scope": "generated" if self.presence_penalty or self.frequency_penalty else None,
         }
 
 

@@ -12,7 +12,7 @@ from draftline.launch.checks import SHARED_MEMORY
 from draftline.launch.command import child_environment, lay_out_repository, triton_command
 from draftline.launch.installation import find_triton
 from draftline.launch.process import ProcessGroup, is_alive
-from draftline.serving.environment import NOTICES_VARIABLE, Notices
+from draftline.serving.environment import NOTICES_VARIABLE, Notice, Notices
 
 # What Triton says on every host without a GPU, and the hub's client in every process that finds its files cached.
 _NOISE = (
@@ -51,7 +51,8 @@ class Instance:
         if self._notices.read("listening") is None and self._listens(server.grpc_port):
             self._notices.post("listening")  # The orchestrator waits for this to call other models.
         ports = (server.http_port, server.metrics_port, server.openai_port)
-        return self._notices.read("ready") is not None and all(map(self._listens, filter(None, ports)))
+        last_word: Notice = "connected" if server.openai_port else "ready"  # The gateway's follows the engine's.
+        return self._notices.read(last_word) is not None and all(map(self._listens, filter(None, ports)))
 
     def watch_models(self) -> None:
         """From now on, the end of any model's process is a fault. Triton itself would not notice."""

@@ -113,3 +113,14 @@ def test_fields_that_ask_for_nothing_are_accepted(chat):
 
 def test_a_top_p_of_zero_is_greedy_whatever_top_k_says(chat):
     assert chat(temperature=5, top_p=0, extra_body={"top_k": 40}).choices == chat().choices
+
+
+def test_only_requests_with_one_salt_share_a_prefix(server, chat):
+    def cached_tokens(salt):
+        before = server.client.status()["cached_prompt_tokens"]
+        chat(
+            "A question that is long enough to fill a few blocks. " * 2, extra_body={"cache_salt": salt, "priority": 1}
+        )
+        return server.client.status()["cached_prompt_tokens"] - before
+
+    assert [cached_tokens(salt) > 0 for salt in ("one", "two", "one")] == [False, False, True]
