@@ -113,8 +113,8 @@ def check_range(values: torch.Tensor, name: str, low: int, end: int) -> torch.Te
     if values.is_floating_point() or values.dtype == torch.bool:
         raise InvalidRequest(f"{name} must hold integers, got {_dtype_name(values.dtype)}")
     values = values.to("cpu", torch.int64)
-    outside = (values < low) | (values >= end)
-    if outside.any():
+    if (array := values.numpy()).min() < low or array.max() >= end:
+        outside = (values < low) | (values >= end)
         raise InvalidRequest(f"{name} must lie between {low} and {end - 1}, got {_first(values, outside)}")
     return values
 

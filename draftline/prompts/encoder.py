@@ -54,14 +54,16 @@ class PromptEncoder:
             require_family(self._family, self._settings)
             return self._stages.fuse(self._with_images(given, fusing, cache_salt))
         if given.input_ids is None:
-            ids = self._stages.preprocess(PromptInput(text=given.text, messages=given.messages)).input_ids.cpu()
-            # In ids that a caller sends, the image token is a token like any other; in text it is a marker.
-            has_markers = self._family is not None and self._family.placeholder_id in ids
+            ids = self._stages.preprocess(PromptInput(text=given.text, messages=given.messages)).input_ids
         else:
-            ids, has_markers = given.input_ids.cpu(), False
-        if has_markers or NO_ID in ids or _has_own_rows(given):
-            return self._stages.fuse(replace(fusing, input_ids=ids))
-        return Prompt(ids.numpy().astype(np.int32))
+            ids = given.input_ids
+        # Each torch operation hands the GIL over, and must then wait to get it back.
+        plain_ids = ids.numpy(force=True)
+        # In ids that a caller sends, the image token is a token like any other; in text it is a marker.
+        has_markers = given.input_ids is None and self._family is not None and self._family.placeholder_id in plain_ids
+        if has_markers or NO_ID in plain_ids or _has_own_rows(given):
+            return self._stages.fuse(replace(fusing, input_ids=ids.cpu()))
+        return Prompt(plain_ids.astype(np.int32))
 
     def _check_rows(self, given: PromptInput) -> None:
         """The fuser checks these too, but only after they have been copied and the tower has run."""

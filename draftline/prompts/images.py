@@ -31,7 +31,7 @@ def read_image(data: bytes, name: str, limits: Limits) -> Image.Image:
     if Image.MAX_IMAGE_PIXELS and limits.max_image_pixels > Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = limits.max_image_pixels  # Pillow's own limit must not undercut ours.
     try:
-        image: Image.Image = Image.open(io.BytesIO(file), formats=_readable_formats())
+        image: Image.Image = Image.open(io.BytesIO(file), formats=readable_formats())
         check_pixel_count(image.width, image.height, name, limits)
         image.load()
         return _to_rgb(_upright(image))
@@ -43,7 +43,7 @@ def read_image(data: bytes, name: str, limits: Limits) -> Image.Image:
         ) from error
     except UnidentifiedImageError as error:
         raise InvalidRequest(
-            f"{name} must be a {', '.join(_readable_formats())} file, raw or in base64; "
+            f"{name} must be a {', '.join(readable_formats())} file, raw or in base64; "
             f"got {len(data)} bytes starting with {data[:16]!r}"
         ) from error
     except Exception as error:  # Decoders report damage with errors of many kinds.
@@ -64,7 +64,7 @@ def squeeze_strip(image: Image.Image) -> Image.Image:
 
 
 @cache
-def _readable_formats() -> tuple[str, ...]:
+def readable_formats() -> tuple[str, ...]:
     try:
         from pillow_heif import register_heif_opener
     except ImportError:

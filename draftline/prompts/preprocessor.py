@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -11,7 +12,7 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family, require_family, warn_of_idle_settings
 from draftline.models.vision.family import ImageLayout
 from draftline.prompts.checks import InputChecks, check_shape
-from draftline.prompts.images import read_image, squeeze_strip
+from draftline.prompts.images import read_image, readable_formats, squeeze_strip
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.layout import PromptLayout
 from draftline.prompts.prompt import NO_ID
@@ -38,6 +39,7 @@ class Preprocessor:
         self._layout = PromptLayout(settings, self._family)
         if self._family:
             self._family.slice_image(Image.new("RGB", (64, 48)))  # A bad processor config fails at start.
+            readable_formats()  # Loads the codecs.
 
     def __call__(self, given: PromptInput) -> Preprocessed:
         self._checks.sources(given)
@@ -56,7 +58,7 @@ class Preprocessor:
             pixels, layouts = self._slice_images(given)
             expanded = self._layout.encode(texts, add_special_tokens, layouts)
         self._checks.length(len(expanded))
-        input_ids = torch.tensor(expanded, dtype=torch.int32)
+        input_ids = torch.from_numpy(np.array(expanded, np.int32))
         if not (layouts and self._family):
             return Preprocessed(input_ids)
         return Preprocessed(

@@ -58,6 +58,13 @@ def test_an_image_seen_before_skips_the_tower(stages, encode, cache_mib, tower_r
     assert calls.count("encode_images") == tower_runs
 
 
+def test_another_salt_does_not_find_an_image_in_the_cache(stages):
+    encoder, calls = watched(stages)
+    for salt, tower_runs in (("", 1), ("one", 2), ("two", 3), ("one", 3)):
+        encoder.encode(PromptInput(text="Which?", images=FILES[:1]), salt)
+        assert calls.count("encode_images") == tower_runs
+
+
 def test_one_buffer_in_two_shapes_is_two_images(stages):
     encoder, calls = watched(stages)
     buffer = torch.from_numpy(np.array(picture(96, 32)))

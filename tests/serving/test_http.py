@@ -59,6 +59,10 @@ def test_a_misspelt_key_is_refused(server, model):
     assert status == 400 and "did you mean the input 'max_tokens'" in text
 
 
+def test_priority_and_salt_are_inputs(server):
+    assert curl(server, "orchestrator/generate", text_input="Hi", max_tokens=1, priority=-1, cache_salt="a")[0] == 200
+
+
 def test_metrics_follow_the_work(server):
     def metrics():
         total = server.client.status()["generated_tokens"]
@@ -72,7 +76,7 @@ def test_metrics_follow_the_work(server):
         return metrics()[name] - before[name]
 
     wait_for(lambda: grew("tokens_per_round_count") >= 2)
-    assert grew("generated_tokens_total") == 40
+    assert grew("generated_tokens_total") == 40 and grew("preemptions_total") == 0
     assert grew("prompt_tokens_total") == 2 * answers[0].prompt_tokens > grew("cached_prompt_tokens_total") > 0
     accepted = [grew(f'accepted_tokens_total{{position="{position}"}}') for position in (1, 2, 3)]
     assert sum(accepted) == sum(answer.accepted_draft_tokens for answer in answers) and accepted[2] == 0

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from draftline.config import load_settings
+from draftline.engine.engine import Engine
 from draftline.local import LocalEngine
 from draftline_client import InvalidRequestError, UnavailableError
 from tests.support.tiny_vision import HIDDEN, user_message
@@ -58,3 +59,11 @@ def test_closing_fails_what_runs_and_what_comes(target):
     for attempt in (stream.answer, lambda: engine.generate("Hello")):
         with pytest.raises(UnavailableError):
             attempt()
+
+
+def test_priority_and_salt_reach_the_engine(local, monkeypatch):
+    requests, submit = [], Engine.submit
+    monkeypatch.setattr(Engine, "submit", lambda *call: requests.append(call[1]) or submit(*call))
+    local.generate("Hello", max_tokens=1, priority=-3, cache_salt="tenant é")
+    local.generate("Hello", max_tokens=1)
+    assert [(request.priority, request.cache_salt) for request in requests] == [(-3, "tenant é"), (0, "")]

@@ -1,19 +1,15 @@
 """`orchestrator`."""
 
 import gc
-import io
+import sys
 import threading
-from contextlib import suppress
 from typing import Any
 
 import torch
-from PIL import Image
 
 from draftline.config import Settings
 from draftline.devices import target_device
 from draftline.engine.engine import Engine
-from draftline.errors import InvalidRequest
-from draftline.prompts.inputs import PromptInput
 from draftline.serving.metrics import Metrics
 from draftline.serving.models.base import ChannelModel
 from draftline.serving.orchestrator import Orchestrator
@@ -21,13 +17,17 @@ from draftline.serving.protocol.wire import TritonChannel, read_tensors, refuse_
 from draftline.serving.relay import RelayedChannel, is_relayed
 from draftline.serving.remote_stages import RemoteStages
 from draftline.serving.split.placement import SplitPlacement
+from draftline.serving.warm_up import warm_up
 
 _SECONDS_BETWEEN_CHECKS = 0.2
 _SECONDS_BETWEEN_READY_POLLS = 0.02
+_SECONDS_FOR_THE_GIL = 0.0005
+"""How long the loop may wait for a busy thread. Python's 5 ms would outlast the rounds in flight."""
 
 
 class OrchestratorModel(ChannelModel):
     def load(self, settings: Settings) -> None:
+        sys.setswitchinterval(_SECONDS_FOR_THE_GIL)
         self._metrics = Metrics()
         colocated_engine = Engine(settings) if settings.colocate else None
         if target_device(settings).type == "cpu":
@@ -67,7 +67,7 @@ class OrchestratorModel(ChannelModel):
                 if self._stopping.wait(_SECONDS_BETWEEN_READY_POLLS):
                     return
             engine = engine or Engine(self.settings, SplitPlacement(self.settings), self._orchestrator.tokenizer)
-            self._warm_up_vision()
+            warm_up(self._orchestrator.encoder, self.settings, engine.tokenizer, engine.hidden_size)
         except Exception as error:
             self.report_failure(error)
             self._orchestrator.engine.set_exception(error)
@@ -77,15 +77,6 @@ class OrchestratorModel(ChannelModel):
         self._orchestrator.engine.set_result(engine)
         self.notices.post("ready")
         self._watch(engine)
-
-    def _warm_up_vision(self) -> None:
-        """The first picture loads kernels and opens the shared GPU pool, which no caller should wait for."""
-        if target_device(self.settings).type != "cuda":
-            return
-        file = io.BytesIO()
-        Image.new("RGB", (640, 480), "gray").save(file, "JPEG")
-        with suppress(InvalidRequest):  # A text-only model, or a context too short for this picture.
-            self._orchestrator.encoder.encode(PromptInput(text="Hello", images=[file.getvalue()]))
 
     def _watch(self, engine: Engine) -> None:
         while not self._stopping.wait(_SECONDS_BETWEEN_CHECKS):
