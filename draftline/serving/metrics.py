@@ -1,6 +1,5 @@
 """Publishes the engine's figures on Triton's Prometheus port."""
 
-import time
 from collections import deque
 from typing import Any
 
@@ -9,7 +8,6 @@ import triton_python_backend_utils as pb_utils
 from draftline.engine.output import EngineStats
 from draftline.serving.job import Job
 
-_LONGEST_PAUSE, _PAUSES_IN_ALL = 0.004, 0.2
 _SECONDS = [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": ("From a request's arrival to its first token", _SECONDS),
@@ -65,12 +63,9 @@ class Metrics:
             self._observations.append(figures)
 
     def publish(self, stats: EngineStats, unprepared_requests: int) -> None:
-        count = len(self._observations)
-        for _ in range(count):
+        for _ in range(len(self._observations)):
             for name, value in self._observations.popleft().items():
                 self._histograms[name].observe(value)
-            # Triton keeps the GIL for these round trips. Many in a row would stop the loop until the GPU ran dry.
-            time.sleep(min(_LONGEST_PAUSE, _PAUSES_IN_ALL / count))
         self._set("queue_depth", stats.waiting + unprepared_requests)
         self._set("running_sequences", stats.running)
         self._set("kv_cache_used_blocks", stats.used_blocks)
@@ -86,8 +81,5 @@ class Metrics:
         labels = {} if position is None else {"position": str(position)}
         metric, before = self._published.get((name, position)) or (self._families[name].Metric(labels), 0)
         if value != before:
-            if name in _GAUGES:
-                metric.set(value)
-            else:
-                metric.increment(value - before)
+            metric.increment(value - before)  # For gauges too: `set` would keep the GIL for its round trip.
         self._published[name, position] = (metric, value)

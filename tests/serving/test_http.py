@@ -84,3 +84,4 @@ def test_metrics_follow_the_work(server):
     assert grew("time_to_first_token_seconds_sum") > 0 and grew("time_per_token_seconds_sum") > 0
     with server.client.stream("Hello", max_tokens=2000, ignore_eos=True):
         wait_for(lambda: server.metrics()["draftline_kv_cache_used_blocks"] > 0)
+    wait_for(lambda: server.metrics()["draftline_kv_cache_used_blocks"] == 0)
