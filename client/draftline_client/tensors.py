@@ -108,6 +108,10 @@ SPECULATION = (
     scalar("draft_acceptance_threshold", "FP32", "Fixed bar for the ratio test; absent draws it"),
     scalar("use_draft_model", "BOOL", "Answer with the draft model instead of the target", False),
 )
+SCHEDULING = (
+    scalar("priority", "INT32", "Lower is served sooner and preempted later", 0),
+    scalar("cache_salt", "BYTES", "Only requests with the same salt share cached prefixes and image features"),
+)
 RETURNS = (
     scalar("stream", "BOOL", "Send the answer in pieces", False, "streaming"),
     scalar("exclude_input_in_output", "BOOL", "Leave the prompt out; absent follows the server's setting"),
@@ -125,6 +129,8 @@ RETURNS = (
 CONTROL = (
     scalar("stop", "BOOL", "Cancels the running requests that have this request's id", False),
     scalar("return_status", "BOOL", "Answers with `status` instead of generating", False),
+    scalar("open_feed", "BYTES", "Opens the feed with this secret id, whose responses hold `previews`"),
+    scalar("feed", "BYTES", "The feed that may preview this stream's tokens; the request needs an id"),
 )
 FROM_MESSAGES = scalar("from_messages", "BOOL", "The ids are a rendered chat, so are never echoed", False)
 WITHOUT_EFFECT = (
@@ -140,7 +146,7 @@ REFUSED = (
     Tensor("lora_weights", "FP16", "n m", "LoRA is not served; merge the adapter into the checkpoint"),
     Tensor("lora_config", "INT32", "n 3", "LoRA is not served; merge the adapter into the checkpoint"),
 )
-DECODING = (*STOPPING, *SAMPLING, *SPECULATION, *RETURNS, *WITHOUT_EFFECT, *REFUSED)
+DECODING = (*STOPPING, *SAMPLING, *SPECULATION, *SCHEDULING, *RETURNS, *WITHOUT_EFFECT, *REFUSED)
 INPUTS = {tensor.name: tensor for tensor in (*PROMPT, FROM_MESSAGES, *IMAGES, *FUSING, *EDITS, *DECODING, *CONTROL)}
 
 EVERY_RESPONSE = (
@@ -168,6 +174,7 @@ ON_REQUEST = (
     scalar("num_input_tokens", "INT32", "Prompt length, image rows included"),
     Tensor("num_output_tokens", "INT32", "beams", "New tokens in the whole answer"),
     scalar("status", "BYTES", "JSON: the model, its sizes, requests in flight and the engine's counters"),
+    scalar("previews", "BYTES", "JSON: `[request id, tokens before, text, ids]` for each stream with new tokens"),
 )
 PERFORMANCE = (
     Tensor("acceptance_rate", "FP32", "beams", "Accepted drafts over verified drafts"),
