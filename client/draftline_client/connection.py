@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from draftline_client.errors import InvalidRequestError, RequestError, UnavailableError, error_for
 from draftline_client.inputs import Arrays, prompt_inputs
-from draftline_client.messages import build_request
+from draftline_client.messages import build_request, serialise
 from draftline_client.options import PromptOptions
 from draftline_client.shared_memory import SharedRegions, is_worth_sharing
 from draftline_client.tensors import name_in_encode
@@ -80,7 +80,7 @@ class Connection:
         release = None
         if self._regions and large:
             release = partial(self._regions.release, self._regions.share(request, large))
-        return Packed(request.SerializeToString(), release)
+        return Packed(serialise(request, small), release)
 
     def _disconnect(self) -> None:
         if self._regions:
