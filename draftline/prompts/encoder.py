@@ -58,7 +58,7 @@ class PromptEncoder:
         else:
             ids = given.input_ids
         # Each torch operation hands the GIL over, and must then wait to get it back.
-        plain_ids = ids.numpy(force=True)
+        plain_ids = ids.cpu().numpy()
         # In ids that a caller sends, the image token is a token like any other; in text it is a marker.
         has_markers = given.input_ids is None and self._family is not None and self._family.placeholder_id in plain_ids
         if has_markers or NO_ID in plain_ids or _has_own_rows(given):

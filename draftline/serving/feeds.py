@@ -37,9 +37,9 @@ class Feeds:
 
     def open(self, feed_id: bytes, channel: Channel) -> None:
         if feed_id in self._channels:
-            channel.fail(InvalidRequest("open_feed names a feed that is open already; draw a new id"))
+            _try(channel.fail, InvalidRequest("open_feed names a feed that is open already; draw a new id"))
         elif len(self._channels) >= self._most:
-            channel.fail(Overloaded(f"{self._most} feeds are open, which is limits.max_queue_depth"))
+            _try(channel.fail, Overloaded(f"{self._most} feeds are open, which is limits.max_queue_depth"))
         else:
             self._channels[feed_id] = channel
             self._recently_used.add(feed_id)
@@ -72,8 +72,12 @@ class Feeds:
 
 
 def _send(channel: Channel, previews: list[Preview], is_last: bool) -> bool:
+    return _try(channel.send, {"previews": strings(_encode(previews))[None]}, is_last)
+
+
+def _try(respond: Callable[..., None], *arguments: object) -> bool:
     try:
-        channel.send({"previews": strings(_encode(previews))[None]}, is_last)
+        respond(*arguments)
     except Exception:  # One feed's trouble must not stop the thread that serves every request.
         traceback.print_exc()
         return False

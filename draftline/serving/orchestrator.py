@@ -111,7 +111,7 @@ class Orchestrator:
             self._jobs.add(job)
         pool = self._quick_pool if _SLOW_INPUTS.isdisjoint(entries[0]) else self._slow_pool
         pool.submit(self._prepare, job, entries)
-        self._output_processor.wake(job)
+        self._output_processor.add(job)
 
     def _prepare(self, job: Job, entries: list[Entry]) -> None:
         try:

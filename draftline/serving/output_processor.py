@@ -8,7 +8,7 @@ import math
 import threading
 import time
 import traceback
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -36,14 +36,21 @@ class OutputProcessor:
         self._on_over = on_over
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._feeds = Feeds(max_feeds)
+        self._arrivals: deque[Job] = deque()
         self._jobs: OrderedDict[Job, None] = OrderedDict()
         # Of those, the ones with tokens to read before their end, by the way that the tokens take.
         self._on_own_call: OrderedDict[Job, None] = OrderedDict()
         self._on_a_feed: dict[Job, None] = {}
-        self._next_tick = self._next_previews = self._last_poll = 0.0
+        self._next_tick = self._next_previews = self._next_chunks = self._last_poll = 0.0
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="output-processor", daemon=True)
         self._thread.start()
+
+    def add(self, job: Job) -> None:
+        """Watches the job for a cancellation. A busy thread finds it at its next tick, and is not disturbed."""
+        self._arrivals.append(job)
+        if not self._jobs:
+            self._tasks.put(self._take_arrivals)
 
     def wake(self, job: Job, error: BaseException | None = None) -> None:
         """Serves the job now, and from then on in turn. An error ends it."""
@@ -71,19 +78,31 @@ class OutputProcessor:
 
     def _do_a_task(self) -> None:
         """Waits for one until the next tick is due."""
-        has_periodic_work = self._jobs or self._feeds
+        has_periodic_work = self._jobs or self._arrivals or self._feeds
         with suppress(Empty):
             self._tasks.get(timeout=max(self._next_tick - time.monotonic(), 0) if has_periodic_work else None)()
 
     def _tick(self, now: float) -> None:
+        self._take_arrivals()
         if now >= self._next_previews:
             self._send_previews(now)
-        self._send_chunks()
+        if now >= self._next_chunks:
+            self._send_chunks()
+            self._next_chunks = time.monotonic() + _TICK
         self._poll(now)
         self._feeds.close_unused(lambda: {job.feed_id for job in self._jobs})
         self._next_tick = min(
-            now + (_TICK if self._on_own_call else _QUIET_TICK), self._next_previews if self._on_a_feed else math.inf
+            now + _QUIET_TICK,
+            self._next_chunks if self._on_own_call else math.inf,
+            self._next_previews if self._on_a_feed else math.inf,
         )
+
+    def _take_arrivals(self) -> None:
+        if not self._jobs:  # A poll at once would only slow down the first job's start.
+            self._last_poll = time.monotonic()
+        while self._arrivals:
+            if not (job := self._arrivals.popleft()).is_over:
+                self._jobs[job] = None
 
     def _send_previews(self, now: float) -> None:
         for job in list(self._on_a_feed):
@@ -117,9 +136,6 @@ class OutputProcessor:
     def _serve_now(self, job: Job, error: BaseException | None) -> None:
         if job.is_over:
             return
-        if not self._jobs:  # A poll at once would only slow down the job's own start.
-            self._last_poll = time.monotonic()
-        self._jobs.setdefault(job)
         self._serve(job, error)
         if job.is_flowing and not job.is_over and job not in self._on_own_call:
             (self._on_a_feed if job.feed_id else self._on_own_call).setdefault(job)
