@@ -1,4 +1,4 @@
-"""More streams at once than the server has room for."""
+"""A gateway that has no room: under a crowd of streams, and while the server drains."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from draftline.gateway.admission import raise_open_files_limit
-from tests.support.server import Server
+from tests.support.server import Server, wait_for
 from tests.support.tiny_vision import tiny
 
 pytestmark = pytest.mark.slow
@@ -62,3 +62,22 @@ def test_each_of_a_crowd_is_answered_or_refused_and_the_probe_never_waits():
         else:
             assert b"retry-after: 1" in head and "the queue is full" in json.loads(content)["error"]["message"]
     assert {status for status, _ in probes} == {200} and slowest < 1
+
+
+def test_sigterm_lets_a_stream_finish_and_tells_newcomers_to_retry():
+    body = json.dumps({"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "stream": True}).encode()
+
+    async def stop_while_streaming(server):
+        running = asyncio.create_task(fetch(server.openai_port, "POST /v1/completions", body))
+        await asyncio.to_thread(wait_for, lambda: server.client.status()["generated_tokens"])
+        server.process.terminate()
+        await asyncio.to_thread(wait_for, lambda: not server.client.is_ready())
+        refusals = [fetch(server.openai_port, *call) for call in (["GET /health"], ["POST /v1/completions", body])]
+        return await asyncio.gather(running, *refusals)
+
+    with Server(tiny("byte_level").folder, openai=True, colocate=True) as server:
+        (status, _, events), *refusals = asyncio.run(stop_while_streaming(server))
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log, server.log
+
+    assert status == 200 and b'"finish_reason":"length"' in events and b"data: [DONE]" in events
+    assert [(status, b"retry-after" in head) for status, head, _ in refusals] == [(503, True)] * 2
