@@ -48,7 +48,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     use_device(device)
     language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
     choice = choose_drafter(settings, language)
-    config = batch_config(settings, language, choice, placement.rounds_per_launch(language, choice))
+    config = batch_config(settings, language, choice)
     target, drafter = placement.load(language, choice, tokenizer.size)
     stages = [stage for stage in (target, drafter) if stage]
     state = placement.make_state(config, device)

@@ -126,7 +126,7 @@ class Loop:
             self._verdicts[drafted, passed] += 1
         update = Update(sequence.index, tokens, usage, reason)
         if launched.logprobs and sequence.is_scored:
-            launched.logprobs.fill(entry, update)
+            launched.logprobs.fill(entry, update, launched.download.scores)
         try:
             if sequence.guide:
                 sequence.guide.advance(

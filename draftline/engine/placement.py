@@ -1,6 +1,5 @@
 """Where the target and the drafter run. `serving.split` has the other placement."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import torch
@@ -9,7 +8,6 @@ from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice
 from draftline.drafters.loading import load_drafter
-from draftline.engine.kv_cache.sizing import most_rounds_per_launch
 from draftline.models.decoder import Decoder
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
@@ -28,12 +26,6 @@ class Placement(Protocol):
     ) -> tuple[Target, Drafter | None]: ...
 
     def make_state(self, config: BatchConfig, device: torch.device) -> BatchState: ...
-
-    def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
-        """How many rounds may be launched at once, for when a launch takes longer than a round."""
-
-    def repeating(self, rounds: int) -> AbstractContextManager[None]:
-        """Inside, the loop runs one spec so many times, and waits for no result."""
 
     def of_draft_model(self) -> "Placement":
         """A placement whose target is this one's draft model, on the same weights."""
@@ -54,12 +46,6 @@ class Colocated:
 
     def make_state(self, config: BatchConfig, device: torch.device) -> BatchState:
         return BatchState(config, torch.empty(config.nbytes, dtype=torch.uint8, device=device)).clear()
-
-    def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
-        return most_rounds_per_launch(self._settings, target, choice)
-
-    def repeating(self, rounds: int) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def of_draft_model(self) -> "Colocated":
         return Colocated(draft_model_settings(self._settings), self._draft_decoder)

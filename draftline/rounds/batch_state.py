@@ -14,6 +14,7 @@ from draftline.rounds.graphs import Graphs
 from draftline.rounds.index import RoundIndex
 from draftline.rounds.packing import Packing, RunTable
 from draftline.rounds.spec import RoundSpec, prefill_size_class, size_class, token_class
+from draftline.rounds.stream import Stream
 from draftline_ops.tree import DraftTree
 
 SCORED_TOKENS = 256
@@ -143,7 +144,7 @@ class BatchState:
         self.config, self.buffer, self.device = config, buffer, buffer.device
         self.padding_slot = config.max_batch_size
         self.kernels = kernels_for(self.device)
-        self.graphs = Graphs(self.device, config.cuda_graphs)
+        self.graphs, self.stream = Graphs(self.device, config.cuda_graphs), Stream(self.device)
         self._indices: dict[tuple[int, int, bool], RoundIndex] = {}
         start = 0
         for name, (shape, dtype) in config.tensors().items():
@@ -183,7 +184,10 @@ class BatchState:
     def report_drafts(self, spec: RoundSpec) -> None:
         """Completes the report after the drafter has run, for the guides."""
         if spec.sampled and spec.proposals:
-            self.kernels.report_drafts(self.history, self.batch[: spec.batch_size], self.report)
+            self.graphs.run("report drafts", RoundSpec(spec.batch_size), self._report_drafts)
+
+    def _report_drafts(self, spec: RoundSpec) -> None:
+        self.kernels.report_drafts(self.history, self.batch[: spec.batch_size], self.report)
 
     def index(self, spec: RoundSpec) -> RoundIndex:
         key = spec.batch_size, spec.drafts, spec.tree

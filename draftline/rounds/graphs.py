@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from draftline.rounds.spec import RoundSpec
+from draftline.rounds.stream import Stream
 
 _capturing = threading.Lock()
 
@@ -34,13 +35,13 @@ class Graphs:
         self._is_inside = False
         if self.enabled:
             self._pool = torch.cuda.graph_pool_handle()
-            self._stream = torch.cuda.Stream(device)
+            self._stream, self._launcher = torch.cuda.Stream(device), Stream(device)
 
     def run(self, name: str, spec: RoundSpec, stage: Callable[[RoundSpec], None]) -> None:
         """Runs a stage as a graph, or as part of the one that is being made. For equal specs it must launch the
         same kernels on the same addresses."""
         if graph := not self._is_inside and self.captured.get((name, spec)):
-            graph.replay()
+            self._launcher.replay(graph)
         elif self._is_inside or not (self.enabled and spec.is_static):
             stage(spec)
         else:

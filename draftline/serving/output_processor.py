@@ -88,7 +88,8 @@ class OutputProcessor:
             self._send_previews(now)
         if now >= self._next_chunks:
             self._send_chunks()
-            self._next_chunks = time.monotonic() + _TICK
+            is_a_minority = len(self._on_own_call) < len(self._on_a_feed)  # It then keeps the crowd's pace.
+            self._next_chunks = self._next_previews if is_a_minority else time.monotonic() + _TICK
         self._poll(now)
         self._feeds.close_unused(lambda: {job.feed_id for job in self._jobs})
         self._next_tick = min(

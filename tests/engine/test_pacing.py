@@ -1,17 +1,17 @@
 """Rounds that leave the drafter idle, and rounds that are launched several at a time."""
 
-from contextlib import nullcontext
 from itertools import chain, cycle, repeat
 from types import SimpleNamespace
 
 import pytest
 
 from draftline.engine.engine import Engine
+from draftline.engine.kv_cache import sizing
 from draftline.engine.placement import Colocated
 from draftline.engine.request import Penalties, Sampling
 from draftline.engine.scheduling.draft_length import DraftLengthPolicy
 from draftline.engine.scheduling.round_planner import RoundPlanner
-from draftline.engine.scheduling.scheduler import Plan, PrefillChunk
+from draftline.engine.scheduling.scheduler import Plan, PrefillChunk, Scheduler
 from draftline.engine.sequence import Sequence
 from tests.support.engine import random_ids, request, run, run_together
 from tests.support.tiny_models import oracle_ids
@@ -20,6 +20,7 @@ from tests.support.tiny_models import oracle_ids
 @pytest.fixture
 def choose(monkeypatch):
     """Scripts the automatic length, round by round."""
+    monkeypatch.setattr(Scheduler, "repeat", lambda *_: 1)
 
     def script(lengths):
         lengths = iter(lengths)
@@ -31,12 +32,12 @@ def choose(monkeypatch):
 @pytest.mark.parametrize("drafter", ["blurred", "eagle", "ngram"])
 def test_at_a_length_of_none_the_drafter_reads_the_prompt_alone(engines, choose, monkeypatch, drafter):
     engine, specs = engines(drafter), []
-    propose = engine.parts.drafter.propose
-    monkeypatch.setattr(engine.parts.drafter, "propose", lambda spec: (specs.append(spec), propose(spec)))
+    runner = engine.parts.loop.runner
+    monkeypatch.setattr(runner, "run", lambda spec, run=runner.run: (specs.append(spec), run(spec)))
     choose(repeat(0))
 
     assert run(engine, random_ids(20, seed=40), 20).usage.rounds == 19
-    assert [spec.num_tokens for spec in specs] == ([] if drafter == "ngram" else [20])
+    assert [spec.proposals for spec in specs] == [None if drafter == "ngram" else 0] + [None] * 19
 
 
 @pytest.mark.parametrize("drafter", ["twin", "blurred", "eagle"])
@@ -94,23 +95,8 @@ def test_on_a_cpu_a_crowd_that_joins_a_lone_request_ends_the_drafting_at_once():
     assert not planner.spec(Plan(crowd, [PrefillChunk(sequence, 0, 4) for sequence in crowd], [first])).proposals
 
 
-class Repeating(Colocated):
-    launch_seconds = 1e3
-
-    def __init__(self, settings):
-        super().__init__(settings)
-        self.counts = []
-
-    def rounds_per_launch(self, target, choice):
-        return 4
-
-    def repeating(self, rounds):
-        self.counts.append(rounds)
-        return nullcontext()
-
-
 @pytest.mark.parametrize("drafter", ["twin", "eagle", "vanilla"])
-def test_rounds_launched_together_change_no_answer(engines, drafter):
+def test_rounds_launched_together_change_no_answer(engines, monkeypatch, drafter):
     single = engines(drafter)
     end = run(single, random_ids(9), 12).ids[-1]
     requests = [request(random_ids(5 + cap, seed=cap), cap, num_draft_tokens=cap % 4) for cap in range(1, 30, 3)]
@@ -119,11 +105,13 @@ def test_rounds_launched_together_change_no_answer(engines, drafter):
         request(random_ids(single.max_context - 7), None, num_draft_tokens=8),
         request(random_ids(9), 9, penalties=Penalties(frequency=0.8)),
     ]
-    with Engine(single.settings, placement := Repeating(single.settings)) as engine:
-        answers = run_together(engine, requests)
-        del placement.counts[:]
+    expected, counts = run_together(single, [*requests, request(random_ids(9), 7)]), []
+    monkeypatch.setattr(sizing, "most_rounds_per_launch", lambda *_: 4)
+    monkeypatch.setattr(Colocated, "launch_seconds", 1e3)
+    with Engine(single.settings) as engine:
+        answers, launch = run_together(engine, requests), engine.parts.loop.runner.launch
+        monkeypatch.setattr(engine.parts.loop.runner, "launch", lambda *a: (counts.append(a[2]), launch(*a))[1])
         answers.append(run(engine, random_ids(9), 7, num_draft_tokens=0))
 
-    expected = run_together(single, [*requests, request(random_ids(9), 7)])
     assert [(a.ids, a.finish_reason) for a in answers] == [(a.ids, a.finish_reason) for a in expected]
-    assert placement.counts == [1, 4, 2]  # No round is launched past max_tokens.
+    assert counts[-3:] == [1, 4, 2]  # No round is launched past max_tokens.

@@ -70,7 +70,9 @@ def test_preemption_changes_no_token_and_no_log_probability(tiny, device, alone,
             preempt(sequence)
 
         monkeypatch.setattr(books, "_preempt", note)
-        for shift in range(0, len(requests), 2):  # The newest are preempted, so each kind takes a turn there.
+        for shift in range(
+            0, len(requests), 2 if device == "cpu" else 1
+        ):  # The newest are preempted, so each kind takes a turn there.
             order = np.roll(range(len(requests)), shift).tolist()
             for number, answer in zip(order, run_together(engine, [requests[n] for n in order]), strict=True):
                 assert (answer.ids, answer.finish_reason) == (alone[number].ids, alone[number].finish_reason)

@@ -29,9 +29,7 @@ def most_rounds_per_launch(settings: Settings, target: LanguageCheckpoint, draft
     return _MOST_ROUNDS_PER_LAUNCH if is_one_device and uses_graphs(settings, target, drafter) else 1
 
 
-def batch_config(
-    settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice, rounds_per_launch: int = 1
-) -> BatchConfig:
+def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> BatchConfig:
     engine, device, limit = settings.engine, target_device(settings), context_limit(target.config)
     if (engine.max_context or 0) > limit:
         raise SetupError(f"engine.max_context is {engine.max_context}, but {settings.model} attends to at most {limit}")
@@ -49,7 +47,7 @@ def batch_config(
         tree_choices=drafter.tree.choices if drafter.tree else (),
         dtype=str(dtype_on(device, settings)).removeprefix("torch."),
         cuda_graphs=uses_graphs(settings, target, drafter),
-        rounds_per_launch=rounds_per_launch,
+        rounds_per_launch=most_rounds_per_launch(settings, target, drafter),
     )
 
 

@@ -41,7 +41,7 @@ class ModelRunner:
         self._target, self._sampler, self._acceptor, self._drafter = target, sampler, acceptor, drafter
         # A CPU has nothing to overlap with, and would only waste a round at each answer's end.
         self.max_in_flight = _LAUNCHES_IN_FLIGHT if state.device.type == "cuda" else 1
-        self._downloader = OutputDownloader(state.report, _LAUNCHES_IN_FLIGHT * state.config.rounds_per_launch)
+        self._downloader = OutputDownloader(state, sampler.scores, _LAUNCHES_IN_FLIGHT * state.config.rounds_per_launch)
 
     def launch(self, plan: Plan, spec: RoundSpec, rounds: int = 1) -> list[Launched]:
         """Several rounds must be decode rounds, and replays of the same graphs."""
@@ -49,8 +49,7 @@ class ModelRunner:
             self._sampler.admit(sequence)
             self._acceptor.admit(sequence)
         self._uploader.upload(plan, spec)
-        with self._placement.repeating(rounds):
-            return [self._launch_round(plan, spec) for _ in range(rounds)]
+        return [self._launch_round(plan, spec) for _ in range(rounds)]
 
     def run(self, spec: RoundSpec) -> None:
         if self._is_one_graph:
@@ -72,7 +71,7 @@ class ModelRunner:
             self.run(spec)
         is_scored = spec.sampled and any(sequence.is_scored for sequence in plan.sequences)
         logprobs = Logprobs(self._state, self._sampler, plan, spec) if is_scored else None
-        download = self._downloader.post(len(plan.sequences))
+        download = self._downloader.post(len(plan.sequences), logprobs.entries if logprobs else range(0))
         if spec.sampled:
             self._sampler.masks.follow(plan, spec, download)
         return Launched(plan, spec, download, asked, logprobs)

@@ -7,6 +7,8 @@ from itertools import cycle
 import numpy as np
 import torch
 
+from draftline.rounds.batch_state import BatchState
+
 
 def download(tensor: torch.Tensor) -> np.ndarray:
     """The array is filled once the work queued so far is done."""
@@ -15,19 +17,19 @@ def download(tensor: torch.Tensor) -> np.ndarray:
 
 
 class OutputDownload:
-    """One round's report. Guides read it too, on their own threads."""
+    """One round's output record. Guides read the report too, on their own threads."""
 
-    def __init__(self, array: np.ndarray, arrived: torch.cuda.Event | None) -> None:
-        self._array, self._arrived, self._posted = array, arrived, time.perf_counter()
+    def __init__(self, report: np.ndarray, scores: np.ndarray, arrived: torch.cuda.Event | None) -> None:
+        self._report, self.scores, self._arrived, self._posted = report, scores, arrived, time.perf_counter()
         self._lock = threading.Lock()
         self._rows: list[list[int]] | None = None
 
     def wait(self) -> list[list[int]]:
-        if self._arrived:
+        if self._rows is None and self._arrived and not self._arrived.query():
             self._arrived.synchronize()
         with self._lock:  # The first reader copies it, since the loop soon uses the array again.
             if self._rows is None:
-                self._rows = self._array.tolist()
+                self._rows = self._report.tolist()
             return self._rows
 
     def seconds_after(self, earlier: "OutputDownload") -> float:
@@ -38,14 +40,24 @@ class OutputDownload:
 
 
 class OutputDownloader:
-    def __init__(self, report: torch.Tensor, in_flight: int) -> None:
-        self._report = report
-        copies = torch.empty(in_flight, *report.shape, dtype=report.dtype, pin_memory=report.is_cuda)
-        self._copies = cycle([(copy, copy.numpy()) for copy in copies])
-        self._stream = torch.cuda.current_stream(report.device) if report.is_cuda else None
+    def __init__(self, state: BatchState, scores: torch.Tensor, in_flight: int) -> None:
+        self._stream, self._sources, on_gpu = state.stream, (state.report, scores), state.device.type == "cuda"
 
-    def post(self, entries: int) -> OutputDownload:
-        copy, array = next(self._copies)
-        copy.copy_(self._report, non_blocking=True)
-        arrived = self._stream.record_event(torch.cuda.Event(enable_timing=True)) if self._stream else None
-        return OutputDownload(array[:entries], arrived)
+        def pinned(tensor: torch.Tensor) -> np.ndarray:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=on_gpu).numpy()
+
+        def event() -> torch.cuda.Event | None:
+            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)) if on_gpu else None
+
+        # With the one that they are timed from.
+        self._buffers = cycle([(pinned(state.report), pinned(scores), event()) for _ in range(in_flight + 1)])
+
+    def post(self, entries: int, scored: range) -> OutputDownload:
+        report, scores, arrived = next(self._buffers)
+        for array, source, part in zip((report, scores), self._sources, (range(entries), scored), strict=True):
+            if part:
+                start, size = part.start * array.strides[0], len(part) * array.strides[0]
+                self._stream.copy(array.ctypes.data + start, source.data_ptr() + start, size)
+        if arrived:
+            self._stream.record(arrived)
+        return OutputDownload(report[:entries], scores, arrived)

@@ -18,7 +18,7 @@ class Scatter:
         self._state, self._base = state, state.buffer.data_ptr()
         self._places, self._values = array("i"), array("i")
         staged = torch.empty(_UPLOADS_IN_FLIGHT, len(state.inbox), dtype=torch.int32, pin_memory=state.inbox.is_cuda)
-        self._staging = cycle([(tensor, memoryview(tensor.numpy()).cast("B").cast("i")) for tensor in staged])
+        self._staging = cycle([(row.data_ptr(), memoryview(row.numpy()).cast("B").cast("i")) for row in staged])
 
     def put(self, tensor: torch.Tensor, first: tuple[int, ...], values: Sequence[int], axis: int = -1) -> None:
         """Writes along `axis` from `tensor[first]`, an int32 part of the buffer. Writes to one place must agree."""
@@ -40,20 +40,17 @@ class Scatter:
         """Once a launch."""
         state = self._state
         while len(self._places) > INBOX_WRITES:
-            self._upload(INBOX_WRITES, non_blocking=False)
+            self._upload(INBOX_WRITES)
             state.empty_inbox()
+            state.inbox[0].item()  # Waits, since the staging buffers are counted for one upload a launch.
         if self._places:
-            self._upload(len(self._places), non_blocking=True)
+            self._upload(len(self._places))
 
-    def _upload(self, count: int, non_blocking: bool) -> None:
-        tensor, words = next(self._staging)
-        words[0], words[1 : 1 + count], words[1 + count : 1 + 2 * count] = (
-            count,
-            self._places[:count],
-            self._values[:count],
-        )
+    def _upload(self, count: int) -> None:
+        address, words = next(self._staging)
+        words[: 1 + 2 * count] = array("i", [count]) + self._places[:count] + self._values[:count]
         del self._places[:count], self._values[:count]
-        self._state.inbox[: 1 + 2 * count].copy_(tensor[: 1 + 2 * count], non_blocking=non_blocking)
+        self._state.stream.copy(self._state.inbox.data_ptr(), address, 4 * (1 + 2 * count))
 
 
 def float_bits(*values: float) -> array:

@@ -17,8 +17,8 @@ class Logprobs:
     def __init__(self, state: BatchState, sampler: Sampler, plan: Plan, spec: RoundSpec) -> None:
         self._sequences = plan.sequences
         asking = {entry: sequence for entry, sequence in enumerate(plan.sequences) if sequence.is_scored}
-        self._first = min(asking)
-        self._scores = download(sampler.scores[self._first : max(asking) + 1])
+        self.entries = range(min(asking), max(asking) + 1)
+        """Those whose scores must come with the report."""
         self._logits: dict[int, np.ndarray] = {}
         self._context: dict[int, np.ndarray] = {}
         for entry, sequence in asking.items():
@@ -34,9 +34,9 @@ class Logprobs:
         for entry, logits in self._context.items():
             self._sequences[entry].context_logits.append(logits)
 
-    def fill(self, entry: int, update: Update) -> None:
+    def fill(self, entry: int, update: Update, all_scores: np.ndarray) -> None:
         sequence, count = self._sequences[entry], len(update.token_ids)
-        returns, scores = sequence.request.returns, self._scores[entry - self._first, :count]
+        returns, scores = sequence.request.returns, all_scores[entry, :count]
         if sequence.context_logits:
             update.context_logits, sequence.context_logits = np.concatenate(sequence.context_logits), []
         if returns.generation_logits:

@@ -66,7 +66,9 @@ class OrchestratorModel(ChannelModel):
             while not self._was_called and self.notices.read("listening") is None:
                 if self._stopping.wait(_SECONDS_BETWEEN_READY_POLLS):
                     return
-            engine = engine or Engine(self.settings, SplitPlacement(self.settings), self._orchestrator.tokenizer)
+            if engine is None:
+                placement = SplitPlacement.connect(self.settings, self.report_failure)
+                engine = Engine(self.settings, placement, self._orchestrator.tokenizer)
             warm_up(self._orchestrator.encoder, self.settings, engine.tokenizer, engine.hidden_size)
         except Exception as error:
             self.report_failure(error)

@@ -13,6 +13,13 @@ DRAFT_MODEL_ALONE = "draft model alone"
 """The stage in `draft_model` that serves the draft model as a target of its own."""
 
 
+class Order(NamedTuple):
+    stage: str
+    secret: str
+    method: str
+    argument: Any
+
+
 class Attachment(NamedTuple):
     """Where a stage finds the batch state, and how many blocks its cache has."""
 

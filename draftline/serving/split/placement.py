@@ -3,79 +3,71 @@
 import dataclasses
 import secrets
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 from draftline.config import Settings
 from draftline.drafters.choice import DrafterChoice
-from draftline.engine.kv_cache.sizing import most_rounds_per_launch
 from draftline.engine.placement import draft_model_settings
 from draftline.models.language import LanguageCheckpoint
 from draftline.rounds.batch_state import BatchConfig, BatchState
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost, Drafter, Target
-from draftline.serving import bls
-from draftline.serving.split.messages import DRAFT_MODEL_ALONE, MAIN, Attachment, pack, unpack
+from draftline.serving.split.calls import Calls
+from draftline.serving.split.messages import DRAFT_MODEL_ALONE, MAIN, Attachment, Order
 from draftline.serving.split.semaphore import COUNTER_BYTES, GpuSemaphore
 from draftline.serving.split.shared_state import create_buffer
 
-_queueing = threading.RLock()
-"""The loop of a draft model that is served alone shares both processes' streams with the main one. If it queued
-its work among the rounds of one call, each process would wait for the other."""
+_queueing = threading.Lock()
+"""The loop of a draft model that is served alone shares both processes' streams with the main one. If they queued
+their work in different orders there, each process would wait for the other."""
 
 
 class SplitPlacement:
     is_colocated, launch_seconds = False, 0.004
 
-    def __init__(self, settings: Settings, target_model: str = "target_model", stage: str = MAIN) -> None:
-        self._settings, self._target_model, self._stage = settings, target_model, stage
+    def __init__(self, settings: Settings, to_target: Calls, to_drafter: Calls, stage: str = MAIN) -> None:
+        self._settings, self._to_target, self._to_drafter, self._stage = settings, to_target, to_drafter, stage
         self.buffer_handle = ""
-        self.rounds_per_call = 1
+
+    @classmethod
+    def connect(cls, settings: Settings, on_failure: Callable[[Exception], None]) -> "SplitPlacement":
+        return cls(settings, Calls("target_model", on_failure), Calls("draft_model", on_failure))
 
     def load(self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int) -> tuple[Target, Drafter | None]:
-        drafter = None if choice.kind == "none" else RemoteStage(self, "draft_model", MAIN, number=1)
-        return RemoteStage(self, self._target_model, self._stage), drafter
+        drafter = None if choice.kind == "none" else RemoteStage(self, self._to_drafter, MAIN, number=1)
+        return RemoteStage(self, self._to_target, self._stage), drafter
 
     def make_state(self, config: BatchConfig, device: torch.device) -> BatchState:
         """The counters of the two semaphores follow the batch state."""
         buffer, self.buffer_handle = create_buffer(config.nbytes + 2 * COUNTER_BYTES, device)
         return BatchState(config, buffer).clear()
 
-    def rounds_per_launch(self, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
-        return most_rounds_per_launch(self._settings, target, choice)
-
-    @contextmanager
-    def repeating(self, rounds: int) -> Iterator[None]:
-        with _queueing:
-            self.rounds_per_call = rounds
-            try:
-                yield
-            finally:
-                self.rounds_per_call = 1
-
     def of_draft_model(self) -> "SplitPlacement":
-        return SplitPlacement(draft_model_settings(self._settings), "draft_model", DRAFT_MODEL_ALONE)
+        return SplitPlacement(
+            draft_model_settings(self._settings), self._to_drafter, self._to_drafter, DRAFT_MODEL_ALONE
+        )
 
 
 class RemoteStage:
-    """A target or a drafter in another process. A call returns once its work is queued there."""
+    """A target or a drafter in another process. Its methods return once their work is in order on the GPU."""
 
-    def __init__(self, placement: SplitPlacement, model: str, stage: str, number: int = 0) -> None:
-        self._placement, self._model, self._stage, self._number = placement, model, stage, number
+    def __init__(self, placement: SplitPlacement, calls: Calls, stage: str, number: int = 0) -> None:
+        self._placement, self._calls, self._stage, self._number = placement, calls, stage, number
         self._secret = secrets.token_hex(16)
-        self._queued_there = 0
+        self._captured: set[tuple[str, RoundSpec]] = set()
 
     def cache_cost(self) -> CacheCost:
-        return CacheCost(*self._call("cache_cost", None))
+        return CacheCost(*self._calls.ask(Order(self._stage, self._secret, "cache_cost", None)))
 
     def attach(self, state: BatchState, blocks: int) -> None:
         counters = state.config.nbytes + self._number * COUNTER_BYTES
         self._semaphore = GpuSemaphore(state.buffer[counters:], is_caller=True)
+        self._can_queue_ahead = state.config.rounds_per_launch > 1
         config, handle = dataclasses.asdict(state.config), self._placement.buffer_handle
-        self._call("attach", Attachment(config, str(state.device), handle, len(state.buffer), counters, blocks))
+        attachment = Attachment(config, str(state.device), handle, len(state.buffer), counters, blocks)
+        self._calls.ask(Order(self._stage, self._secret, "attach", attachment))
 
     def forward(self, spec: RoundSpec) -> None:
         self._run("forward", spec)
@@ -87,14 +79,14 @@ class RemoteStage:
         self._run("propose", spec)
 
     def _run(self, method: str, spec: RoundSpec) -> None:
+        """Only the replay of a graph is posted. Other work can fail, and must do so before the GPU waits for it."""
+        order = Order(self._stage, self._secret, method, spec)
         with _queueing:
             self._semaphore.signal()
-            if not self._queued_there:
-                self._queued_there = self._placement.rounds_per_call
-                self._call(method, (spec, self._queued_there))
-            self._queued_there -= 1
+            if (method, spec) in self._captured:
+                self._calls.post(order)
+            else:
+                self._calls.ask(order)
+                if self._can_queue_ahead and spec.is_static:
+                    self._captured.add((method, spec))
             self._semaphore.wait()
-
-    def _call(self, method: str, argument: Any) -> Any:
-        control = pack([self._stage, self._secret, method, argument])
-        return unpack(bls.call(self._model, {"control": control}, ["reply"])["reply"])

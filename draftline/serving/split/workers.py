@@ -16,7 +16,16 @@ from draftline.models.loading import load_decoder
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.target import TargetModel
-from draftline.serving.split.messages import DRAFT_MODEL_ALONE, MAIN, Attachment, config_from, pack, spec_from, unpack
+from draftline.serving.split.messages import (
+    DRAFT_MODEL_ALONE,
+    MAIN,
+    Attachment,
+    Order,
+    config_from,
+    pack,
+    spec_from,
+    unpack,
+)
 from draftline.serving.split.semaphore import GpuSemaphore
 from draftline.serving.split.shared_state import open_buffer
 
@@ -50,27 +59,29 @@ class WorkerHost:
 
     def handle(self, control: np.ndarray) -> np.ndarray:
         try:
-            name, secret, method, argument = unpack(control)
-            stage, link = self._stages[name], self._links.get(name)
-        except (ValueError, TypeError, KeyError) as error:
+            orders = [(self._stages[fields[0]], Order(*fields)) for fields in unpack(control)]
+        except (ValueError, TypeError, LookupError) as error:
             raise InvalidRequest(_NOT_PUBLIC) from error
-        if link is None and method == "cache_cost":
-            return pack(stage.cache_cost())
-        if link is None and method == "attach":
-            self._attach(name, secret, Attachment(*argument))
-            return pack(None)
+        return pack([self._obey(stage, order) for stage, order in orders])
+
+    def _obey(self, stage: Any, order: Order) -> Any:
+        link = self._links.get(order.stage)
+        if link is None and order.method == "cache_cost":
+            return stage.cache_cost()
+        if link is None and order.method == "attach":
+            self._attach(order.stage, order.secret, Attachment(*order.argument))
+            return None
         # Triton lets any client call any model, and a stray round would corrupt every answer in the batch.
-        if link is None or secret != link.secret:
+        if link is None or order.secret != link.secret:
             raise InvalidRequest(_NOT_PUBLIC)
         use_device(link.state.device)
-        spec, rounds = spec_from(argument[0]), argument[1]
-        for _ in range(rounds):
-            link.semaphore.wait()
-            getattr(stage, method)(spec)
-            if method == "propose":
-                link.state.report_drafts(spec)
-            link.semaphore.signal()
-        return pack(None)
+        spec = spec_from(order.argument)
+        link.semaphore.wait()
+        getattr(stage, order.method)(spec)
+        if order.method == "propose":
+            link.state.report_drafts(spec)
+        link.semaphore.signal()
+        return None
 
     def _attach(self, name: str, secret: str, given: Attachment) -> None:
         device = torch.device(given.device)
