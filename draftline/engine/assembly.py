@@ -18,6 +18,8 @@ from draftline.engine.runner.input_upload import InputUploader
 from draftline.engine.runner.model_runner import ModelRunner
 from draftline.engine.runner.scatter import Scatter
 from draftline.engine.sampling.acceptance import Acceptor
+from draftline.engine.sampling.guide_masks import GuideMasks
+from draftline.engine.sampling.guides import GuideCompiler
 from draftline.engine.sampling.relaxed import RelaxedAcceptance
 from draftline.engine.sampling.sampler import Sampler
 from draftline.engine.sampling.windows import Windows
@@ -53,7 +55,9 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     stages = [stage for stage in (target, drafter) if stage]
     state = placement.make_state(config, device)
     scatter, relaxed = Scatter(state), settings.speculation.relaxed
-    sampler = Sampler(state, scatter)
+    guides = GuideCompiler(tokenizer, config.vocab_size)
+    masks = GuideMasks(state, guides.vocab_size)
+    sampler = Sampler(state, scatter, masks)
     acceptor = Acceptor(
         state,
         sampler,
@@ -72,6 +76,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         ModelRunner(
             state, InputUploader(state, scatter, edits), target, sampler, acceptor, drafter, placement, is_one_graph
         ),
+        masks,
         config,
         placement.launch_seconds,
     )
@@ -86,9 +91,9 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     )
     if max_context < config.max_context:
         log.warning("the KV pool cuts the context from %d to %d tokens", config.max_context, max_context)
-    input_processor = InputProcessor(settings, config, choice, tokenizer, max_context)
+    input_processor = InputProcessor(settings, config, choice, tokenizer, guides, max_context)
     if device.type == "cuda":
-        input_processor.guides.warm_up()
+        guides.warm_up()
         log.info("compiling kernels and capturing CUDA graphs; the first start takes longest")
         loop.warm_up(draft_device(settings).type == "cuda", settings.engine.capture_all_graphs)
         torch.cuda.current_stream(device).synchronize()

@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from weakref import WeakSet
 
@@ -19,6 +20,9 @@ from draftline.errors import InvalidRequest, Overloaded
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
 log = logging.getLogger(__name__)
+
+_SECONDS_BEFORE_REST = 0.05
+"""Long enough for a client's next request to come."""
 
 
 class Ticket:
@@ -144,10 +148,17 @@ class Engine:
         try:
             while not self.failure:
                 if not (self._inbox.empty() and parts.loop.step()):
-                    self._inbox.get()()
+                    self._next_task()()
         except Exception as error:
             log.exception("the decoding loop failed")
             self._fail(error)
+        self._placement.rest()
+
+    def _next_task(self) -> Callable[[], None]:
+        with suppress(queue.Empty):
+            return self._inbox.get(timeout=_SECONDS_BEFORE_REST)
+        self._placement.rest()
+        return self._inbox.get()
 
     def _fail(self, error: Exception) -> None:
         scheduler = self.parts.loop.scheduler

@@ -29,12 +29,13 @@ class InputProcessor:
         config: BatchConfig,
         drafter: DrafterChoice,
         tokenizer: ChatTokenizer,
+        guides: GuideCompiler,
         max_context: int,
     ) -> None:
         self._settings, self._config, self._drafter = settings, config, drafter
         self._end_ids = tuple(token for token in tokenizer.end_ids if token < config.vocab_size)
         self._validator = Validator(settings, config, max_context, tokenizer.size)
-        self.guides = GuideCompiler(tokenizer, config.vocab_size)
+        self._guides = guides
 
     def sequences(self, request: Request, listener: Listener) -> list[Sequence]:
         arrival_ns = time.monotonic_ns()
@@ -51,18 +52,21 @@ class InputProcessor:
         processors = LogitsProcessors.of(request, end_ids, self._config.vocab_size)
         alike = listener, max_tokens, end_ids, block_hashes, draft_limit, is_adaptive, fills_draft_cache, processors
         count = 1 if request.beam_width > 1 else request.num_sequences
-        guides = [self.guides.compile(request.guide) if request.guide else None for _ in range(count)]
+        guides = [
+            self._guides.compile(request.guide, request.cache_salt) if request.guide else None for _ in range(count)
+        ]
         return [Sequence(request, n, *alike, guide, Usage(arrival_ns=arrival_ns)) for n, guide in enumerate(guides)]
 
     def _normalise(self, request: Request) -> Request:
         prompt, dtype = request.prompt, getattr(torch, self._config.dtype)
-        rows, layer_rows = (
-            None if part is None else part.to("cpu", dtype) for part in (prompt.rows, prompt.layer_rows)
-        )
-        prompt = dataclasses.replace(
-            prompt, ids=np.asarray(prompt.ids, dtype=np.int32), rows=rows, layer_rows=layer_rows
-        )
-        request = dataclasses.replace(request, prompt=prompt)
+        if prompt.rows is not None or prompt.layer_rows is not None or getattr(prompt.ids, "dtype", None) != np.int32:
+            rows, layer_rows = (
+                None if part is None else part.to("cpu", dtype) for part in (prompt.rows, prompt.layer_rows)
+            )
+            prompt = dataclasses.replace(
+                prompt, ids=np.asarray(prompt.ids, dtype=np.int32), rows=rows, layer_rows=layer_rows
+            )
+            request = dataclasses.replace(request, prompt=prompt)
         if 0 < request.sampling.temperature < _COLDEST:
             request = dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, temperature=0.0))
         drafts = request.client_drafts

@@ -8,6 +8,7 @@ from dataclasses import replace
 from draftline.engine.output import EngineStats, Update
 from draftline.engine.runner.model_runner import Launched, ModelRunner
 from draftline.engine.runner.output_download import OutputDownload
+from draftline.engine.sampling.guide_masks import GuideMasks
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan, Scheduler
 from draftline.errors import InvalidRequest
@@ -24,13 +25,14 @@ class Loop:
         scheduler: Scheduler,
         planner: RoundPlanner,
         runner: ModelRunner,
+        masks: GuideMasks,
         config: BatchConfig,
         launch_seconds: float,
     ) -> None:
         """A launch holds enough decode rounds to outlast the host's next turn, of which `launch_seconds` is the part
         that no batch size changes."""
         self.scheduler, self.planner, self.runner = scheduler, planner, runner
-        self._config, self._launch_seconds = config, launch_seconds
+        self._masks, self._config, self._launch_seconds = masks, config, launch_seconds
         self._totals = EngineStats()
         self._verdicts: Counter[tuple[int, int]] = Counter()
         """Sequences' rounds, by how many drafts were offered and how many accepted."""
@@ -98,11 +100,14 @@ class Loop:
                 continue
             sequence.in_flight -= 1
             count, drafted = row[:2]
-            if sequence.is_done or drafted < 0:  # Its guide's mask came too late.
+            if drafted < 0:  # Its guide's masks came too late.
                 continue
-            if sequence.is_adaptive and entry >= prefills:
-                outcomes.append((launched.asked[entry], count - 1))
-            self._emit(launched, entry, row[2 : 2 + count], drafted if entry >= prefills else None, now_ns)
+            if not sequence.is_done:
+                if sequence.is_adaptive and entry >= prefills:
+                    outcomes.append((launched.asked[entry], count - 1))
+                self._emit(launched, entry, row[2 : 2 + count], drafted if entry >= prefills else None, now_ns)
+            if sequence.guide and not launched.spec.strict:
+                self._masks.follow(sequence, launched.spec, row, is_alone=len(report) == 1)
         self.planner.policy.record_acceptance(outcomes)
 
     def _emit(self, launched: Launched, entry: int, accepted: list[int], drafted: int | None, now_ns: int) -> None:

@@ -27,6 +27,9 @@ class Placement(Protocol):
 
     def make_state(self, config: BatchConfig, device: torch.device) -> BatchState: ...
 
+    def rest(self) -> None:
+        """The loop has nothing to do for now."""
+
     def of_draft_model(self) -> "Placement":
         """A placement whose target is this one's draft model, on the same weights."""
 
@@ -46,6 +49,9 @@ class Colocated:
 
     def make_state(self, config: BatchConfig, device: torch.device) -> BatchState:
         return BatchState(config, torch.empty(config.nbytes, dtype=torch.uint8, device=device)).clear()
+
+    def rest(self) -> None:
+        pass
 
     def of_draft_model(self) -> "Colocated":
         return Colocated(draft_model_settings(self._settings), self._draft_decoder)

@@ -1,5 +1,6 @@
 """One answer in the making, as the host knows it. Plain data: its tensors are in the batch state."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -67,7 +68,8 @@ class Sequence:
 
     def text(self) -> np.ndarray:
         ids = self.request.prompt.ids
-        return np.concatenate([ids, np.array(self.tokens, dtype=np.int32)]) if self.tokens else ids
+        # NumPy's own joining would give up the GIL.
+        return np.frombuffer(bytearray(ids.tobytes()) + array("i", self.tokens), np.int32) if self.tokens else ids
 
     @property
     def length(self) -> int:

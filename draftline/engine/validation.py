@@ -1,7 +1,7 @@
 """Refuses a request that the loop could not serve, before it gets near the batch."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 
@@ -54,8 +54,8 @@ class Validator:
         config, given = self._config, 0 if prompt.rows is None else len(prompt.rows)
         if not len(prompt):
             raise InvalidRequest("the prompt is empty: it has no tokens")
-        self._check_ids("input_ids", prompt.ids[:given][prompt.ids[:given] != NO_ID])
-        self._check_ids("input_ids", prompt.ids[given:])
+        self._check_ids("input_ids", [id_ for id_ in prompt.ids[:given].tolist() if id_ != NO_ID])
+        self._check_ids("input_ids", prompt.ids[given:].tolist())
         layers = 0 if prompt.layer_rows is None else len(prompt.layer_rows)
         _require(layers <= config.added_layers, "layer_embeds", f"for at most {config.added_layers} layers", layers)
         expected = {
@@ -102,8 +102,8 @@ class Validator:
         if request.edits:
             ranges["the number of edited embedding rows"] = (len(request.edits.ids), 1, self._config.max_edit_rows)
         for name, (value, low, high) in ranges.items():
-            bounds = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
-            _require(value is None or low <= value <= high, name, bounds, value)
+            if value is not None and not low <= value <= high:
+                _require(False, name, f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}", value)
 
     def _check_words(self, request: Request) -> None:
         limits = self._limits
@@ -146,10 +146,11 @@ class Validator:
             if is_asked:
                 raise InvalidRequest(f"{pair} cannot be combined")
 
-    def _check_ids(self, name: str, ids: Iterable[int] | np.ndarray) -> None:
-        values = ids if isinstance(ids, np.ndarray) else np.array(list(ids))
-        outside = values[(values < 0) | (values >= self._config.vocab_size)]
-        _require(not len(outside), name, f"token ids from 0 to {self._config.vocab_size - 1}", outside[:1].tolist())
+    def _check_ids(self, name: str, ids: Collection[int]) -> None:
+        """Not with NumPy, whose every operation on a long prompt would give up the GIL and wait for it."""
+        size = self._config.vocab_size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            _require(False, name, f"token ids from 0 to {size - 1}", [next(int(i) for i in ids if not 0 <= i < size)])
 
 
 def _require(holds: object, name: str, expected: str, found: object) -> None:

@@ -7,7 +7,6 @@ import torch
 BIASED, PENALISED, SCORED, GUIDED = 1, 2, 4, 8
 ANY_TOKEN = -2
 MAX_TOP_LOG_PROBS = 64
-ALL_MASKS = 255
 
 
 class Controls(NamedTuple):
@@ -37,9 +36,9 @@ class Masks(NamedTuple):
     """int32 [slots, nodes + 1, words]. The last is for the token after a prefill."""
     stamps: torch.Tensor
     patience: torch.Tensor
-    """int32 [1], on the device: how many more times to read a stamp that is not final."""
+    """int32 [1], on the device: how many more times to read a stamp that is out of date."""
 
 
-def stamp(guide: int, length: int, ready: int) -> int:
-    """Says that the first `ready` nodes have their masks, for a sequence of this length."""
-    return (guide << 32 | length) << 8 | ready
+def stamp(guide: int, length: int) -> int:
+    """Says that the slot's masks are those for this sequence, at this length."""
+    return guide << 32 | length

@@ -14,14 +14,12 @@ from draftline.errors import DraftlineError
 
 
 @cache
-def _driver(keeps_gil: bool) -> ctypes.CDLL:
-    return (ctypes.PyDLL if keeps_gil else ctypes.CDLL)("libcuda.so.1")
+def _driver() -> ctypes.PyDLL:
+    return ctypes.PyDLL("libcuda.so.1")
 
 
 class Stream:
     """The current stream of a device. On a CPU a copy is done at once."""
-
-    keeps_gil = True
 
     def __init__(self, device: torch.device) -> None:
         self._handle = ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else None
@@ -31,22 +29,22 @@ class Stream:
         if self._handle is None:
             ctypes.memmove(destination, source, size)
         else:
-            self.call("cuMemcpyAsync", *map(ctypes.c_uint64, (destination, source, size)), self._handle)
+            self._call("cuMemcpyAsync", *map(ctypes.c_uint64, (destination, source, size)), self._handle)
 
     def replay(self, graph: torch.cuda.CUDAGraph) -> None:
-        self.call("cuGraphLaunch", ctypes.c_void_p(graph.raw_cuda_graph_exec()), self._handle)
+        self._call("cuGraphLaunch", ctypes.c_void_p(graph.raw_cuda_graph_exec()), self._handle)
 
     def record(self, event: torch.cuda.Event) -> None:
         """The event must have been recorded by torch once, which creates it."""
-        self.call("cuEventRecord", ctypes.c_void_p(event.cuda_event), self._handle)
+        self._call("cuEventRecord", ctypes.c_void_p(event.cuda_event), self._handle)
 
     def write_word(self, address: int, value: int) -> None:
-        self.call("cuStreamWriteValue32_v2", self._handle, ctypes.c_uint64(address), ctypes.c_uint32(value), 0)
+        self._call("cuStreamWriteValue32_v2", self._handle, ctypes.c_uint64(address), ctypes.c_uint32(value), 0)
 
     def await_word(self, address: int, least: int) -> None:
         """The comparison allows for wrapping around."""
-        self.call("cuStreamWaitValue32_v2", self._handle, ctypes.c_uint64(address), ctypes.c_uint32(least), 0)
+        self._call("cuStreamWaitValue32_v2", self._handle, ctypes.c_uint64(address), ctypes.c_uint32(least), 0)
 
-    def call(self, function: str, *arguments: Any) -> None:
-        if status := getattr(_driver(self.keeps_gil), function)(*arguments):
+    def _call(self, function: str, *arguments: Any) -> None:
+        if status := getattr(_driver(), function)(*arguments):
             raise DraftlineError(f"the CUDA driver's {function} returned {status}")

@@ -40,7 +40,7 @@ class Orchestrator:
         self._reader = PromptReader(settings)
         self._parser = RequestParser(settings, self.tokenizer)
         # Two pools, so that a text prompt never waits behind someone else's pictures.
-        self._quick_pool = ThreadPoolExecutor(2, "prompt")
+        self._quick_pool = ThreadPoolExecutor(6, "prompt")
         self._slow_pool = ThreadPoolExecutor(4, "slow-prompt")
         self._output_processor = OutputProcessor(self._forget, max_feeds=settings.limits.max_queue_depth)
         self._lock = threading.Lock()

@@ -21,8 +21,8 @@ from draftline.serving.protocol.channel import Cancelled, Channel
 _TICK, _QUIET_TICK = 0.004, 0.01
 _SENDING_PER_TICK = 0.0015
 """Seconds for responses on requests' own calls. Those that miss their turn come first in the next tick."""
-_FRAME = 0.016
-_SECONDS_PER_PREVIEW_IN_A_FRAME, _SECONDS_PER_PREVIEW = 0.0004, 0.0001
+_FRAME = 0.014
+_SECONDS_PER_PREVIEW_IN_A_FRAME, _SECONDS_PER_PREVIEW = 0.0006, 0.0001
 """Previews are spaced generously up to a display's frame, and beyond it only as a reader needs to keep up."""
 _SECONDS_BETWEEN_POLLS = 0.2
 """Of one job, for a cancellation. Each poll is a round trip to the server."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from draftline.engine.request import ClientDrafts, Guide, Penalties, Returns, Sampling
+from draftline.engine.sampling.guides import GuideCompiler
 from draftline.errors import InvalidRequest
 from draftline.prompts.prompt import Prompt
 from tests.engine.conftest import start_tiny
@@ -187,24 +188,33 @@ def test_a_fixed_threshold_is_the_bar(engines, tiny, threshold, passes):
 
 
 @pytest.mark.parametrize("drafter", ["twin", "tree", "vanilla"])
-def test_late_masks_cost_rounds_but_change_no_answer(tiny, monkeypatch, drafter):
-    asked = [
-        request(PROMPT, 40, guide=Guide("regex", "[a-z ]{200}"), sampling=Sampling(1e3), num_draft_tokens=3),
-        request(PROMPT, 40, num_draft_tokens=3),
-    ]
+def test_late_masks_cost_only_their_sequence_rounds_and_change_no_answer(tiny, monkeypatch, drafter):
+    """The masks come from their threads here, as on a GPU, and some rounds do not get to see them."""
+    guided = request(PROMPT, 40, guide=Guide("regex", "[a-z ]{200}"), sampling=Sampling(1e3), num_draft_tokens=3)
+    asked, is_late, sat_out = [guided, request(PROMPT, 40, num_draft_tokens=3)], cycle([1, 0, 1, 1, 0, 0]), []
     with as_on_a_gpu(start_tiny(tiny, "cpu", drafter)) as engine:
-        prompt = run_together(engine, asked)
-        ready, wait = cycle([0, 255, 2, 0, 0, 1, 255]), engine.parts.state.kernels.await_masks
+        expected, wait = run_together(engine, asked), engine.parts.state.kernels.await_masks
 
-        def late(history, batch, slots, is_decoding, controls, masks, drafts):
-            masks = masks._replace(stamps=masks.stamps & ~255 | next(ready))
-            wait(history, batch, slots, is_decoding, controls, masks, drafts)
+        def late(lengths, batch, slots, is_decoding, controls, masks):
+            wait(lengths, batch, slots, is_decoding, controls, masks._replace(stamps=masks.stamps + next(is_late)))
+            sat_out.extend(slots[(batch != slots) & (is_decoding[: len(slots)] > 0)].tolist())
 
         monkeypatch.setattr(engine.parts.state.kernels, "await_masks", late)
-        guided, neighbour = run_together(engine, asked)
-    assert [guided.ids, neighbour.ids] == [answer.ids for answer in prompt]
-    assert guided.usage.draft_tokens / guided.usage.rounds < prompt[0].usage.draft_tokens / prompt[0].usage.rounds
-    assert neighbour.usage.rounds == prompt[1].usage.rounds
+        monkeypatch.setattr(engine.parts.loop._masks, "_on_cpu", False)
+        answers = run_together(engine, asked)
+    assert [(a.ids, a.usage.rounds) for a in answers] == [(a.ids, a.usage.rounds) for a in expected]
+    assert len(sat_out) > 10 and len(set(sat_out)) == 1
+
+
+def test_a_guide_that_ended_an_answer_is_kept_for_one_request_of_the_same_salt(engines, monkeypatch):
+    engine, guide, compiled = engines("none"), Guide("regex", "kept[0-9]"), []
+    compile_anew = GuideCompiler._new_matcher
+    monkeypatch.setattr(GuideCompiler, "_new_matcher", lambda *a: (compiled.append(1), compile_anew(*a))[1])
+    counts, texts = [], set()
+    for options in ({}, {}, {"cache_salt": "other"}, {"num_sequences": 2}):
+        texts |= {tuple(answer.ids) for answer in run_together(engine, [request(PROMPT, guide=guide, **options)])}
+        counts.append(len(compiled))
+    assert (counts, len(texts)) == ([1, 1, 2, 3], 1)
 
 
 def test_a_guide_judges_a_clients_drafts(engine):

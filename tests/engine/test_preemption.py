@@ -1,6 +1,8 @@
 """A preempted request gives what it gives alone: bit for bit on a GPU, and to 1e-4 on a CPU."""
 
 import queue
+import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,10 +72,11 @@ def test_preemption_changes_no_token_and_no_log_probability(tiny, device, alone,
             preempt(sequence)
 
         monkeypatch.setattr(books, "_preempt", note)
-        for shift in range(
-            0, len(requests), 2 if device == "cpu" else 1
-        ):  # The newest are preempted, so each kind takes a turn there.
-            order = np.roll(range(len(requests)), shift).tolist()
+        for shift in range(4 * len(requests)):  # The newest are preempted, so each kind takes a turn there.
+            if len(preempted) == len(requests):
+                break
+            order = np.roll(range(len(requests)), 2 * shift + shift // 3).tolist()
+            engine._post(partial(time.sleep, 0.05))  # Lets them all arrive before a quick GPU has answered one.
             for number, answer in zip(order, run_together(engine, [requests[n] for n in order]), strict=True):
                 assert (answer.ids, answer.finish_reason) == (alone[number].ids, alone[number].finish_reason)
                 tolerance = 1e-4 if device == "cpu" else 0

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draftline.engine.runner.scatter import Scatter
+from draftline.engine.runner.scatter import Scatter, words
 from draftline.rounds.batch_state import INBOX_WRITES, BatchConfig, BatchState
 
 
@@ -20,9 +20,9 @@ def deliver(scatter, state):
 
 def test_writes_land_as_indexing_would_put_them_and_only_once(state):
     scatter, expected = Scatter(state), state.tables.clone()
-    scatter.put(state.tables, (1, 2, 1), [7, -1, 9])
-    scatter.put(state.tables[:, 3], (0, 4), [4, 5, 6], axis=0)
-    scatter.put_wide(state.noise_keys, 2, -(2**62) - 5)
+    scatter.table(state.tables[1]).put(2, [7, -1, 9], start=1)
+    scatter.table(state.tables[:, 3].T).put(4, [4, 5, 6])
+    scatter.table(state.noise_keys[:, None].view(torch.int32)).put(2, words("q", -(2**62) - 5))
     expected[1, 2, 1:4], expected[:, 3, 4] = torch.tensor([7, -1, 9]), torch.tensor([4, 5, 6])
     deliver(scatter, state)
     assert torch.equal(state.tables, expected)
@@ -35,11 +35,11 @@ def test_writes_land_as_indexing_would_put_them_and_only_once(state):
 
 def test_more_writes_than_the_inbox_holds_all_land(state):
     scatter, values = Scatter(state), list(range(1, 2 * INBOX_WRITES + 9))
-    scatter.put(state.tokens, (1, 0), values)
+    scatter.table(state.tokens).put(1, values)
     deliver(scatter, state)
     assert state.tokens[1, : len(values) + 1].tolist() == [*values, 0]
 
 
 def test_a_write_cannot_spill_into_the_next_row(state):
     with pytest.raises(IndexError, match="do not fit"):
-        Scatter(state).put(state.entries, (0, 2), [1, 2, 3])
+        Scatter(state).table(state.entries).put(0, [1, 2, 3], start=2)

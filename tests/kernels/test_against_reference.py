@@ -175,5 +175,7 @@ def test_an_inbox_is_scattered_and_emptied():
         kernels.scatter_words(inbox, words)
         return torch.cat([inbox, words]).cpu()
 
-    inbox = torch.cat([ints([2500]), torch.randperm(3000)[:2500].int(), torch.randperm(2600).int()])
+    inbox = torch.cat(
+        [ints([2500]), torch.randperm(3000)[:2500].diff(prepend=torch.tensor([0])).int(), torch.randperm(2600).int()]
+    )
     assert torch.equal(*both(scatter, inbox, torch.zeros(3000, dtype=torch.int32)))

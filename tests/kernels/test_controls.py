@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from draftline.kernels.controls import (
-    ALL_MASKS,
     ANY_TOKEN,
     BIASED,
     GUIDED,
@@ -86,22 +85,11 @@ def test_scores_and_counts_of_the_committed_tokens(with_paths):
     assert actual[0][1, 0, 1 + MAX_TOP_LOG_PROBS :][:2].tolist() == [5, 5 + 8192]
 
 
-@pytest.mark.parametrize(
-    ("written", "slot", "drafts_left"),
-    [
-        (stamp(5, 10, ALL_MASKS), 0, 3),
-        (stamp(5, 10, 3), 0, 2),
-        (stamp(5, 10, 1), 0, 0),
-        (stamp(5, 9, ALL_MASKS), SLOTS, 3),
-        (stamp(4, 10, ALL_MASKS), SLOTS, 3),
-    ],
-)
-def test_late_masks_cost_drafts_or_the_round(written, slot, drafts_left):
+@pytest.mark.parametrize(("written", "slot"), [(stamp(5, 10), 0), (stamp(5, 9), SLOTS), (stamp(4, 10), SLOTS)])
+def test_a_sequence_whose_masks_are_late_sits_the_round_out(written, slot):
     def wait(kernels, r):
         r.masks.stamps[0] = written
-        kernels.await_masks(r.history, r.batch, r.batch.clone(), r.is_decoding, r.controls, r.masks, WIDTH - 1)
-        return r.batch, r.history.tokens
+        kernels.await_masks(r.history.lengths, r.batch, r.batch.clone(), r.is_decoding, r.controls, r.masks)
+        return [r.batch]
 
-    (batch, tokens), expected = both(wait)
-    torch.testing.assert_close([batch, tokens], expected)
-    assert (batch.tolist(), (tokens[0, 10:14] >= 0).sum()) == ([2, slot, SLOTS, 1, 3], drafts_left)
+    assert [batch.tolist() for (batch,) in both(wait)] == [[2, slot, SLOTS, 1, 3]] * 2

@@ -1,9 +1,11 @@
 """Writes what the host knows onto the batch state. In steady decoding that is a new block now and then."""
 
+from array import array
+
 import numpy as np
 import torch
 
-from draftline.engine.runner.scatter import Scatter, float_bits, write
+from draftline.engine.runner.scatter import Scatter, words, write
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.scheduling.scheduler import Plan, PrefillChunk
 from draftline.engine.sequence import Sequence
@@ -19,6 +21,10 @@ _POLLS_FOR_MASKS = 2048
 class InputUploader:
     def __init__(self, state: BatchState, scatter: Scatter, edits: EditPool) -> None:
         self._state, self._scatter, self._edits = state, scatter, edits
+        self._tokens, self._fields = scatter.table(state.tokens), scatter.table(state.slot_fields.T)
+        self._blocks, self._draft_blocks, self._draft_pages = map(scatter.table, state.tables)
+        self._noise_keys = scatter.table(state.noise_keys[:, None].view(torch.int32))
+        self._entry_table, self._patience = scatter.table(state.entries), scatter.table(state.guide_patience[None])
         self._entries: list[tuple[int, int, int, int, int]] = []
         self._edit_sets: set[int] = set()
         self._table_lengths = [0] * state.config.max_batch_size
@@ -26,23 +32,21 @@ class InputUploader:
         """How much of `given_index` may name an embedding."""
 
     def upload(self, plan: Plan, spec: RoundSpec) -> None:
-        state, lengths = self._state, self._table_lengths
+        lengths = self._table_lengths
         for sequence in plan.admitted:
             self._admit(sequence)
         for sequence in plan.decoding:
             if (known := lengths[sequence.slot]) < len(sequence.blocks):
                 added, lengths[sequence.slot] = sequence.blocks[known:], len(sequence.blocks)
-                self._scatter.put(state.block_table, (sequence.slot, known), added)
-                self._scatter.put(
-                    state.draft_block_table, (sequence.slot, len(sequence.draft_pages) - len(added)), added
-                )
+                self._blocks.put(sequence.slot, added, known)
+                self._draft_blocks.put(sequence.slot, added, len(sequence.draft_pages) - len(added))
         self._list_entries(plan, spec)
         if spec.given:
             self._give(plan, spec)
         self._scatter.flush()
 
     def _list_entries(self, plan: Plan, spec: RoundSpec) -> None:
-        state, padding, width = self._state, self._state.padding_slot, spec.width
+        padding, width = self._state.padding_slot, spec.width
         entries = [
             (s.slot if end == len(s.prefill_ids) else padding, s.slot, end - start, start - len(s.prefill_ids), 0)
             for s, start, end in plan.prefills
@@ -52,14 +56,14 @@ class InputUploader:
             return
         stale, self._entries = len(self._entries) - len(entries), entries
         for row, values in enumerate(zip(*entries, *[(padding, padding, 0, PADDING_LENGTH, 0)] * stale, strict=True)):
-            self._scatter.put(state.entries, (row, 0), values)
-        self._scatter.put(state.guide_patience, (0,), [_POLLS_FOR_MASKS * all(s.guide for s in plan.sequences)])
+            self._entry_table.put(row, values)
+        self._patience.put(0, [_POLLS_FOR_MASKS * all(s.guide for s in plan.sequences)])
 
     def _admit(self, sequence: Sequence) -> None:
-        state, put, request, slot = self._state, self._scatter.put, sequence.request, sequence.slot
+        state, request, slot = self._state, sequence.request, sequence.slot
         positions, sampling = request.prompt.position_ids, request.sampling
         blocks, pages = sequence.blocks, sequence.draft_pages
-        temperature, top_p = float_bits(sampling.temperature, sampling.top_p)
+        temperature, top_p = words("f", sampling.temperature, sampling.top_p)
         fields = {
             "lengths": len(sequence.prefill_ids),
             "previous_lengths": len(sequence.prefill_ids),
@@ -73,14 +77,18 @@ class InputUploader:
             "given_length": sequence.given_length,
             "skipped": (len(blocks) - len(pages)) * PAGE,
         }
-        put(state.slot_fields, (0, slot), [fields[name] for name in SLOT_FIELDS], axis=0)
-        drafts = request.client_drafts.ids if request.client_drafts else ()
-        put(state.tokens, (slot, 0), [*sequence.prefill_ids.tolist(), *drafts, *[-1] * (state.config.max_drafts + 1)])
-        for kind, table in enumerate((blocks, [blocks[page] for page in pages], pages)):
-            put(state.tables, (kind, slot, 0), table)
+        self._fields.put(slot, [fields[name] for name in SLOT_FIELDS])
+        text = array("i", sequence.prefill_ids.tobytes())
+        text.extend(
+            [*(request.client_drafts.ids if request.client_drafts else ()), *[-1] * (state.config.max_drafts + 1)]
+        )
+        self._tokens.put(slot, text)
+        self._blocks.put(slot, blocks)
+        self._draft_blocks.put(slot, [blocks[page] for page in pages])
+        self._draft_pages.put(slot, pages)
         self._table_lengths[slot] = len(blocks)
         if sampling.temperature:
-            self._scatter.put_wide(state.noise_keys, slot, noise_key(sampling.seed, sequence.index))
+            self._noise_keys.put(slot, words("q", noise_key(sampling.seed, sequence.index)))
         if sequence.edit_set and sequence.edit_set not in self._edit_sets:
             self._write_edits()
 

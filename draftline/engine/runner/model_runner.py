@@ -72,8 +72,6 @@ class ModelRunner:
         is_scored = spec.sampled and any(sequence.is_scored for sequence in plan.sequences)
         logprobs = Logprobs(self._state, self._sampler, plan, spec) if is_scored else None
         download = self._downloader.post(len(plan.sequences), logprobs.entries if logprobs else range(0))
-        if spec.sampled:
-            self._sampler.masks.follow(plan, spec, download)
         return Launched(plan, spec, download, asked, logprobs)
 
     def _run_stages(self, spec: RoundSpec) -> None:

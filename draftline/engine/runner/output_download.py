@@ -1,6 +1,5 @@
 """Brings a round's report to the host, and tells when the device finished that round."""
 
-import threading
 import time
 from itertools import cycle
 
@@ -17,20 +16,15 @@ def download(tensor: torch.Tensor) -> np.ndarray:
 
 
 class OutputDownload:
-    """One round's output record. Guides read the report too, on their own threads."""
+    """One round's output record, until the buffers are used again."""
 
     def __init__(self, report: np.ndarray, scores: np.ndarray, arrived: torch.cuda.Event | None) -> None:
         self._report, self.scores, self._arrived, self._posted = report, scores, arrived, time.perf_counter()
-        self._lock = threading.Lock()
-        self._rows: list[list[int]] | None = None
 
     def wait(self) -> list[list[int]]:
-        if self._rows is None and self._arrived and not self._arrived.query():
+        if self._arrived and not self._arrived.query():  # A query keeps the GIL.
             self._arrived.synchronize()
-        with self._lock:  # The first reader copies it, since the loop soon uses the array again.
-            if self._rows is None:
-                self._rows = self._report.tolist()
-            return self._rows
+        return self._report.tolist()
 
     def seconds_after(self, earlier: "OutputDownload") -> float:
         """By the device's clock, since a busy host sees reports late and in bunches. Both must have arrived."""

@@ -12,50 +12,61 @@ _UPLOADS_IN_FLIGHT = 3
 
 
 class Scatter:
-    """It gathers them in arrays: torch's and NumPy's calls let go of the GIL, which a busy server is slow to return."""
+    """It gathers them in arrays: torch's and NumPy's calls let go of the GIL, which a busy server is slow to return.
+
+    A write's place is sent as the step from the one before, so that a long run costs the host two copies.
+    """
 
     def __init__(self, state: BatchState) -> None:
-        self._state, self._base = state, state.buffer.data_ptr()
-        self._places, self._values = array("i"), array("i")
+        self._state, self._inbox = state, state.inbox.data_ptr()
+        self._steps, self._values, self._place = array("i"), array("i"), 0
         staged = torch.empty(_UPLOADS_IN_FLIGHT, len(state.inbox), dtype=torch.int32, pin_memory=state.inbox.is_cuda)
         self._staging = cycle([(row.data_ptr(), memoryview(row.numpy()).cast("B").cast("i")) for row in staged])
 
-    def put(self, tensor: torch.Tensor, first: tuple[int, ...], values: Sequence[int], axis: int = -1) -> None:
-        """Writes along `axis` from `tensor[first]`, an int32 part of the buffer. Writes to one place must agree."""
-        if first[axis] + len(values) > tensor.shape[axis]:
-            raise IndexError(f"{len(values)} values from {first} do not fit in {list(tensor.shape)}")
-        strides = tensor.stride()
-        start = (tensor.data_ptr() - self._base) // 4
-        start += sum(index * stride for index, stride in zip(first, strides, strict=True))
-        self._places.extend(range(start, start + len(values) * strides[axis], strides[axis]))
-        self._values.extend(values)
+    def table(self, tensor: torch.Tensor) -> "Table":
+        """For a matrix of int32 in the batch state's buffer."""
+        return Table(self, (tensor.data_ptr() - self._state.buffer.data_ptr()) // 4, tensor)
 
-    def put_wide(self, tensor: torch.Tensor, index: int, value: int) -> None:
-        """Writes one int64."""
-        start = (tensor.data_ptr() - self._base) // 4 + 2 * index
-        self._places.extend((start, start + 1))
-        self._values.frombytes(array("q", [value]).tobytes())
+    def add(self, place: int, stride: int, values: Sequence[int]) -> None:
+        """Writes to one place must agree."""
+        if values:
+            self._steps.append(place - self._place)
+            self._steps += array("i", [stride]) * (len(values) - 1)
+            self._values += values if isinstance(values, array) else array("i", values)
+            self._place = place + stride * (len(values) - 1)
 
     def flush(self) -> None:
         """Once a launch."""
-        state = self._state
-        while len(self._places) > INBOX_WRITES:
+        while len(self._steps) > INBOX_WRITES:
+            self._steps[INBOX_WRITES] = sum(self._steps[: INBOX_WRITES + 1])
             self._upload(INBOX_WRITES)
-            state.empty_inbox()
-            state.inbox[0].item()  # Waits, since the staging buffers are counted for one upload a launch.
-        if self._places:
-            self._upload(len(self._places))
+            self._state.empty_inbox()
+            self._state.inbox[0].item()  # Waits, since the staging buffers are counted for one upload a launch.
+        if self._steps:
+            self._upload(len(self._steps))
+        self._place = 0
 
     def _upload(self, count: int) -> None:
         address, words = next(self._staging)
-        words[: 1 + 2 * count] = array("i", [count]) + self._places[:count] + self._values[:count]
-        del self._places[:count], self._values[:count]
-        self._state.stream.copy(self._state.inbox.data_ptr(), address, 4 * (1 + 2 * count))
+        words[: 1 + 2 * count] = array("i", [count]) + self._steps[:count] + self._values[:count]
+        del self._steps[:count], self._values[:count]
+        self._state.stream.copy(self._inbox, address, 4 * (1 + 2 * count))
 
 
-def float_bits(*values: float) -> array:
-    """As the int32 words that `put` takes."""
-    return array("i", array("f", values).tobytes())
+class Table:
+    def __init__(self, scatter: Scatter, first: int, tensor: torch.Tensor) -> None:
+        self._scatter, self._first, self._length = scatter, first, tensor.shape[1]
+        self._row_stride, self._stride = tensor.stride()
+
+    def put(self, row: int, values: Sequence[int], start: int = 0) -> None:
+        if start + len(values) > self._length:
+            raise IndexError(f"{len(values)} values from {start} do not fit in a row of {self._length}")
+        self._scatter.add(self._first + row * self._row_stride + start * self._stride, self._stride, values)
+
+
+def words(kind: str, *values: float) -> array:
+    """Floats ("f") or int64s ("q"), as the int32s that a table takes."""
+    return array("i", array(kind, values).tobytes())
 
 
 def write(destination: torch.Tensor, values: torch.Tensor) -> None:

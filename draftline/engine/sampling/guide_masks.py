@@ -1,119 +1,105 @@
 """Computes guides' masks for every draft position while the target runs.
 
-Threads of their own read each round's report as soon as it arrives, and write the next round's masks where the
-device reads them. A mask that comes late costs its sequence some drafts or a round, and costs the others nothing.
+The masks go straight to where the device reads them. A sequence whose masks come late sits the round out, which
+costs the others nothing.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence as Values
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from typing import Any
 
+import llguidance
 import torch
 
-from draftline.engine.runner.output_download import OutputDownload
-from draftline.engine.sampling.guides import GuideState, mask_of
-from draftline.engine.scheduling.scheduler import Plan
+from draftline.engine.sampling.guides import GuideState
 from draftline.engine.sequence import Sequence
-from draftline.kernels.controls import ALL_MASKS, Masks, stamp
+from draftline.kernels.controls import Masks, stamp
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 
 _THREADS = 4
-_GUIDE_NUMBERS = 2**23
-
-
-@dataclass
-class _Follower:
-    """One stay of a guided sequence in a slot."""
-
-    slot: int
-    number: int
-    guide: GuideState
-    matcher: Any
-    length: int
-    last_length: int
-    """Where `max_tokens` ends the answer."""
-    end_ids: frozenset[int]
-    has_ended: bool = False
+_GUIDE_NUMBERS = 2**31
 
 
 class GuideMasks:
-    def __init__(self, state: BatchState) -> None:
+    def __init__(self, state: BatchState, vocab_size: int) -> None:
+        """`vocab_size` is the guides', which may be above the model's."""
         config = self._config = state.config
-        self._is_inline = state.device.type == "cpu"  # There the target needs the cores.
-        size = config.max_batch_size, config.max_drafts + 2, -(-config.vocab_size // 32)
-        bits = torch.zeros(size, dtype=torch.int32, pin_memory=not self._is_inline)
-        stamps = torch.zeros(config.max_batch_size, dtype=torch.int64, pin_memory=not self._is_inline)
-        self.shared, self._bits, self._stamps = Masks(bits, stamps, state.guide_patience), bits.numpy(), stamps.numpy()
+        self._on_cpu = state.device.type == "cpu"
+        size = config.max_batch_size, config.max_drafts + 2, -(-vocab_size // 32)
+        bits = torch.zeros(size, dtype=torch.int32, pin_memory=not self._on_cpu)
+        stamps = torch.zeros(config.max_batch_size, dtype=torch.int64, pin_memory=not self._on_cpu)
+        self.shared, self._stamps = Masks(bits, stamps, state.guide_patience), stamps.numpy()
+        self._address, self._bytes = bits.data_ptr(), bits.numpy().data.cast("B")
+        self._per_slot, self._mask_bytes = size[1], 4 * size[2]
         # A slot keeps to one thread, so that its masks are written in order.
         self._threads = [ThreadPoolExecutor(1, "draftline-guides") for _ in range(_THREADS)]
-        self._followers: dict[int, _Follower] = {}
+        self._latest: dict[int, Future[None]] = {}
+        self._occupants: dict[int, int] = {}
+        self._executor: Any = None
         self._numbers = count(1)
 
     def admit(self, sequence: Sequence) -> int:
         """Returns the number on its stamps."""
-        slot, guide = sequence.slot, sequence.guide
-        if not guide:
-            self._followers.pop(slot, None)
+        if not (guide := sequence.guide):
             return 0
-        number, last_length = next(self._numbers) % _GUIDE_NUMBERS, sequence.prompt_length + sequence.max_tokens
-        matcher = guide.matcher.deep_copy()
-        follower = _Follower(slot, number, guide, matcher, sequence.length, last_length, sequence.end_ids)
-        self._followers[slot] = follower
+        guide.number, guide.device_length = next(self._numbers) % _GUIDE_NUMBERS, sequence.length
+        self._occupants[sequence.slot] = guide.number
         if drafts := sequence.request.client_drafts:
-            chain = range(-1, len(drafts.ids) - 1)
-            self._threads[slot % _THREADS].submit(self._write_masks, follower, drafts.ids, chain).result()
+            if latest := self._latest.get(sequence.slot):
+                latest.result()
+            self._prepare(sequence, drafts.ids, range(-1, len(drafts.ids) - 1), is_alone=True)
         else:
-            self._bits[slot, -1] = guide.next_mask()[: self._bits.shape[2]]
-        return number
+            end = (sequence.slot + 1) * self._per_slot * self._mask_bytes
+            self._bytes[end - self._mask_bytes : end] = guide.next_mask()
+        return guide.number
 
-    def follow(self, plan: Plan, spec: RoundSpec, download: OutputDownload) -> None:
-        """Prepares the masks of the round after this one."""
-        if not self._followers or spec.strict:
+    def follow(self, sequence: Sequence, spec: RoundSpec, report: list[int], is_alone: bool) -> None:
+        """Takes the sequence's row of a round's report, once its guide has the new tokens."""
+        assert sequence.guide
+        if self._occupants[sequence.slot] != sequence.guide.number:  # It has ended, and the stamp is another's.
             return
-        by_thread = defaultdict(list)
-        for entry, sequence in enumerate(plan.sequences):
-            if sequence.guide:
-                by_thread[sequence.slot % _THREADS].append((entry, self._followers[sequence.slot]))
+        sequence.guide.device_length += report[0]
         parents = self._config.parents(spec._replace(drafts=spec.proposals or 0))
-        for thread, followers in by_thread.items():
-            if self._is_inline:
-                self._advance(followers, download, parents)
-            else:
-                self._threads[thread].submit(self._advance, followers, download, parents)
+        self._prepare(sequence, report[3 + self._config.max_drafts :], parents, is_alone)
 
-    def _advance(self, followers: list[tuple[int, _Follower]], download: OutputDownload, parents: Values[int]) -> None:
-        report, drafts_from = download.wait(), 3 + self._config.max_drafts
-        for entry, follower in followers:
-            new, drafted, *_ = row = report[entry]
-            if drafted < 0:
-                continue
-            tokens = row[2 : 2 + new]
-            follower.length += new
-            follower.has_ended |= follower.length >= follower.last_length or not follower.end_ids.isdisjoint(tokens)
-            # If a token is refused, the loop's own matcher says so when it gets there.
-            follower.has_ended = follower.has_ended or not follower.matcher.consume_tokens(tokens)
-            self._write_masks(follower, row[drafts_from:], parents)
+    def _prepare(self, sequence: Sequence, drafts: Values[int], parents: Values[int], is_alone: bool) -> None:
+        """With no other sequence to serve, or on a CPU, whose target needs the cores, the loop does the work itself.
+        An ended sequence gets only the stamp, so that no round in flight waits for it."""
+        slot, guide = sequence.slot, sequence.guide
+        assert guide
+        matchers = {} if sequence.is_done else _after_each_draft(guide.matcher, drafts, parents)
+        work = guide, slot, matchers, stamp(guide.number, guide.device_length)
+        if (is_alone or self._on_cpu) and (slot not in self._latest or self._latest[slot].done()):
+            self._write(*work, None)
+        else:
+            self._executor = self._executor or llguidance.LLExecutor(_THREADS)
+            self._latest[slot] = self._threads[slot % _THREADS].submit(self._write, *work, self._executor)
 
-    def _write_masks(self, follower: _Follower, drafts: Values[int], parents: Values[int]) -> None:
-        """No mask is needed after a draft that is not allowed. An ended sequence gets only the stamp, so that no
-        round waits for it."""
-        slot, bits, matchers = follower.slot, self._bits[follower.slot], {0: follower.matcher}
+    def _write(self, guide: GuideState, slot: int, matchers: dict[int, Any], ready: int, executor: Any) -> None:
+        """An executor computes all the masks in one call, and so takes the GIL from the loop only once."""
+        address, size = self._address + slot * self._per_slot * self._mask_bytes, self._mask_bytes
         try:
-            for node in range(0 if follower.has_ended else 1 + len(parents)):
-                if node:
-                    parent, token = parents[node - 1] + 1, drafts[node - 1]
-                    if parent not in matchers or token < 0 or not bits[parent, token // 32] >> (token % 32) & 1:
-                        continue
-                    matchers[node] = matchers[parent].deep_copy()
-                    matchers[node].consume_token(token)
-                bits[node] = mask_of(matchers[node])[: bits.shape[1]]
-                self._stamps[slot] = stamp(follower.number, follower.length, node + 1)
-            if follower.matcher.is_error() and not follower.has_ended:
-                follower.guide.failure = follower.matcher.get_error()
+            if executor and matchers:
+                places = [(matcher, node) for node, matcher in matchers.items()]
+                executor.unsafe_compute_mask_ptr(places, address, size, self._per_slot)
+            else:
+                for node, matcher in matchers.items():
+                    matcher.unsafe_compute_mask_ptr(address + node * size, size)
+            if matchers and matchers[0].is_error():
+                guide.failure = matchers[0].get_error()
         except Exception as error:  # Nothing else would see it on this thread, and the sequence would wait for ever.
-            follower.guide.failure = repr(error)
-        self._stamps[slot] = stamp(follower.number, follower.length, ALL_MASKS)
+            guide.failure = repr(error)
+        self._stamps[slot] = ready
+
+
+def _after_each_draft(matcher: Any, drafts: Values[int], parents: Values[int]) -> dict[int, Any]:
+    """By node. No mask is needed after a draft that is not allowed."""
+    matchers = {0: matcher.deep_copy()}
+    for node, (token, parent) in enumerate(zip(drafts, parents, strict=False), start=1):
+        if token >= 0 and parent + 1 in matchers:
+            copy = matchers[parent + 1].deep_copy()
+            if copy.try_consume_tokens([token]):
+                matchers[node] = copy
+    return matchers

@@ -1,48 +1,74 @@
 """Guided decoding, through llguidance."""
 
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import llguidance
-import numpy as np
 
 from draftline.engine.request import Guide
 from draftline.errors import InvalidRequest
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
 _FORMATS = {"json": "json_schema", "json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "ebnf"}
-
-
-def mask_of(matcher: Any) -> np.ndarray:
-    """A bit for each token that may come next."""
-    return np.frombuffer(matcher.compute_bitmask(), dtype=np.int32)
+_KEPT_GUIDES = 16
+_TOKENS_PER_COMPILATION = 8192
+"""A lexer keeps every state that it meets, up to a limit that earlier answers must not use up."""
 
 
 class GuideState:
-    """Checks the answer as the loop sees it. The masks come from a copy of `matcher` that runs ahead."""
-
-    def __init__(self, matcher: Any) -> None:
-        self.matcher = matcher
+    def __init__(self, matcher: Any, on_end: Callable[[int], None]) -> None:
+        self.matcher, self._on_end, self._length = matcher, on_end, 0
+        self.number = self.device_length = 0
+        """What the masks are stamped with. The number is new for each stay in a slot."""
         self.failure = ""
-        """Why that copy could not go on."""
-        self._mask: np.ndarray | None = mask_of(matcher)  # The first is the slowest, so not on the loop's thread.
+        """Why a mask could not be computed."""
+        self._mask: bytes | None = matcher.compute_bitmask()  # The first is the slowest, so not on the loop's thread.
 
-    def next_mask(self) -> np.ndarray:
-        return mask_of(self.matcher) if self._mask is None else self._mask
+    def next_mask(self) -> bytes:
+        """A bit for each token that may come next."""
+        return self._mask or self.matcher.compute_bitmask()
 
     def advance(self, tokens: list[int], has_ended: bool) -> None:
-        self._mask, matcher = None, self.matcher
+        self._mask, self._length, matcher = None, self._length + len(tokens), self.matcher
         if self.failure or not matcher.consume_tokens(tokens) or (has_ended and not matcher.is_accepting()):
             reason = (self.failure or matcher.get_error() or "the answer ended before it was complete").splitlines()[0]
             raise InvalidRequest(f"guided_decoding_guide cannot be followed any further: {reason}")
+        if has_ended:
+            self._on_end(self._length)
 
 
 class GuideCompiler:
-    def __init__(self, tokenizer: ChatTokenizer, vocab_size: int) -> None:
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+    """Thread-safe. Copies of a matcher share a lexer, which is built as it is used and then halves the time for a
+    mask. So a guide that brought an answer to its end is kept for the next request, and serves one at a time."""
 
-    def compile(self, guide: Guide) -> GuideState:
+    def __init__(self, tokenizer: ChatTokenizer, vocab_size: int) -> None:
+        self._tokenizer, self.vocab_size = tokenizer, max(vocab_size, tokenizer.size)
+        self._idle: OrderedDict[tuple[Guide, str], tuple[Any, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def compile(self, guide: Guide, cache_salt: str = "") -> GuideState:
+        with self._lock:
+            kept = self._idle.pop((guide, cache_salt), None)
+        matcher, served = kept or (self._new_matcher(guide), 0)
+        return GuideState(matcher.deep_copy(), partial(self._keep, (guide, cache_salt), matcher, served))
+
+    def warm_up(self) -> None:
+        """Indexing the vocabulary takes up to seconds. If llguidance refuses it, guided requests are told why."""
+        with suppress(InvalidRequest):
+            self.compile(Guide("json"))
+
+    def _keep(self, key: tuple[Guide, str], matcher: Any, served: int, tokens: int) -> None:
+        with self._lock:
+            if served + tokens < _TOKENS_PER_COMPILATION:
+                self._idle[key] = matcher, served + tokens
+            if len(self._idle) > _KEPT_GUIDES:
+                self._idle.popitem(last=False)
+
+    def _new_matcher(self, guide: Guide) -> Any:
         if guide.kind not in _FORMATS:
             raise InvalidRequest(f"guided_decoding_guide_type must be one of {', '.join(_FORMATS)}, got {guide.kind!r}")
         text = '{"type": "object"}' if guide.kind == "json" else guide.text
@@ -54,15 +80,9 @@ class GuideCompiler:
             problem = str(error)
         if problem:
             raise InvalidRequest(f"guided_decoding_guide is not a valid {guide.kind}: {' '.join(problem.split())}")
-        return GuideState(matcher)
-
-    def warm_up(self) -> None:
-        """Indexing the vocabulary takes up to seconds. If llguidance refuses it, guided requests are told why."""
-        with suppress(InvalidRequest):
-            self.compile(Guide("json"))
+        return matcher
 
     @cached_property
     def _vocabulary(self) -> Any:
-        tokenizer = self._tokenizer
-        size = max(self._vocab_size, tokenizer.size)
-        return llguidance.LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=list(tokenizer.end_ids))
+        backend, ends = self._tokenizer.backend, list(self._tokenizer.end_ids)
+        return llguidance.LLTokenizer(backend.to_str(), n_vocab=self.vocab_size, eos_token=ends)

@@ -6,7 +6,7 @@ It is part of the round's graph. What differs between requests is in tables by s
 import torch
 
 from draftline.engine.request import Penalties
-from draftline.engine.runner.scatter import Scatter, float_bits, write
+from draftline.engine.runner.scatter import Scatter, words, write
 from draftline.engine.sampling.guide_masks import GuideMasks
 from draftline.engine.sampling.logits_processors import LogitsProcessors
 from draftline.engine.sampling.ratio_test import force_ratio_test
@@ -20,9 +20,10 @@ _NO_PROCESSORS = LogitsProcessors(None, None, None)
 
 
 class Sampler:
-    def __init__(self, state: BatchState, scatter: Scatter) -> None:
+    def __init__(self, state: BatchState, scatter: Scatter, masks: GuideMasks) -> None:
         config = state.config
-        self._state, self._scatter, self.masks = state, scatter, GuideMasks(state)
+        self._state, self._masks, self._fields = state, masks, scatter.table(state.control_fields.T)
+        self._ban_addresses = scatter.table(state.ban_addresses[:, None].view(torch.int32))
         fields = dict(zip(CONTROL_FIELDS, state.control_fields, strict=True))
         fields |= {name: fields[name].view(torch.float32) for name in ("repetition", "presence", "frequency")}
         by_slot = config.max_batch_size, config.vocab_size
@@ -44,18 +45,18 @@ class Sampler:
         self._bans.pop(slot, None)
         if bans is not None:
             self._bans[slot] = upload(bans, state.device)
-            self._scatter.put_wide(state.ban_addresses, slot, self._bans[slot].data_ptr())
+            self._ban_addresses.put(slot, words("q", self._bans[slot].data_ptr()))
         flags = BIASED * (bias is not None) + PENALISED * bool(penalties)
         flags += SCORED * sequence.is_scored + GUIDED * bool(sequence.guide)
         strengths = penalties or Penalties()
         fields = [
             flags,
-            *float_bits(strengths.repetition, strengths.presence, strengths.frequency),
+            *words("f", strengths.repetition, strengths.presence, strengths.frequency),
             sequence.request.returns.top_log_probs,
-            self.masks.admit(sequence),
+            self._masks.admit(sequence),
             *((0, 0) if bans is None else bans.shape),
         ]
-        self._scatter.put(state.control_fields, (0, slot), fields, axis=0)
+        self._fields.put(slot, fields)
 
     def sample(self, spec: RoundSpec) -> None:
         state = self._state
@@ -84,10 +85,10 @@ class Sampler:
         return _by_entry(self._raw, spec)
 
     def _process(self, spec: RoundSpec) -> None:
-        state, controls, masks = self._state, self._controls, self.masks.shared
+        state, controls, masks = self._state, self._controls, self._masks.shared
         kernels, history, runs, nodes = state.kernels, state.history, state.run_table, state.index(spec).nodes
         logits, batch = _by_entry(state.logits, spec), state.batch[: spec.batch_size]
-        kernels.await_masks(history, batch, runs.slots[: len(batch)], runs.is_decoding, controls, masks, spec.drafts)
+        kernels.await_masks(history.lengths, batch, runs.slots[: len(batch)], runs.is_decoding, controls, masks)
         kernels.adjust_logits(logits, self.raw_logits(spec), history, batch, runs.is_decoding, nodes, controls, masks)
         kernels.ban_tokens(logits, history, batch, nodes, controls)
 

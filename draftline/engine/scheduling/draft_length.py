@@ -7,6 +7,7 @@ _LADDER = (0, 1, 3, 5, 8)
 _ROUNDS_PER_CHOICE = 4
 _CHOICES_PER_PROBE = 64
 _SAMPLES_TO_TRUST, _SAMPLES_KEPT = 3, 16
+_MOST_UNREAD_OUTCOMES = 512
 _MEMORY = 0.995
 """How much of the past counts after each sequence's round."""
 _CPU_MARGIN = 1.08
@@ -34,6 +35,7 @@ class DraftLengthPolicy:
         self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES_KEPT))
         # Per position: how often it was reached and how often accepted, with a hopeful prior.
         self._reached, self._accepted = [4.0] * longest, [2.8] * longest
+        self._outcomes: list[tuple[int, int]] = []
         self._rounds = self._batch = self._length = 0
 
     @property
@@ -46,6 +48,7 @@ class DraftLengthPolicy:
         self._rounds += 1
         if within and batch == self._batch:
             return self._length
+        self._learn()
         best = max(self.lengths, key=lambda length: self._speed(batch, length, room))
         probes, since_probe = divmod(choices + 1, _CHOICES_PER_PROBE)
         if not since_probe:  # Costs and text drift, so a neighbour gets another chance now and then.
@@ -59,7 +62,12 @@ class DraftLengthPolicy:
 
     def record_acceptance(self, outcomes: Iterable[tuple[int, int]]) -> None:
         """Each outcome is how many drafts a sequence asked for, and how many were accepted."""
-        alike = Counter(outcomes).items()
+        self._outcomes += outcomes
+        if len(self._outcomes) > _MOST_UNREAD_OUTCOMES:
+            self._learn()
+
+    def _learn(self) -> None:
+        alike, self._outcomes = Counter(self._outcomes).items(), []
         for position in range(len(self._reached)):
             reached = sum(count for (asked, accepted), count in alike if position < asked and position <= accepted)
             if not reached:

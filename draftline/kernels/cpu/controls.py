@@ -20,22 +20,18 @@ from draftline_ops.addresses import tensor_at
 
 
 def await_masks(
-    history: History,
+    lengths: torch.Tensor,
     batch: torch.Tensor,
     slots: torch.Tensor,
     is_decoding: torch.Tensor,
     controls: Controls,
     masks: Masks,
-    drafts: int,
 ) -> None:
-    """Withdraws the drafts whose masks are late. If even the first is, `batch` gets the padding slot."""
+    """Gives each guided entry its slot in `batch`, or the padding slot if its masks are late."""
     for entry, slot in _flagged(slots, controls, GUIDED):
         if is_decoding[entry]:
-            length, found = int(history.lengths[slot]), int(masks.stamps[slot])
-            ready = found & 255 if found >> 8 == stamp(int(controls.guide[slot]), length, 0) >> 8 else 0
-            batch[entry] = slot if ready else len(masks.stamps)
-            if ready:
-                history.tokens[slot, length + ready - 1 : length + drafts] = -1
+            is_ready = masks.stamps[slot] == stamp(int(controls.guide[slot]), int(lengths[slot]))
+            batch[entry] = slot if is_ready else len(masks.stamps)
 
 
 def adjust_logits(

@@ -67,8 +67,8 @@ def report_drafts(history: History, batch: torch.Tensor, report: torch.Tensor) -
 
 
 def scatter_words(inbox: torch.Tensor, words: torch.Tensor) -> None:
-    """`inbox` is a count, so many places in `words`, then their values. It is left empty."""
+    """`inbox` is a count, so many steps from one place in `words` to the next, then the values. It is left empty."""
     if count := int(inbox[0]):
-        places, values = inbox[1 : 1 + 2 * count].clone().view(2, count)
-        words[places] = values
+        steps, values = inbox[1 : 1 + 2 * count].clone().view(2, count)
+        words[steps.cumsum(0)] = values
         inbox[0] = 0

@@ -14,45 +14,35 @@ PENALISED = tl.constexpr(names.PENALISED)
 SCORED = tl.constexpr(names.SCORED)
 GUIDED = tl.constexpr(names.GUIDED)
 ANY_TOKEN = tl.constexpr(names.ANY_TOKEN)
-ALL_MASKS = tl.constexpr(names.ALL_MASKS)
 
 
-@triton.jit(do_not_specialize=["capacity", "padding_slot", "drafts"])
+@triton.jit(do_not_specialize=["padding_slot"])
 def _await_masks(
-    tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, batch: tl.tensor, slots: tl.tensor,
-    is_decoding: tl.tensor, flags: tl.tensor, guides: tl.tensor, stamps: tl.tensor, patience: tl.tensor,
-    padding_slot: tl.tensor, drafts: tl.tensor, OVERLAP: tl.constexpr,
+    lengths: tl.tensor, batch: tl.tensor, slots: tl.tensor, is_decoding: tl.tensor, flags: tl.tensor,
+    guides: tl.tensor, stamps: tl.tensor, patience: tl.tensor, padding_slot: tl.tensor, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    entry, places = tl.program_id(0), tl.arange(0, 128)
+    entry = tl.program_id(0)
     wait_for_inputs(OVERLAP)
     slot = tl.load(slots + entry)
     if (tl.load(flags + slot) & GUIDED) * tl.load(is_decoding + entry) != 0:
-        length, polls = tl.load(lengths + slot), tl.load(patience)
-        wanted = tl.load(guides + slot).to(tl.int64) << 32 | length.to(tl.int64)
-        found = tl.load(stamps + slot, volatile=True)
-        while (found != (wanted << 8 | ALL_MASKS)) & (polls > 0):
+        wanted = tl.load(guides + slot).to(tl.int64) << 32 | tl.load(lengths + slot).to(tl.int64)
+        found, polls = tl.load(stamps + slot, volatile=True), tl.load(patience)
+        while (found != wanted) & (polls > 0):
             found, polls = tl.load(stamps + slot, volatile=True), polls - 1
-        ready = tl.where(found >> 8 == wanted, found & 255, 0).to(tl.int32)
-        tl.store(batch + entry, tl.where(ready > 0, slot, padding_slot))
-        tl.store(
-            tokens + slot * capacity + length + places, -1, (ready > 0) & (places >= ready - 1) & (places < drafts)
-        )
+        tl.store(batch + entry, tl.where(found == wanted, slot, padding_slot))
 
 
 def await_masks(
-    history: History,
+    lengths: torch.Tensor,
     batch: torch.Tensor,
     slots: torch.Tensor,
     is_decoding: torch.Tensor,
     controls: Controls,
     masks: Masks,
-    drafts: int,
 ) -> None:
-    # One warp, so that all its threads see the same stamp.
     _await_masks[(len(slots),)](
-        history.tokens, history.tokens.shape[1], history.lengths, batch, slots, is_decoding, controls.flags,
-        controls.guide, masks.stamps, masks.patience, len(masks.stamps), drafts,
-        num_warps=1, **launch_options(batch.device),
+        lengths, batch, slots, is_decoding, controls.flags, controls.guide, masks.stamps, masks.patience,
+        len(masks.stamps), num_warps=1, **launch_options(batch.device),
     )  # fmt: skip
 
 

@@ -150,14 +150,13 @@ def report_drafts(history: History, batch: torch.Tensor, report: torch.Tensor) -
 @triton.jit
 def _scatter_words(inbox: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr) -> None:
     wait_for_inputs(OVERLAP)
-    count = tl.load(inbox)
+    count, place = tl.load(inbox), tl.zeros((), tl.int32)
     for start in range(0, count, BLOCK):
         writes = start + tl.arange(0, BLOCK)
-        places, values = (
-            tl.load(inbox + 1 + writes, writes < count),
-            tl.load(inbox + 1 + count + writes, writes < count),
-        )
-        tl.store(words + places, values, writes < count)
+        steps = tl.load(inbox + 1 + writes, writes < count, 0)
+        values = tl.load(inbox + 1 + count + writes, writes < count)
+        tl.store(words + place + tl.cumsum(steps, 0), values, writes < count)
+        place += tl.sum(steps, 0)
     tl.debug_barrier()
     tl.store(inbox, 0)
 

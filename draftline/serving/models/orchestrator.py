@@ -21,8 +21,8 @@ from draftline.serving.warm_up import warm_up
 
 _SECONDS_BETWEEN_CHECKS = 0.2
 _SECONDS_BETWEEN_READY_POLLS = 0.02
-_SECONDS_FOR_THE_GIL = 0.0005
-"""How long the loop may wait for a busy thread. Python's 5 ms would outlast the rounds in flight."""
+_SECONDS_FOR_THE_GIL = 0.002
+"""Longer than the loop's turn, and about the round that it leaves queued. Python's own is 5 ms."""
 
 
 class OrchestratorModel(ChannelModel):

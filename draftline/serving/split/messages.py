@@ -11,6 +11,7 @@ from draftline.rounds.spec import RoundSpec
 MAIN = "main"
 DRAFT_MODEL_ALONE = "draft model alone"
 """The stage in `draft_model` that serves the draft model as a target of its own."""
+LISTENING = b"+"
 
 
 class Order(NamedTuple):

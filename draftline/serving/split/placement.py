@@ -25,7 +25,7 @@ their work in different orders there, each process would wait for the other."""
 
 
 class SplitPlacement:
-    is_colocated, launch_seconds = False, 0.004
+    is_colocated, launch_seconds = False, 0.001
 
     def __init__(self, settings: Settings, to_target: Calls, to_drafter: Calls, stage: str = MAIN) -> None:
         self._settings, self._to_target, self._to_drafter, self._stage = settings, to_target, to_drafter, stage
@@ -43,6 +43,11 @@ class SplitPlacement:
         """The counters of the two semaphores follow the batch state."""
         buffer, self.buffer_handle = create_buffer(config.nbytes + 2 * COUNTER_BYTES, device)
         return BatchState(config, buffer).clear()
+
+    def rest(self) -> None:
+        with _queueing:
+            self._to_target.hang_up()
+            self._to_drafter.hang_up()
 
     def of_draft_model(self) -> "SplitPlacement":
         return SplitPlacement(

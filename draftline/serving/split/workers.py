@@ -1,6 +1,8 @@
 """The far side of the split placement, inside `target_model` and `draft_model`."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +20,7 @@ from draftline.rounds.batch_state import BatchState
 from draftline.rounds.target import TargetModel
 from draftline.serving.split.messages import (
     DRAFT_MODEL_ALONE,
+    LISTENING,
     MAIN,
     Attachment,
     Order,
@@ -59,29 +62,38 @@ class WorkerHost:
 
     def handle(self, control: np.ndarray) -> np.ndarray:
         try:
-            orders = [(self._stages[fields[0]], Order(*fields)) for fields in unpack(control)]
-        except (ValueError, TypeError, LookupError) as error:
+            order = Order(*unpack(control))
+            stage, link = self._stages[order.stage], self._links.get(order.stage)
+        except (ValueError, TypeError, KeyError) as error:
             raise InvalidRequest(_NOT_PUBLIC) from error
-        return pack([self._obey(stage, order) for stage, order in orders])
-
-    def _obey(self, stage: Any, order: Order) -> Any:
-        link = self._links.get(order.stage)
         if link is None and order.method == "cache_cost":
-            return stage.cache_cost()
+            return pack(stage.cache_cost())
         if link is None and order.method == "attach":
             self._attach(order.stage, order.secret, Attachment(*order.argument))
-            return None
         # Triton lets any client call any model, and a stray round would corrupt every answer in the batch.
-        if link is None or order.secret != link.secret:
+        elif link is None or order.secret != link.secret:
             raise InvalidRequest(_NOT_PUBLIC)
+        elif order.method == "listen":
+            self._listen(*map(Path, order.argument))
+        else:
+            self._run(order)
+        return pack(None)
+
+    def _listen(self, orders: Path, replies: Path) -> None:
+        """Until an empty line, or the orchestrator's death."""
+        with orders.open("rb") as lines:
+            replies.write_bytes(LISTENING)
+            while line := lines.readline().strip():
+                self._run(Order(*json.loads(line)))
+
+    def _run(self, order: Order) -> None:
+        link, spec = self._links[order.stage], spec_from(order.argument)
         use_device(link.state.device)
-        spec = spec_from(order.argument)
         link.semaphore.wait()
-        getattr(stage, order.method)(spec)
+        getattr(self._stages[order.stage], order.method)(spec)
         if order.method == "propose":
             link.state.report_drafts(spec)
         link.semaphore.signal()
-        return None
 
     def _attach(self, name: str, secret: str, given: Attachment) -> None:
         device = torch.device(given.device)
