@@ -41,7 +41,7 @@ class Sequence:
         self.prompt_length = len(request.prompt)
         self.given_length = 0 if request.prompt.rows is None else len(request.prompt.rows)
         self.is_scored = request.returns != Returns()
-        self.needs_sampler = bool(request.sampling.temperature or self.processors or self.guide or self.is_scored)
+        self.is_controlled = bool(self.processors or self.guide or self.is_scored)
         self.rewind()
 
     def rewind(self) -> None:

@@ -120,7 +120,7 @@ class BatchState:
     """`batch`, then `run_table`."""
     report: torch.Tensor
     """The output record. Per entry: how many new tokens, how many drafts were offered (-1 if nothing was appended),
-    the tokens, then, if the round was sampled, the next drafts."""
+    the tokens, then, if the round was controlled, the next drafts."""
     paths: torch.Tensor
     """Per entry: the accepted nodes of its tree."""
     drafter_ids: torch.Tensor
@@ -183,7 +183,7 @@ class BatchState:
 
     def report_drafts(self, spec: RoundSpec) -> None:
         """Completes the report after the drafter has run, for the guides."""
-        if spec.sampled and spec.proposals:
+        if spec.controlled and spec.proposals:
             self.graphs.run("report drafts", RoundSpec(spec.batch_size), self._report_drafts)
 
     def _report_drafts(self, spec: RoundSpec) -> None:

@@ -36,8 +36,10 @@ class RoundSpec(NamedTuple):
     proposals: int | None = None
     """Drafted for the next round. 0 only keeps the drafter's cache current; None leaves it idle."""
     tree: bool = False
+    controlled: bool = False
+    """Whether the kernels for logits processors, guides and log-probabilities run. They leave other requests alone."""
     sampled: bool = False
-    """Whether the sampler runs. It serves all but plain greedy requests, and leaves those alone."""
+    """The same, for sampling noise."""
     strict: bool = False
     """Whether the drafts are a client's, which relaxed acceptance and the windows leave alone."""
     scored: tuple[int, int] | None = None

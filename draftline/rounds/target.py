@@ -25,7 +25,7 @@ class TargetModel:
 
     def forward(self, spec: RoundSpec) -> None:
         # The sampler comes later, so it needs no graph of its own here.
-        self._state.graphs.run("target", spec._replace(sampled=False), self._forward)
+        self._state.graphs.run("target", spec._replace(controlled=False, sampled=False), self._forward)
 
     def keep_paths(self, spec: RoundSpec) -> None:
         self._state.graphs.run(

@@ -23,7 +23,7 @@ def test_warm_up_covers_every_round_of_requests_that_leave_the_length_open(tiny,
     with as_on_a_gpu(start_tiny(tiny, "cpu", drafter, engine__max_batch_size=5)) as engine:
         loop, used = engine.parts.loop, set()
         monkeypatch.setattr(loop.runner, "run", lambda spec, run=loop.runner.run: (used.add(spec), run(spec)))
-        kinds = cycle([{}, {"sampling": Sampling(1.0)}, {"num_draft_tokens": 0}])
+        kinds = cycle([{}, {"sampling": Sampling(1.0)}, {"num_draft_tokens": 0}, {"returns": Returns(True)}])
         run_together(engine, [request(random_ids(1 + 9 * n, n), 5 + 2 * n, **next(kinds)) for n in range(9)])
         assert len(used) > 3
         assert used <= set(loop.planner.warm_up_specs())

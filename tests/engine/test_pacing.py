@@ -13,7 +13,8 @@ from draftline.engine.scheduling.draft_length import DraftLengthPolicy
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan, PrefillChunk, Scheduler
 from draftline.engine.sequence import Sequence
-from tests.support.engine import random_ids, request, run, run_together
+from tests.engine.conftest import start_tiny
+from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
 from tests.support.tiny_models import oracle_ids
 
 
@@ -62,8 +63,10 @@ def test_drafts_pass_again_after_a_pause_and_in_the_next_turn(engines, choose, d
     assert min(first.usage.accepted_draft_tokens, second.usage.accepted_draft_tokens) > 20
 
 
-def test_a_draft_model_takes_the_text_as_if_the_pause_were_cut_out(engines, choose, monkeypatch):
-    engine, prompt, state = engines("blurred"), random_ids(20, seed=43), engines("blurred").parts.state
+def test_a_draft_model_takes_the_text_as_if_the_pause_were_cut_out(tiny, device, choose, monkeypatch, request):
+    engine = start_tiny(tiny, device, "blurred", engine__cuda_graphs=False)  # A graph would keep the image token.
+    prompt, state = random_ids(20, seed=43), engine.parts.state
+    request.addfinalizer(engine.close)
 
     def drafts_after(ids, count, **options):
         answer = run(engine, ids, count, **options)
@@ -115,3 +118,12 @@ def test_rounds_launched_together_change_no_answer(engines, monkeypatch, drafter
 
     assert [(a.ids, a.finish_reason) for a in answers] == [(a.ids, a.finish_reason) for a in expected]
     assert counts[-3:] == [1, 4, 2]  # No round is launched past max_tokens.
+
+
+def test_a_longer_round_finds_no_drafts_that_the_slots_last_sequence_left(tiny, choose):
+    """The same answer again would have all of those accepted, though no guide's mask had allowed for them."""
+    with as_on_a_gpu(start_tiny(tiny, "cpu", "twin")) as engine:
+        run(engine, random_ids(9), 60, num_draft_tokens=0)
+        choose(cycle([4, 4, 8]))
+        answer = run(engine, random_ids(9), 51)
+    assert [len(update.token_ids) for update in answer.updates] == [1] + [5] * 3 + [5, 5, 5] * 2 + [5]

@@ -69,7 +69,7 @@ class ModelRunner:
             self._acceptor.accept(spec)
         else:
             self.run(spec)
-        is_scored = spec.sampled and any(sequence.is_scored for sequence in plan.sequences)
+        is_scored = spec.controlled and any(sequence.is_scored for sequence in plan.sequences)
         logprobs = Logprobs(self._state, self._sampler, plan, spec) if is_scored else None
         download = self._downloader.post(len(plan.sequences), logprobs.entries if logprobs else range(0))
         return Launched(plan, spec, download, asked, logprobs)

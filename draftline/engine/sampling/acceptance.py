@@ -36,8 +36,7 @@ class Acceptor:
     def _accept(self, spec: RoundSpec) -> None:
         state, count = self._state, spec.batch_size
         logits = state.logits[: spec.num_logits]
-        if spec.sampled:
-            self._sampler.sample(spec)
+        self._sampler.sample(spec)
         drafts = state.locate(state.index(spec).drafts).ids if spec.drafts else self._chosen[:0]
         accepted, counts = draftline_ops.accept_greedy(
             logits, drafts, self._chosen, spec.drafts, count, 0, logits.shape[1]
@@ -50,7 +49,7 @@ class Acceptor:
             self._windows.advance(spec, accepted, counts)
         skipped = state.skipped if spec.proposals is None else None
         state.kernels.commit(state.history, state.batch[:count], accepted, counts, spec.drafts, state.report, skipped)
-        if spec.sampled:
+        if spec.controlled:
             self._sampler.record(spec)
 
     def _follow_trees(

@@ -14,6 +14,9 @@ from draftline.errors import InvalidRequest
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
 _FORMATS = {"json": "json_schema", "json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "ebnf"}
+_SLICES = [r"[\x20\n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{count}' for count in ("{1,10}", "{1,14}", "{1,30}", "+"))]
+"""Groups of tokens that can be allowed all at once. Beside llguidance's usual ones, those of up to 14 characters
+make masks several times quicker where a string nears its `maxLength`."""
 _KEPT_GUIDES = 16
 _TOKENS_PER_COMPILATION = 8192
 """A lexer keeps every state that it meets, up to a limit that earlier answers must not use up."""
@@ -85,4 +88,4 @@ class GuideCompiler:
     @cached_property
     def _vocabulary(self) -> Any:
         backend, ends = self._tokenizer.backend, list(self._tokenizer.end_ids)
-        return llguidance.LLTokenizer(backend.to_str(), n_vocab=self.vocab_size, eos_token=ends)
+        return llguidance.LLTokenizer(backend.to_str(), n_vocab=self.vocab_size, eos_token=ends, slices=_SLICES)

@@ -60,14 +60,15 @@ class Sampler:
 
     def sample(self, spec: RoundSpec) -> None:
         state = self._state
-        if not spec.strict:
+        if spec.controlled and not spec.strict:
             self._process(spec)
-        choices = state.locate(state.index(spec).choices)
-        state.kernels.perturb(state.logits[: spec.num_logits], state.sampling, choices.slots, choices.positions)
+        if spec.sampled:
+            choices = state.locate(state.index(spec).choices)
+            state.kernels.perturb(state.logits[: spec.num_logits], state.sampling, choices.slots, choices.positions)
 
     def judge_client_drafts(self, spec: RoundSpec, sequences: list[Sequence]) -> None:
         """Comes before `sample` in a strict round."""
-        if spec.sampled:
+        if spec.controlled:
             self._process(spec)
         for logits, sequence in zip(_by_entry(self._state.logits, spec), sequences, strict=False):
             if (drafts := sequence.request.client_drafts) and drafts.logits is not None:

@@ -35,22 +35,15 @@ class RoundPlanner:
         starts = [0, *accumulate(chunk.end - chunk.start for chunk in prefills)]
         scored = [(starts[n], starts[n + 1]) for n, chunk in enumerate(prefills) if chunk.sequence.needs_context_logits]
         tokens = starts[-1] + len(plan.decoding) * (drafts + 1) if prefills else 0
-        sampled = any(sequence.needs_sampler for sequence in plan.sequences)
-        if self.pads:  # The sampler costs a prefill round little, and would double their graphs.
+        controlled = any(sequence.is_controlled for sequence in plan.sequences)
+        sampled = any(sequence.request.sampling.temperature for sequence in plan.sequences)
+        if self.pads:  # Idle kernels cost a prefill round or a sampling one little, and save many graphs.
             count, unfinished = self._config.padded_batch(count, bool(prefills)), 0
             tokens, sampled = tokens and token_class(tokens), sampled or bool(prefills)
+            controlled = controlled or sampled
         tree = self._drafter.tree is not None and bool(proposals)
-        return RoundSpec(
-            count,
-            tokens,
-            drafts,
-            proposals,
-            tree,
-            sampled,
-            bool(client_drafts),
-            scored[0] if scored else None,
-            unfinished,
-        )
+        kind = tree, controlled, sampled, bool(client_drafts), scored[0] if scored else None
+        return RoundSpec(count, tokens, drafts, proposals, *kind, unfinished)
 
     def warm_up_specs(self, every_length: bool = False) -> Iterator[RoundSpec]:
         """Those of requests that leave the draft length to the server, or of any. The largest come first, so
@@ -59,14 +52,15 @@ class RoundPlanner:
         lengths = self._warm_up_lengths(every_length)
         has_own_cache = any(lengths) and self._drafter.kind != "ngram" and not self._drafter.window
         for length in [*lengths, 0] if has_own_cache else lengths:
-            spec = RoundSpec(0, 0, length or 0, length, self._drafter.tree is not None and bool(length), sampled=True)
+            plain = RoundSpec(0, 0, length or 0, length, self._drafter.tree is not None and bool(length))
+            spec = plain._replace(controlled=True, sampled=True)
             for count in dict.fromkeys(config.padded_batch(count, has_prefill=True) for count in counts):
                 most = config.max_batch_tokens + (count - 1) * spec.width
                 for tokens in dict.fromkeys(token_class(tokens) for tokens in range(most, 0, -1)):
                     yield spec._replace(batch_size=count, packed_tokens=tokens)
             if length != 0:
                 for count in dict.fromkeys(config.padded_batch(count) for count in counts):
-                    yield from (spec._replace(batch_size=count, sampled=sampled) for sampled in (True, False))
+                    yield from (kind._replace(batch_size=count) for kind in (spec, spec._replace(sampled=False), plain))
 
     def _warm_up_lengths(self, every_length: bool) -> list[int | None]:
         if self._drafter.kind == "none" or (self._default_length == 0 and not every_length):

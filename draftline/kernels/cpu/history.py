@@ -27,7 +27,8 @@ def commit(
     report: torch.Tensor,
     skipped: torch.Tensor | None = None,
 ) -> None:
-    """Appends each sequence's first `counts` accepted tokens, clears its drafts, and adds the count to `skipped`.
+    """Appends each sequence's first `counts` accepted tokens, clears all places for drafts after them, and adds the
+    count to `skipped`.
 
     A report row is the count, how many of the `drafts` places held a draft (-1 for padding), the tokens, and
     room for the next drafts.
@@ -42,7 +43,7 @@ def commit(
             continue
         if skipped is not None:
             skipped[slot] += count
-        tail = history.tokens[slot, length : length + width]
+        tail = history.tokens[slot, length : length + count + width - 1]
         report[row, 1] = (tail[:drafts] >= 0).sum()
         tail.fill_(-1)
         tail[:count] = report[row, 2 : 2 + count] = accepted[row, :count]

@@ -69,7 +69,7 @@ def _commit(
         drafted = tl.sum((tl.load(tail, places < drafts, -1) >= 0).to(tl.int32))
         new = tl.load(accepted + row * accepted_width + places, places < count, -1)
         tl.debug_barrier()
-        tl.store(tail, new, places < WIDTH)
+        tl.store(tail, new, places < count + WIDTH - 1)
         tl.store(lengths + slot, length + count)
         tl.store(report_row + 1, drafted)
         tl.store(report_row + 2 + places, new, places < count)
@@ -88,7 +88,7 @@ def commit(
     _commit[(len(batch),)](
         history.tokens, history.tokens.shape[1], history.lengths, history.previous_lengths,
         batch, accepted, accepted.stride(0), counts, drafts, report, skipped,
-        width, triton.next_power_of_2(width), num_warps=1, **launch_options(batch.device),
+        width, triton.next_power_of_2(2 * width), num_warps=1, **launch_options(batch.device),
     )  # fmt: skip
 
 

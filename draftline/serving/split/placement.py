@@ -4,6 +4,7 @@ import dataclasses
 import secrets
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -64,7 +65,7 @@ class RemoteStage:
         self._captured: set[tuple[str, RoundSpec]] = set()
 
     def cache_cost(self) -> CacheCost:
-        return CacheCost(*self._calls.ask(Order(self._stage, self._secret, "cache_cost", None)))
+        return CacheCost(*self._ask("cache_cost", None))
 
     def attach(self, state: BatchState, blocks: int) -> None:
         counters = state.config.nbytes + self._number * COUNTER_BYTES
@@ -72,7 +73,7 @@ class RemoteStage:
         self._can_queue_ahead = state.config.rounds_per_launch > 1
         config, handle = dataclasses.asdict(state.config), self._placement.buffer_handle
         attachment = Attachment(config, str(state.device), handle, len(state.buffer), counters, blocks)
-        self._calls.ask(Order(self._stage, self._secret, "attach", attachment))
+        self._ask("attach", attachment)
 
     def forward(self, spec: RoundSpec) -> None:
         self._run("forward", spec)
@@ -82,6 +83,10 @@ class RemoteStage:
 
     def propose(self, spec: RoundSpec) -> None:
         self._run("propose", spec)
+
+    def _ask(self, method: str, argument: Any) -> Any:
+        with _queueing:
+            return self._calls.ask(Order(self._stage, self._secret, method, argument))
 
     def _run(self, method: str, spec: RoundSpec) -> None:
         """Only the replay of a graph is posted. Other work can fail, and must do so before the GPU waits for it."""
