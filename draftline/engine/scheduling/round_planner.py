@@ -54,13 +54,16 @@ class RoundPlanner:
         for length in [*lengths, 0] if has_own_cache else lengths:
             plain = RoundSpec(0, 0, length or 0, length, self._drafter.tree is not None and bool(length))
             spec = plain._replace(controlled=True, sampled=True)
-            for count in dict.fromkeys(config.padded_batch(count, has_prefill=True) for count in counts):
+            # Without graphs only kernels are compiled, and far fewer rounds reach them all.
+            prefill_counts = counts if self.pads else counts[-1:] if length in (lengths[0], 0) else ()
+            kinds = (spec, spec._replace(sampled=False), plain) if self.pads else (spec,)
+            for count in dict.fromkeys(config.padded_batch(count, has_prefill=True) for count in prefill_counts):
                 most = config.max_batch_tokens + (count - 1) * spec.width
                 for tokens in dict.fromkeys(token_class(tokens) for tokens in range(most, 0, -1)):
                     yield spec._replace(batch_size=count, packed_tokens=tokens)
             if length != 0:
                 for count in dict.fromkeys(config.padded_batch(count) for count in counts):
-                    yield from (kind._replace(batch_size=count) for kind in (spec, spec._replace(sampled=False), plain))
+                    yield from (kind._replace(batch_size=count) for kind in kinds)
 
     def _warm_up_lengths(self, every_length: bool) -> list[int | None]:
         if self._drafter.kind == "none" or (self._default_length == 0 and not every_length):
