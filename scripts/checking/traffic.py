@@ -77,6 +77,9 @@ class Traffic:
         if self._with_images:
             kinds["image"] = lambda: chat() | {"images": [self._picture("JPEG")]}
             kinds["two images"] = lambda: chat() | {"images": [self._picture("PNG"), self._picture("WEBP")]}
+        # In a small pool these two cause preemptions: one by outgrowing it, the other by taking another's place.
+        kinds["long answer"] = lambda: chat() | {"max_tokens": 160, "ignore_eos": True}
+        kinds["urgent"] = lambda: chat() | {"priority": -1}
         return kinds
 
     def _invalid_cases(self) -> list[Case]:

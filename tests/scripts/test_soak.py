@@ -9,8 +9,8 @@ from scripts import soak
 from scripts.checking.flags import loopback_address
 from scripts.checking.footprint import Footprint, ServerProcesses
 from scripts.checking.traffic import Call, Case
-from tests.support.server import wait_for
-from tests.support.tiny_vision import HIDDEN
+from tests.support.server import Server, wait_for
+from tests.support.tiny_vision import HIDDEN, tiny
 
 
 def test_a_small_soak_passes(gateway_server, capsys):
@@ -31,6 +31,16 @@ def test_a_soak_that_must_preempt_fails_in_a_roomy_pool(gateway_server, capsys, 
 
     assert status == 1
     assert "nothing was preempted" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_soak_passes_in_a_pool_that_preempts(capsys):
+    flags = "--requests 240 --warm-up 150 --clients 32 --cases 28 --must-preempt"
+    settings = {"colocate": True, "engine__kv_cache_gib": 4e-4, "engine__prefix_cache": False}
+    with Server(tiny("idefics3").folder, "ngram", **settings) as server:
+        status = soak.main(["--url", server.url, *flags.split()])
+
+    assert status == 0, capsys.readouterr().out
 
 
 def test_wrong_answers_refusals_and_missing_refusals_are_faults(gateway_server):
