@@ -134,9 +134,8 @@ class Loop:
             launched.logprobs.fill(entry, update, launched.download.scores)
         try:
             if sequence.guide:
-                sequence.guide.advance(
-                    tokens, reason == "stop" and not sequence.end_ids.isdisjoint(accepted[len(tokens) :][:1])
-                )
+                has_ended = reason == "stop" and not sequence.end_ids.isdisjoint(accepted[len(tokens) :][:1])
+                sequence.guide.advance(tokens, has_ended)
         except InvalidRequest as error:
             self.scheduler.finish(sequence)
             sequence.listener(error)

@@ -7,11 +7,12 @@ import torch
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
+from draftline.kernels.cpu.rows import edit_rows
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family
 from draftline.prompts.checks import InputChecks, check_finite, check_shape
 from draftline.prompts.inputs import PromptInput
-from draftline.prompts.prompt import NO_ID, EmbeddingEdits, Prompt, edit_rows
+from draftline.prompts.prompt import NO_ID, EmbeddingEdits, Prompt
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,12 +40,3 @@ class EmbeddingEdits:
     def digest(self) -> bytes:
         parts = (part.contiguous().numpy().tobytes() for part in (self.ids, self.rows, self.keep))
         return xxhash.xxh3_128_digest(b"".join(parts))
-
-
-def edit_rows(
-    rows: torch.Tensor, ids: torch.Tensor, edit_ids: torch.Tensor, edits: torch.Tensor, keep: torch.Tensor
-) -> torch.Tensor:
-    """Applies edits, sorted by id, to the table `rows` of `ids`. Never waits for the device."""
-    index = torch.searchsorted(edit_ids, ids).clamp_(max=len(edit_ids) - 1)
-    edited = (rows.float() * keep[index, None] + edits[index]).to(rows.dtype)
-    return torch.where((edit_ids[index] == ids)[:, None], edited, rows)

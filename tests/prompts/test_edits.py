@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import save_file
 
 from draftline.errors import InvalidRequest, SetupError
+from draftline.kernels.cpu.rows import edit_rows
 from draftline.prompts.edits import EditResolver
-from draftline.prompts.prompt import edit_rows
 from tests.support.tiny_vision import HIDDEN, VOCAB, tiny
 
 ids = torch.tensor

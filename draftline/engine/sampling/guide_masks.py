@@ -52,9 +52,8 @@ class GuideMasks:
             self._prepare(sequence, drafts.ids, range(-1, len(drafts.ids) - 1), is_alone=True)
         else:
             end = (sequence.slot + 1) * self._per_slot * self._mask_bytes
-            self._bytes[end - self._mask_bytes : end] = guide.next_mask()[
-                : self._mask_bytes
-            ]  # It may have a spare word.
+            mask = guide.next_mask()[: self._mask_bytes]  # It may have a spare word.
+            self._bytes[end - self._mask_bytes : end] = mask
         return guide.number
 
     def follow(self, sequence: Sequence, spec: RoundSpec, report: list[int], is_alone: bool) -> None:

@@ -28,7 +28,7 @@ class RoundPlanner:
         if client_drafts:
             drafts, proposals = max(len(drafts.ids) for drafts in client_drafts), None
         else:
-            proposals = self._draft_length(plan, is_read=unfinished < count)
+            proposals = self._draft_length(plan, gives_tokens=unfinished < count)
             drafts = proposals or 0
             if not (self.pads or self._fixed_length):  # A graph would rather verify empty places.
                 drafts = min(drafts, max((sequence.proposed for sequence in plan.decoding), default=0))
@@ -73,17 +73,17 @@ class RoundPlanner:
         only = self._fixed_length or self._default_length
         return [only, None] if only else [*self.policy.lengths[:0:-1], None]
 
-    def _draft_length(self, plan: Plan, is_read: bool) -> int | None:
-        """`is_read` is false if no sequence has a place for drafts yet."""
+    def _draft_length(self, plan: Plan, gives_tokens: bool) -> int | None:
+        """`gives_tokens` is false for a round of prefills that all go on."""
         drafting = [sequence for sequence in plan.sequences if sequence.draft_limit]
         if not drafting or self._drafter.window:
             return self._drafter.window if drafting else None
-        if not is_read or self._fixed_length:
-            length = self._fixed_length if is_read else 0
+        if not gives_tokens or self._fixed_length:
+            length = self._fixed_length if gives_tokens else 0
         else:
             asked = [sequence.draft_limit for sequence in drafting if not sequence.is_adaptive]
             length = max([*asked, self._automatic_length(plan)] if len(asked) < len(drafting) else asked)
-        # A drafter with a cache reads prompts in any case, so that it can join in when drafts pay again.
+        # A drafter with a cache joins prefills in any case, so that it is ready when drafts pay again.
         return length or (0 if any(chunk.sequence.fills_draft_cache for chunk in plan.prefills) else None)
 
     def _automatic_length(self, plan: Plan) -> int:
