@@ -1,7 +1,6 @@
 """Finds a checkpoint and reads its tensors one at a time."""
 
 import logging
-import pickle
 from collections.abc import KeysView
 from functools import cache, cached_property
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
-from safetensors import SafetensorError, safe_open
 
 from draftline.errors import SetupError
+from draftline.models.weight_files import model_files, open_tensors
 from draftline.textfiles import read_json
 
 NO_QUANTISATION = "quantised weights are not read, so use the 16- or 32-bit checkpoint"
@@ -55,8 +54,7 @@ class Checkpoint:
 
     @cached_property
     def _files(self) -> dict[str, Any]:
-        files = [_open_weights(path) for path in _weight_files(self.folder)]
-        return {key: file for file in files for key in file.keys()}  # noqa: SIM118 (safe_open is no mapping)
+        return open_tensors(self.folder)
 
 
 @cache
@@ -69,7 +67,7 @@ def locate(name: str) -> Path:
         raise SetupError(f"model folder {name} does not exist; give a folder or a Hugging Face id")
     try:
         folder = _download(name, "*.safetensors")
-        return folder if _weight_files(folder) else _download(name, "pytorch_model*.bin")
+        return folder if model_files(folder) else _download(name, "pytorch_model*.bin")
     except Exception as error:  # The hub's errors have no common base.
         reason = (str(error) or type(error).__name__).splitlines()[0]
         raise SetupError(
@@ -81,7 +79,7 @@ def locate(name: str) -> Path:
 def _download(repo_id: str, weights: str) -> Path:
     # Each of a server's processes comes here; only a download of weights deserves a progress bar.
     config = try_to_load_from_cache(repo_id, "config.json")
-    cached = _weight_files(Path(config).parent) if isinstance(config, str) else []
+    cached = model_files(Path(config).parent) if isinstance(config, str) else []
     bar = _Silent if cached and all(file.exists() for file in cached) else None
     patterns = [*_SMALL_FILES, weights]
     return Path(snapshot_download(repo_id, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS, tqdm_class=bar))
@@ -90,20 +88,3 @@ def _download(repo_id: str, weights: str) -> Path:
 class _Silent(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-
-
-def _open_weights(path: Path) -> Any:
-    try:
-        if path.suffix == ".bin":
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        return safe_open(path, framework="pt")
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
-        reason = (str(error) or type(error).__name__).splitlines()[0]
-        raise SetupError(f"cannot read weights from {path}; download it again ({reason})") from error
