@@ -60,8 +60,9 @@ class LanguageCheckpoint:
 
     def output_head(self, device: torch.device) -> torch.Tensor | None:
         """None if it is tied to the table."""
-        name = self._head_name()
-        if name:
+        if self._head_is_table:
+            return None
+        if name := self._head_name():
             return self.checkpoint[name]
         if self.random_weights and not self.config.tie_word_embeddings:
             return random_weight("lm_head.weight", (self.vocab_size, self.hidden_size), device)
@@ -93,10 +94,26 @@ class LanguageCheckpoint:
 
     @cached_property
     def _prefix(self) -> str | None:
+        prefixes = self._prefixes_of(*_TABLE_NAMES)
+        if not prefixes and self._is_tied and self._head_name():  # The table may be stored as the head alone.
+            last_layer = f"layers.{self.config.num_hidden_layers - 1}.input_layernorm.weight"
+            prefixes = [prefix for prefix in self._prefixes_of(last_layer) if "mtp" not in prefix]
+        return min(prefixes, key=len, default=None)
+
+    def _prefixes_of(self, *endings: str) -> list[str]:
         names = self.checkpoint.keys()
-        prefixes = [key.removesuffix(table) for key in names for table in _TABLE_NAMES if key.endswith(table)]
+        prefixes = [key.removesuffix(ending) for key in names for ending in endings if key.endswith(ending)]
         # Draft modules and vision towers may hold tables of their own, but no final norm beside them.
-        return min((prefix for prefix in prefixes if f"{prefix}norm.weight" in names), key=len, default=None)
+        return [prefix for prefix in prefixes if f"{prefix}norm.weight" in names]
+
+    @property
+    def _is_tied(self) -> bool:
+        flag = "tie_word_embeddings"
+        return bool(getattr(self.config, flag, False) or self.checkpoint.config.get(flag))
+
+    @property
+    def _head_is_table(self) -> bool:
+        return bool(self._head_name()) and self._prefix is not None and not any(map(self.has, _TABLE_NAMES))
 
     def _head_name(self) -> str | None:
         if self.random_weights:
@@ -111,6 +128,8 @@ class LanguageCheckpoint:
             raise SetupError(f"{self.checkpoint.name} holds no language model weights (no embed_tokens)")
         if self.has("tok_embeddings.weight"):
             return self._stored_by_internlm2(name)
+        if name == "embed_tokens.weight" and self._head_is_table and (head := self._head_name()):
+            return self.checkpoint[head]
         return self.checkpoint[self._prefix + name]
 
     def _stored_by_internlm2(self, name: str) -> torch.Tensor:

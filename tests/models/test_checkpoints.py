@@ -8,10 +8,11 @@ from draftline.errors import SetupError
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.preprocessor import Preprocessor
 from draftline.textfiles import read_json
-from tests.support.engine import start_engine
-from tests.support.tiny_models import save_tiny_model
+from tests.support.engine import run, start_engine
+from tests.support.tiny_models import oracle_ids, save_tiny_model
 from tests.support.tiny_vision import tiny, write_json
 
+TABLE = "model.embed_tokens.weight"
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
 
 
@@ -68,3 +69,18 @@ def test_no_one_is_asked_whether_to_run_a_checkpoints_code(tmp_path, monkeypatch
 def test_a_vision_setting_that_does_nothing_is_named(caplog):
     Preprocessor(tiny("llava").settings(vision={"feature_layer": -1, "feature_cache_mib": 1}))
     assert [message.split()[0] for message in caplog.messages] == ["vision.feature_layer"]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granite"])
+def test_tied_weights_may_be_stored_as_the_output_head_alone(tmp_path, model_type):
+    model = save_tiny_model(tmp_path, model_type, tie_word_embeddings=True)
+    rewrite(tmp_path, lambda tensors: tensors.update({"lm_head.weight": tensors.pop(TABLE)}))
+    with start_engine(tmp_path) as engine:
+        assert run(engine, [5, 6, 7]).ids == oracle_ids(model, [5, 6, 7])
+
+
+def test_an_untied_output_head_does_not_stand_in_for_the_table(tmp_path):
+    save_tiny_model(tmp_path)
+    rewrite(tmp_path, lambda tensors: tensors.pop(TABLE))
+    with pytest.raises(SetupError, match="no embed_tokens"):
+        start_engine(tmp_path)
