@@ -1,7 +1,12 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from draftline.config import load_settings
 from draftline.prompts.text.detokenizer import Detokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer
+from tests.support.tiny_models import save_tiny_model
+from tests.support.tiny_tokenizers import byte_level_tokenizer, sentencepiece_tokenizer
 from tests.support.tiny_vision import VOCAB
 
 derandomised = settings(derandomize=True, deadline=None, max_examples=150)
@@ -30,6 +35,17 @@ def test_a_character_split_over_tokens_is_held_until_whole(tokenizer):
     pieces = [stream.push([id_]).text for id_ in ids]
     assert "".join(pieces) == "龘靐 🧑‍🚀 ok"
     assert pieces.count("") > 10
+
+
+@pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer])
+def test_added_words_keep_their_spelling(tmp_path, make):
+    grown, added = make(), ["Müller", "Ġgantija", "Łódź", "São Paulo"]
+    grown.add_tokens([*added, "é"])  # In a byte-level vocabulary, "é" is already the first byte of "靐".
+    save_tiny_model(tmp_path, tokenizer=grown)
+    tokenizer = ChatTokenizer(load_settings(None, {"model": str(tmp_path)}))
+    for word in [*added, "靐"]:
+        ids = tokenizer.encode(word)
+        assert (tokenizer.decode(ids), run(Detokenizer(tokenizer), ids, [1] * len(ids))[0]) == (word, word)
 
 
 def test_spaces_survive_token_by_token(tokenizer):

@@ -32,7 +32,11 @@ class TokenBytes(dict[int, bytes]):
         steps = json.dumps(json.loads(self._decoder.__getstate__())) if self._decoder else ""
         self._byte_level = '"ByteLevel"' in steps
         self._byte_fallback = '"ByteFallback"' in steps
-        self.update({id_: b"" for id_, token in backend.get_added_tokens_decoder().items() if token.special})
+        for id_, token in backend.get_added_tokens_decoder().items():
+            if token.special:
+                self[id_] = b""
+            elif self._byte_level and backend.model.id_to_token(id_) is None:
+                self[id_] = token.content.encode()  # An added word is plain text, not in the byte alphabet.
         self.drops_first_space = not self._byte_level and self._join(["▁a"]) == "a"
         """SentencePiece puts a space before a text, and takes it off again when decoding."""
 
