@@ -9,10 +9,11 @@ from functools import cache
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
+from draftline.prompts.jpeg import read_unended_jpeg
 
 MAX_ASPECT_RATIO = 200
 """Longer strips are squeezed to this. Resizing one by its short edge would take gigabytes."""
@@ -24,6 +25,9 @@ _BASE64_START = re.compile(rb"[A-Za-z0-9+/=_\s-]+")
 _URL = re.compile(rb"\s*[a-z]+://", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
+# Editors and image generators put megabytes into one chunk. Pillow's cap on all of a file's text remains.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+
 
 def read_image(data: bytes, name: str, limits: Limits) -> Image.Image:
     """`data` is a file, its base64 or a data URL. An animation gives its first frame."""
@@ -33,8 +37,7 @@ def read_image(data: bytes, name: str, limits: Limits) -> Image.Image:
     try:
         image: Image.Image = Image.open(io.BytesIO(file), formats=readable_formats())
         check_pixel_count(image.width, image.height, name, limits)
-        image.load()
-        return _to_rgb(_upright(image))
+        return _to_rgb(_upright(_decoded(image, file)))
     except InvalidRequest:
         raise
     except Image.DecompressionBombError as error:
@@ -47,6 +50,9 @@ def read_image(data: bytes, name: str, limits: Limits) -> Image.Image:
             f"got {len(data)} bytes starting with {data[:16]!r}"
         ) from error
     except Exception as error:  # Decoders report damage with errors of many kinds.
+        if "MAX_TEXT" in str(error):
+            cap = PngImagePlugin.MAX_TEXT_MEMORY // 2**20
+            raise InvalidRequest(f"{name} has more than {cap} MiB of metadata; save it without") from error
         raise InvalidRequest(f"{name} is a damaged or incomplete image file: {error}") from error
 
 
@@ -91,6 +97,16 @@ def _file_bytes(data: bytes, name: str, limits: Limits) -> bytes:
         return base64.b64decode(text.translate(_FROM_URL_SAFE) + b"==")
     except binascii.Error as error:
         raise InvalidRequest(f"{name} must be an image file or its base64, got invalid base64: {error}") from error
+
+
+def _decoded(image: Image.Image, file: bytes) -> Image.Image:
+    try:
+        image.load()
+    except OSError as error:
+        if isinstance(image, JpegImagePlugin.JpegImageFile) and "truncated" in str(error):
+            return read_unended_jpeg(file)
+        raise
+    return image
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageOps, PngImagePlugin
 
 from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
@@ -160,3 +160,36 @@ def test_a_header_that_claims_a_huge_picture_is_refused():
     file[18:26] = (60_000).to_bytes(4, "little") * 2
     with pytest.raises(InvalidRequest, match=r"max_image_pixels.*3600000000"):
         read(bytes(file))
+
+
+@pytest.mark.parametrize("kind", ["zTXt", "iTXt", "iCCP"])
+def test_a_png_may_hold_much_metadata_up_to_a_cap(kind):
+    def png(size):
+        if kind == "iCCP":
+            return image_file(NOISE, icc_profile=bytes(size))
+        info = PngImagePlugin.PngInfo()
+        (info.add_text if kind == "zTXt" else info.add_itxt)("workflow", "x" * size, zip=True)
+        return image_file(NOISE, pnginfo=info)
+
+    np.testing.assert_array_equal(read(png(2 * 10**6)), NOISE)
+    with pytest.raises(InvalidRequest, match="image 1 has more than 64 MiB of metadata"):
+        read(png(65 * 2**20))
+
+
+JPEG_KINDS = [{}, {"optimize": True}, {"progressive": True}, {"restart_marker_blocks": 1}]
+
+
+@pytest.mark.parametrize("options", JPEG_KINDS, ids=str)
+@pytest.mark.parametrize("lost", [1, 2])
+def test_a_jpeg_needs_no_end_marker(options, lost):
+    for image in (NOISE, ORANGE, NOISE.convert("L"), NOISE.convert("CMYK"), picture(200, 150)):
+        file = image_file(image, "JPEG", **options)
+        np.testing.assert_array_equal(read(file[:-lost]), read(file))
+
+
+@pytest.mark.parametrize("options", JPEG_KINDS, ids=str)
+def test_a_jpeg_that_lacks_pixels_is_refused_wherever_it_is_cut(options):
+    file = image_file(picture(40, 24), "JPEG", **options)
+    for end in range(file.index(b"\xff\xda") + 14, len(file) - 4):
+        with pytest.raises(InvalidRequest, match="cut off"):
+            read(file[:end])
