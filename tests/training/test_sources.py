@@ -31,11 +31,28 @@ def read(folder, name, content):
         ("p.csv", '\ufeffid,Prompt\r\n0,"Grüße, alle"\r\n,\r\n1,"[Draft] Say ""hi"""\r\n'),
         ("p.csv", 'prompt;id\nGrüße, alle;0\n"[Draft] Say ""hi""";1\n'),
         ("p.csv", '"Grüße, alle"\n[Draft] Say "hi"\n'),
+        ("p.csv", '\ufeffsep=;\r\nid;prompt\r\n0;Grüße, alle\r\n1;[Draft] Say "hi"\r\n'),
+        ("p.csv", '"sep=|"\nprompt|a,b\nGrüße, alle|0\n[Draft] Say "hi"|1\n'),
+        ("p.csv", 'sep=;\nGrüße, alle\n[Draft] Say "hi"\n'),
         ("p.tsv", 'prompt\nGrüße, alle\n[Draft] Say "hi"\n'.encode("utf-16")),
     ],
 )
 def test_every_way_of_saving_gives_the_same_prompts(tmp_path, name, content):
     assert read(tmp_path, name, content) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Our survey,\n,\nid,prompt\n0,Why?\n1,How?\n",
+        "Our survey, in May\nid;prompt\n0;Why?\n1;How?\n",
+        "sep=;\nOur survey\nid;prompt\n0;Why?\n1;How?\n",
+        "Our survey\nPrompt\nWhy?\nHow?\n",
+    ],
+)
+def test_a_title_above_the_header_is_skipped_and_logged_once(tmp_path, caplog, content):
+    assert read(tmp_path, "p.csv", content) == ["Why?", "How?"]
+    assert caplog.text.count("Our survey") == 1
 
 
 def test_plain_lines_may_begin_with_a_bracket(tmp_path):
@@ -48,6 +65,8 @@ def test_plain_lines_may_begin_with_a_bracket(tmp_path):
         ("p.json", '[{"prompt": "a"}, {"text": "b"}]', 'row 2: expected an object with a "prompt"'),
         ("p.csv", "id,question\n0,Why?\n", 'no column headed "prompt"'),
         ("p.csv", "id,prompt\n0,Well, why?\n", "line 2: expected 2 fields, got 3"),
+        ("p.csv", "sep=;\nid;prompt\n0;Well; why?\n", "line 3: expected 2 fields, got 3"),
+        ("p.csv", "Author,Ann\nid,prompt\n0,Why?\n", "if line 2 is the header, remove the lines above it"),
         ("p.csv", "id,prompt\n0,\n", "line 2: the prompt is empty"),
         ("p.csv", 'id,prompt\n0,"Why\n1,How\n', "not valid CSV"),
         ("p.txt", "Grüße\nalle".encode("cp1252"), "save it as UTF-8"),

@@ -1,6 +1,5 @@
 """The user's prompts and images, and which of them are held out."""
 
-import csv
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +9,7 @@ import xxhash
 
 from draftline.errors import SetupError
 from draftline.textfiles import first_line, read_json_records, read_lines, require_file
+from draftline.training.data.tables import table_prompts
 
 HELD_OUT_ONE_IN = 40
 _IMAGE_SUFFIXES = {
@@ -39,7 +39,7 @@ class PromptFile:
     def __iter__(self) -> Iterator[str]:
         suffix = self._path.suffix.lower()
         if suffix in (".csv", ".tsv"):
-            return _table_prompts(self._path)
+            return table_prompts(self._path)
         if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(first_line(self._path)):
             return _json_prompts(self._path)
         return filter(None, map(str.strip, read_lines(self._path)))
@@ -55,30 +55,6 @@ def _json_prompts(path: Path) -> Iterator[str]:
         if not isinstance(prompt, str) or not prompt.strip():
             raise SetupError(f'{origin}: expected an object with a "prompt" text')
         yield prompt
-
-
-def _table_prompts(path: Path) -> Iterator[str]:
-    """The column headed `prompt`, or the only column."""
-    header = first_line(path)
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=header.count)
-    reader = csv.reader(read_lines(path), delimiter=delimiter, strict=True)
-    rows = (row for row in reader if any(map(str.strip, row)))
-    try:
-        first = next(rows, ["prompt"])
-        names = [name.strip().lower() for name in first]
-        if "prompt" not in names:
-            if len(names) > 1:
-                raise SetupError(f'{path} has no column headed "prompt"; for one prompt a line, name the file .txt')
-            names = ["prompt"]
-            yield first[0].strip()
-        for row in rows:
-            if len(row) != len(names):
-                raise SetupError(f"{path}, line {reader.line_num}: expected {len(names)} fields, got {len(row)}")
-            if not (prompt := row[names.index("prompt")].strip()):
-                raise SetupError(f"{path}, line {reader.line_num}: the prompt is empty")
-            yield prompt
-    except csv.Error as error:
-        raise SetupError(f"{path}, line {reader.line_num}: not valid CSV: {error}") from error
 
 
 def find_images(paths: Iterable[Path]) -> tuple[Path, ...]:
