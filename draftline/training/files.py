@@ -19,5 +19,10 @@ def make_folder(folder: Path) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which then takes the place of `path`."""
     unfinished = path.with_name(f"{path.name}.part")
+    unfinished.unlink(missing_ok=True)
+    unfinished.touch()
+    usual_mode = unfinished.stat().st_mode
     yield unfinished
+    if unfinished.stat().st_mode != usual_mode:  # safetensors puts a file here that only its owner may read.
+        unfinished.chmod(usual_mode)
     unfinished.replace(path)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -129,7 +130,7 @@ class Trainer:
             torch.save(state, path)
 
     def _resume(self, device: torch.device) -> None:
-        state = torch.load(self._state_file, map_location=device, weights_only=True)
+        state = self._saved_state(device)
         if changed := [name for name, value in self._shape().items() if state["shape"][name] != value]:
             raise SetupError(
                 f"{self._state_file} is of a head with other {' and '.join(changed)}; "
@@ -142,6 +143,20 @@ class Trainer:
         self._features.channels, self._token_ids = Channels(*state["channels"]), state["token_ids"].cpu()
         self._step, self._started = state["step"], self._started - state["seconds"]
         self._say(f"resuming after step {self._step:,}")
+
+    def _saved_state(self, device: torch.device) -> dict[str, Any]:
+        path, remedy = self._state_file, "remove it to train from the start on the same answers"
+        try:
+            state = torch.load(path, map_location=device, weights_only=True)
+        except PermissionError as error:
+            raise SetupError(f"cannot read {path}: {error.strerror}") from error
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Pickle and zip errors have no common base.
+            raise SetupError(f"{path} is cut off or damaged; {remedy}") from error
+        if not isinstance(state, dict) or "shape" not in state:
+            raise SetupError(f"{path} was not written by train-head; choose another --output, or remove it")
+        return state
 
     def _shape(self) -> dict[str, object]:
         return asdict(self._head) | {"target": self._language.fingerprint}

@@ -78,6 +78,26 @@ def test_resumed_training_with_no_cache_gives_the_same_head(train, tmp_path, mon
     assert not (tmp_path / "resumed/checkpoint.pt").exists()
 
 
+def test_a_checkpoint_that_cannot_be_resumed_is_named(train, tmp_path):
+    state = tmp_path / "checkpoint.pt"
+    torch.save({"state_dict": torch.zeros(9000)}, state)
+    whole = state.read_bytes()
+    for content, cause in [(whole[:-500], "cut off"), (b"", "cut off"), (whole, "not written by train-head")]:
+        state.write_bytes(content)
+        with pytest.raises(SetupError, match=rf"checkpoint\.pt .*{cause}.*remove it"):
+            train(tmp_path, **SMALL)
+
+
+def test_the_umask_decides_who_may_read_the_head(train, tmp_path):
+    (tmp_path / "model.safetensors.part").touch(0o600)
+    before = os.umask(0o027)
+    try:
+        train(tmp_path, **SMALL)
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_file()} == {0o640}
+
+
 def test_time_limits_end_both_phases_with_a_head(train, tmp_path):
     report = train(tmp_path, generate_seconds=0.01, train_seconds=0.01, batch_size=4)
     assert report["steps"] == 1
