@@ -8,6 +8,8 @@ from PIL import Image
 _END_MARKER = b"\xff\xd9"
 _FILLERS = (b"\x00" * 16, b"\xaa" * 16)
 """Longer than the decoder reads ahead."""
+_RESTART_MARKERS = [[bytes([0xFF, 0xD0 + (first + step) % 8]) for step in range(8)] for first in (0, 4)]
+"""Two cycles, half a turn apart: whichever marker the decoder awaits, it resumes within one of them."""
 _LAST_SCAN = re.compile(rb"\xff\xda\x00\x08\x01..[\x01-\x3f]\x3f[\x00\x10]", re.DOTALL)
 """Starts the progressive scan that brings the last bit of a channel's last coefficient."""
 
@@ -20,8 +22,11 @@ def read_unended_jpeg(file: bytes) -> Image.Image:
     is_progressive = "progressive" in header.info
     if is_progressive and len(_LAST_SCAN.findall(data)) < len(header.getbands()):
         raise cut_off
-    ending = _END_MARKER if is_progressive else b""  # Only a progressive picture waits for it.
-    first, second = (Image.open(io.BytesIO(data + filler + ending), formats=["JPEG"]) for filler in _FILLERS)
+    endings = list(_FILLERS)
+    if is_progressive:  # Only such a picture waits for the end marker, and skips filler on its way to any marker.
+        pairs = zip(_FILLERS, _RESTART_MARKERS, strict=True)
+        endings = [filler + filler.join([*restarts, _END_MARKER]) for filler, restarts in pairs]
+    first, second = (Image.open(io.BytesIO(data + ending), formats=["JPEG"]) for ending in endings)
     try:
         is_whole = first.tobytes() == second.tobytes()
     except OSError as error:

@@ -177,6 +177,7 @@ def test_a_png_may_hold_much_metadata_up_to_a_cap(kind):
 
 
 JPEG_KINDS = [{}, {"optimize": True}, {"progressive": True}, {"restart_marker_blocks": 1}]
+JPEG_KINDS += [{"progressive": True, "restart_marker_blocks": 2}]
 
 
 @pytest.mark.parametrize("options", JPEG_KINDS, ids=str)
