@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from draftline_client.answer import Answer, Chunk
+from draftline_client.answer import Answer, Chunk, TokenScore, ToolCall
 from draftline_client.errors import CancelledError, InvalidRequestError, RequestError, UnavailableError
 from draftline_client.generator import Generator, Stream
 from draftline_client.options import Options
@@ -25,6 +25,8 @@ __all__ = [
     "Options",
     "RequestError",
     "Stream",
+    "TokenScore",
+    "ToolCall",
     "UnavailableError",
 ]
 # The server's models read the tensor table from this package, and should not each load gRPC and asyncio.

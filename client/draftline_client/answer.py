@@ -1,10 +1,13 @@
 """Answers, and how they are read from output tensors."""
 
+import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal
 
 import numpy as np
+
+from draftline_client.tensors import PARSED, PROMPT_SCORES
 
 _COUNTS = {
     "draft_tokens": "total_draft_tokens",
@@ -18,6 +21,26 @@ _PER_TOKEN = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text."""
+
+
+@dataclass(slots=True)
+class TokenScore:
+    """A prompt token, or an alternative to one. The first token, and a row without an id, have no score."""
+
+    id: int
+    data: bytes
+    log_prob: float | None = None
+    rank: int | None = None
+    top: list["TokenScore"] = field(default_factory=list)
+    """The likeliest tokens at this position, best first."""
+
+
 @dataclass(slots=True)
 class Chunk:
     """New tokens of one sequence. The counts come with `finish_reason`, in the sequence's last chunk."""
@@ -25,7 +48,7 @@ class Chunk:
     text: str
     token_ids: list[int]
     sequence_index: int = 0
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     prompt_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
@@ -37,6 +60,18 @@ class Chunk:
     top_token_bytes: list[list[bytes]] | None = None
     context_logits: np.ndarray | None = None
     generation_logits: np.ndarray | None = None
+    _: KW_ONLY
+    reasoning: str = ""
+    """Empty unless the request has `tools`, `parse_reasoning` or `thinking_budget`. It comes before `text`."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Whole calls only."""
+    stop_reason: str | int | None = None
+    """The stop word, or the id from `stop_token_ids`, that ended the sequence."""
+    cached_tokens: int = 0
+    """Those of `prompt_tokens` that came from the prefix cache."""
+    reasoning_tokens: int = 0
+    prompt_scores: list[TokenScore] | None = None
+    """With `prompt_logprobs`, in the sequence's first chunk."""
 
 
 @dataclass(slots=True)
@@ -61,7 +96,13 @@ def wanted_outputs(inputs: Mapping[str, np.ndarray]) -> list[str]:
     def asked(name: str) -> bool:
         return name in inputs and bool(inputs[name].item())
 
-    names = ["text_output", "output_ids", "finish_reason", "num_input_tokens", *_COUNTS.values()]
+    names = ["text_output", "output_ids", "finish_reason", "num_input_tokens", "num_cached_tokens", *_COUNTS.values()]
+    if "stop_words" in inputs or "stop_token_ids" in inputs:
+        names.append("stop_reason")
+    if "tools" in inputs or "thinking_budget" in inputs or asked("parse_reasoning"):
+        names += [tensor.name for tensor in PARSED]
+    if "prompt_logprobs" in inputs:
+        names += [tensor.name for tensor in PROMPT_SCORES]
     names += ["top_log_prob_ids", "top_log_probs"] * asked("num_top_log_probs")
     names += ["output_token_bytes", "top_token_bytes"] * asked("return_token_bytes")
     names += ["output_log_probs"] * asked("return_log_probs")
@@ -90,8 +131,20 @@ def _read_details(chunk: Chunk, outputs: Mapping[str, np.ndarray], beam: int, is
     if "finish_reason" in outputs:
         chunk.finish_reason = outputs["finish_reason"][0, beam].decode()
         chunk.prompt_tokens = outputs["num_input_tokens"].item()
+        chunk.cached_tokens = outputs["num_cached_tokens"].item()
         for attribute, name in _COUNTS.items():
             setattr(chunk, attribute, int(outputs[name][0, beam]))
+    if "stop_reason" in outputs:
+        chunk.stop_reason = json.loads(outputs["stop_reason"][0, beam] or "null")
+    if "reasoning_output" in outputs:
+        chunk.reasoning = outputs["reasoning_output"][0, beam].decode()
+    if "tool_calls" in outputs:
+        chunk.tool_calls = [ToolCall(*call) for call in json.loads(outputs["tool_calls"][0, beam] or "[]")]
+    if "num_reasoning_tokens" in outputs:
+        chunk.reasoning_tokens = int(outputs["num_reasoning_tokens"][0, beam])
+    if "prompt_ranks" in outputs:
+        columns = (outputs[tensor.name][0].tolist() for tensor in PROMPT_SCORES)
+        chunk.prompt_scores = list(map(_token_score, *columns))
     for attribute, name in _PER_TOKEN.items():
         if name in outputs:
             setattr(chunk, attribute, outputs[name][0, beam, new].tolist())
@@ -107,6 +160,13 @@ def _read_details(chunk: Chunk, outputs: Mapping[str, np.ndarray], beam: int, is
         chunk.context_logits = outputs["context_logits"][0]
 
 
+def _token_score(ids: list[int], log_probs: list[float], rank: int, spellings: list[bytes]) -> TokenScore:
+    if not rank:
+        return TokenScore(ids[0], spellings[0])
+    top = [TokenScore(ids[place], spellings[place], log_probs[place], place) for place in range(1, len(ids))]
+    return TokenScore(ids[0], spellings[0], log_probs[0], rank, top)
+
+
 def join_chunks(chunks: Iterable[Chunk]) -> Answer:
     by_sequence: dict[int, list[Chunk]] = {}
     for chunk in chunks:
@@ -119,7 +179,7 @@ def join_chunks(chunks: Iterable[Chunk]) -> Answer:
 def _join(chunks: list[Chunk]) -> Answer:
     def joined(name: str) -> Any:
         parts = [part for chunk in chunks if (part := getattr(chunk, name)) is not None]
-        if name == "text":
+        if name in ("text", "reasoning"):
             return "".join(parts)
         if parts and isinstance(parts[0], list):
             return [item for part in parts for item in part]

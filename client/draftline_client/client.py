@@ -1,6 +1,5 @@
 """The blocking gRPC client."""
 
-import json
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,10 +9,10 @@ from typing import Any, Unpack
 
 import grpc
 
+from draftline_client import queries
 from draftline_client.connection import (
     SECONDS_BETWEEN_PROBES,
     SECONDS_FOR_A_PROBE,
-    STATUS_INPUTS,
     Attempts,
     Connection,
     encode_inputs,
@@ -37,8 +36,7 @@ class Client(Connection, Generator):
 
     def status(self, timeout: float | None = None) -> dict[str, Any]:
         """The model, its sizes, the requests in flight and the engine's counters."""
-        (outputs,) = self._call("orchestrator", STATUS_INPUTS, ["status"], timeout or self._timeout)
-        return json.loads(outputs["status"].item())
+        return self._query(queries.STATUS, timeout)
 
     def is_ready(self) -> bool:
         try:
@@ -55,6 +53,10 @@ class Client(Connection, Generator):
 
     def close(self) -> None:
         self._disconnect()
+
+    def _query(self, query: queries.Query, timeout: float | None = None) -> Any:
+        (outputs,) = self._call("orchestrator", query.inputs, [query.output], timeout or self._timeout)
+        return query.read(outputs[query.output])
 
     def _exchange(self, inputs: Arrays, outputs: list[str]) -> "_Call":
         return self._call(self._model, inputs, outputs, self._timeout)

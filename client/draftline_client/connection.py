@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
-import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from draftline_client.errors import InvalidRequestError, RequestError, UnavailableError, error_for
@@ -16,7 +15,6 @@ from draftline_client.options import PromptOptions
 from draftline_client.shared_memory import SharedRegions, is_worth_sharing
 from draftline_client.tensors import name_in_encode
 
-STATUS_INPUTS = {"return_status": np.ones((1, 1), dtype=bool)}
 SECONDS_FOR_A_PROBE, SECONDS_BETWEEN_PROBES = 5, 0.1
 
 _CHANNEL_OPTIONS = [

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Protocol, Self, Unpack
+from typing import Any, Protocol, Self, Unpack
 
+from draftline_client import queries
 from draftline_client.answer import Answer, Chunk, join_chunks, read_chunks, wanted_outputs
 from draftline_client.errors import CancelledError
 from draftline_client.inputs import Arrays, generation_inputs
-from draftline_client.options import Options
+from draftline_client.options import Array, Options, PromptOptions
 
 
 class Exchange(Protocol):
@@ -71,6 +72,21 @@ class Generator(ABC):
     def stream(self, prompt: str | None = None, **options: Unpack[Options]) -> Stream:
         """Sends the request at once; errors from the server are raised while iterating."""
         return self._start(generation_inputs(prompt, options, stream=True))
+
+    def tokenize(self, prompt: str | None = None, **options: Unpack[PromptOptions]) -> list[int]:
+        """The ids that `generate` would read, even if the context could not hold them."""
+        return self._query(queries.tokenize(prompt, options))
+
+    def detokenize(self, ids: Array, skip_special_tokens: bool = False) -> str:
+        return self._query(queries.detokenize(ids, skip_special_tokens))
+
+    def model_info(self) -> dict[str, Any]:
+        """The context length, the tokenizer's facts, the formats and the checkpoint's sampling defaults."""
+        return self._query(queries.MODEL_INFO)
+
+    def _query(self, query: queries.Query) -> Any:
+        (outputs,) = self._exchange(query.inputs, [query.output])
+        return query.read(outputs[query.output])
 
     def _start(self, inputs: Arrays) -> Stream:
         return Stream(self._exchange(inputs, wanted_outputs(inputs)))

@@ -18,7 +18,14 @@ from draftline_client.tensors import DTYPES, INPUTS, Tensor
 
 Arrays = dict[str, np.ndarray]
 
-_GUIDES = {"json": "json", "json_schema": "json_schema", "regex": "regex", "grammar": "ebnf_grammar"}
+_GUIDES = {
+    "json": "json",
+    "json_schema": "json_schema",
+    "regex": "regex",
+    "grammar": "ebnf_grammar",
+    "choice": "choice",
+}
+_AS_JSON = frozenset({"messages", "tools", "chat_template_kwargs"})
 _BIASES = {
     "logit_bias": ("logit_bias_ids", "logit_bias_weights"),
     "word_bias": ("embedding_bias_words", "embedding_bias_weights"),
@@ -29,14 +36,16 @@ _EMBEDS_BY_DTYPE = {"float16": "input_embeds_fp16", "bfloat16": "input_embeds_bf
 def prompt_inputs(prompt: str | None, options: Mapping[str, Any]) -> Arrays:
     values = _prompt_values(prompt, options)
     for name in (values.keys() & Options.__annotations__.keys()) - PromptOptions.__annotations__.keys():
-        raise TypeError(f"{name} is an option of generate and stream; encode takes only the prompt")
-    return _as_tensors(values)
+        raise TypeError(f"{name} is an option of generate and stream; encode and tokenize take only the prompt")
+    return as_tensors(values)
 
 
 def generation_inputs(prompt: str | None, options: Mapping[str, Any], stream: bool) -> Arrays:
     values = _prompt_values(prompt, options)
     _settle_sampling(values)
     _settle_guide(values)
+    if not isinstance(values.get("tool_choice", ""), str):
+        values["tool_choice"] = _json(values["tool_choice"], "tool_choice")
     if values.pop("ignore_eos", False):
         values["end_id"] = -1
     for option, name in (("stop_ids", "stop_words_list"), ("bad_ids", "bad_words_list")):
@@ -51,7 +60,7 @@ def generation_inputs(prompt: str | None, options: Mapping[str, Any], stream: bo
     values |= {"stream": stream, "accumulate_tokens": False, "return_num_input_tokens": True}
     if values.keys() & {"num_return_sequences", "beam_width"}:  # Their answers may come padded.
         values["return_num_output_tokens"] = True
-    return _as_tensors(values)
+    return as_tensors(values)
 
 
 def word_list(runs: Sequence[Sequence[int]]) -> np.ndarray:
@@ -74,8 +83,8 @@ def _prompt_values(prompt: str | None, options: Mapping[str, Any]) -> dict[str, 
         nearest = difflib.get_close_matches(name, Options.__annotations__, n=1, cutoff=0)[0]
         raise TypeError(f"unknown option {name!r}; did you mean {nearest!r}?")
     values = {name: value for name, value in {"text_input": prompt, **options}.items() if value is not None}
-    if "messages" in values:
-        values["messages"] = _json(values["messages"], "messages")
+    for name in _AS_JSON & values.keys():
+        values[name] = _json(values[name], name)
     if "images" in values:
         values |= image_values(values.pop("images"))
     dtype = str(getattr(values.get("input_embeds"), "dtype", "")).removeprefix("torch.")
@@ -87,7 +96,7 @@ def _prompt_values(prompt: str | None, options: Mapping[str, Any]) -> dict[str, 
 def _settle_sampling(values: dict[str, Any]) -> None:
     """On the wire a temperature alone stays greedy, and the seed is 0. Here neither holds."""
     is_greedy = isinstance(temperature := values.get("temperature"), int | float) and temperature == 0
-    if values.keys() & {"temperature", "top_k", "top_p"} and not is_greedy:
+    if values.keys() & {"temperature", "top_k", "top_p", "min_p"} and not is_greedy:
         values.setdefault("top_p", 1.0)
         values.setdefault("seed", secrets.randbits(63))
 
@@ -97,6 +106,8 @@ def _settle_guide(values: dict[str, Any]) -> None:
     guides = {option: guide for option, guide in guides.items() if guide is not False}
     if len(guides) > 1:
         raise InvalidRequestError(f"give one guide at most, got {' and '.join(guides)}")
+    if "strict" in values:
+        values["guided_decoding_strict"] = values.pop("strict")
     for option, guide in guides.items():
         if option == "json" and isinstance(guide, Mapping):
             option = "json_schema"
@@ -112,7 +123,7 @@ def _json(value: Any, name: str) -> str:
         raise InvalidRequestError(f"{name} must be plain JSON values: {error}") from error
 
 
-def _as_tensors(values: Mapping[str, Any]) -> Arrays:
+def as_tensors(values: Mapping[str, Any]) -> Arrays:
     return {
         name: _number_tensor(name, value) if type(value) in (bool, int, float) else _as_tensor(INPUTS[name], value)
         for name, value in values.items()

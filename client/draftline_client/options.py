@@ -12,6 +12,12 @@ Image = bytes | str | os.PathLike[str] | Any
 
 class PromptOptions(TypedDict, total=False):
     messages: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    add_special_tokens: bool | None
     images: Sequence[Image] | None
     input_ids: Array
     input_embeds: Array
@@ -35,9 +41,16 @@ class Options(PromptOptions, total=False):
     ignore_eos: bool | None
     stop_words: Sequence[str] | None
     stop_ids: Sequence[Sequence[int]] | None
+    stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    parse_reasoning: bool | None
+    thinking_budget: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     seed: int | None
     repetition_penalty: float | None
     presence_penalty: float | None
@@ -49,12 +62,15 @@ class Options(PromptOptions, total=False):
     word_bias: Mapping[str, float] | None
     json: bool | None
     json_schema: Mapping[str, Any] | str | None
+    strict: bool | None
+    choice: Sequence[str] | None
     regex: str | None
     grammar: str | None
     num_return_sequences: int | None
     beam_width: int | None
     length_penalty: float | None
     num_draft_tokens: int | None
+    prediction: str | None
     draft_input_ids: Array
     draft_logits: Array
     draft_acceptance_threshold: float | None
@@ -62,6 +78,9 @@ class Options(PromptOptions, total=False):
     priority: int | None
     cache_salt: str | None
     echo: bool | None
+    skip_special_tokens: bool | None
+    return_end_token: bool | None
+    prompt_logprobs: int | None
     return_log_probs: bool | None
     num_top_log_probs: int | None
     return_token_bytes: bool | None

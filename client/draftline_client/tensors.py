@@ -52,6 +52,14 @@ PROMPT = (
     Tensor("position_ids", "INT32", "3 L", "Multimodal RoPE positions, for families that have them"),
     Tensor("layer_embeds", "FP32", "n L H", "Rows added to the outputs of the first n layers"),
 )
+TEMPLATING = (
+    scalar("tools", "BYTES", "JSON list of OpenAI function tools. Calls and reasoning are then parsed from the text"),
+    scalar("chat_template_kwargs", "BYTES", "JSON object of template variables, such as `enable_thinking`"),
+    scalar("reasoning_effort", "BYTES", "Goes to the template, and sets `enable_thinking`: false for `none`"),
+    scalar("add_generation_prompt", "BOOL", "Open the assistant's turn; absent does, unless the last is continued"),
+    scalar("continue_final_message", "BOOL", "Leave the last turn open", False),
+    scalar("add_special_tokens", "BOOL", "Add the tokenizer's BOS and the like; absent adds them to raw text, once"),
+)
 IMAGES = (
     Tensor("image", "BYTES", "n", "Image files: raw, base64 or data URLs"),
     Tensor("image_url_input", "BYTES", "n", "Data URLs, or URLs on the hosts in `server.image_url_hosts`"),
@@ -72,16 +80,25 @@ EDITS = (
     Tensor("embedding_add_rows", "FP32", "n H", "What is added to them"),
 )
 STOPPING = (
-    scalar("max_tokens", "INT32", "New tokens at most; absent fills the context", None, "request_output_len"),
-    scalar("min_tokens", "INT32", "New tokens before an end token is allowed", 0, "min_length"),
+    scalar("max_tokens", "INT32", "New tokens at most, cut to what the context holds", None, "request_output_len"),
+    scalar("min_tokens", "INT32", "New tokens before an end token or stop word counts", 0, "min_length"),
     scalar("end_id", "INT32", "The end token, or -1 for none; absent is the model's own"),
-    Tensor("stop_words", "BYTES", "n", "Matched as text; the word stays in the answer"),
+    Tensor("stop_token_ids", "INT32", "n", "More end tokens; -1 pads a batch"),
+    Tensor("stop_words", "BYTES", "n", "Matched as text, that of special tokens included"),
+    scalar("include_stop_str_in_output", "BOOL", "The stop word stays in the text", True),
     Tensor("stop_words_list", "INT32", "2 n", "Runs of ids that end the answer, as a word list"),
+)
+TOOLS_AND_REASONING = (
+    scalar("tool_choice", "BYTES", "`auto` (default), `none`, `required`, or OpenAI's JSON object that names a tool"),
+    scalar("parallel_tool_calls", "BOOL", "False allows one call", True),
+    scalar("parse_reasoning", "BOOL", "Move reasoning to `reasoning_output`, and start a guide after it", False),
+    scalar("thinking_budget", "INT32", "Reasoning tokens at most; implies `parse_reasoning`"),
 )
 SAMPLING = (
     scalar("temperature", "FP32", "0 is greedy. Alone, it does not turn sampling on", 1.0),
     scalar("top_k", "INT32", "0 keeps every token. With `top_p` also 0: greedy", 0, "runtime_top_k"),
     scalar("top_p", "FP32", "0 and 1 keep every token", 0.0, "runtime_top_p"),
+    scalar("min_p", "FP32", "Drops tokens below this share of the best one's probability", 0.0),
     scalar("seed", "UINT64", "The same seed gives the same answer", 0, "random_seed"),
     scalar("repetition_penalty", "FP32", "Scales down the logits of tokens seen before", 1.0),
     scalar("presence_penalty", "FP32", "Subtracted from the logits of tokens seen before", 0.0),
@@ -94,14 +111,16 @@ SAMPLING = (
     Tensor("embedding_bias_weights", "FP32", "n", "One bias for each word"),
     Tensor("logit_bias_ids", "INT32", "n", "Ids that get a bias"),
     Tensor("logit_bias_weights", "FP32", "n", "One bias for each id"),
-    scalar("guided_decoding_guide_type", "BYTES", "`json`, `json_schema`, `regex` or `ebnf_grammar`"),
-    scalar("guided_decoding_guide", "BYTES", "The schema, pattern or grammar"),
+    scalar("guided_decoding_guide_type", "BYTES", "`json`, `json_schema`, `regex`, `ebnf_grammar` or `choice`"),
+    scalar("guided_decoding_guide", "BYTES", "The schema, pattern, grammar, or JSON list of choices"),
+    scalar("guided_decoding_strict", "BOOL", "Refuse a schema with a keyword that cannot be enforced", False),
     scalar("num_return_sequences", "INT32", "Samples, or best beams; absent is `beam_width`"),
     scalar("beam_width", "INT32", "Above 1: beam search, whose answers arrive whole", 1),
     scalar("length_penalty", "FP32", "Power of the length that divides a beam's score", 0.0, "len_penalty"),
 )
 SPECULATION = (
     scalar("num_draft_tokens", "INT32", "0 is plain decoding; absent lets the server choose"),
+    scalar("prediction", "BYTES", "Text that the answer is likely to repeat; it never changes the answer"),
     Tensor("draft_input_ids", "INT32", "k", "Your own drafts; the answer is those accepted and one token"),
     Tensor("draft_logits", "FP32", "k V", "Their logits, which select the ratio test"),
     scalar("use_draft_logits", "BOOL", "With `draft_input_ids`: whether to use the ratio test"),
@@ -117,6 +136,9 @@ RETURNS = (
     scalar("exclude_input_in_output", "BOOL", "Leave the prompt out; absent follows the server's setting"),
     scalar("accumulate_tokens", "BOOL", "Stream the whole text so far; absent follows the server's setting"),
     scalar("single_response", "BOOL", "Put all rows and sequences in one response", False),
+    scalar("skip_special_tokens", "BOOL", "Leave special tokens out of the text", True),
+    scalar("return_end_token", "BOOL", "Keep the end token in `output_ids` and the outputs for each token", False),
+    scalar("prompt_logprobs", "INT32", "Adds the prompt's scores, with this many alternatives; allows `max_tokens` 0"),
     scalar("return_log_probs", "BOOL", "Adds `cum_log_probs` and `output_log_probs`", False),
     scalar("num_top_log_probs", "INT32", "Adds this many likeliest tokens at each position", 0),
     scalar("return_token_bytes", "BOOL", "Adds `output_token_bytes` and `top_token_bytes`", False),
@@ -129,6 +151,9 @@ RETURNS = (
 CONTROL = (
     scalar("stop", "BOOL", "Cancels the running requests that have this request's id", False),
     scalar("return_status", "BOOL", "Answers with `status` instead of generating", False),
+    scalar("return_model_info", "BOOL", "Answers with `model_info` instead of generating", False),
+    scalar("tokenize", "BOOL", "Answers with the prompt's ids in `output_ids`, however many they are", False),
+    scalar("detokenize", "BOOL", "Answers with the text of `input_ids` in `text_output`", False),
     scalar("open_feed", "BYTES", "Opens the feed with this secret id, whose responses hold `previews`"),
     scalar("feed", "BYTES", "The feed that may preview this stream's tokens; the request needs an id"),
 )
@@ -147,20 +172,36 @@ REFUSED = (
     Tensor("lora_config", "INT32", "n 3", "LoRA is not served; merge the adapter into the checkpoint"),
 )
 DECODING = (*STOPPING, *SAMPLING, *SPECULATION, *SCHEDULING, *RETURNS, *WITHOUT_EFFECT, *REFUSED)
-INPUTS = {tensor.name: tensor for tensor in (*PROMPT, FROM_MESSAGES, *IMAGES, *FUSING, *EDITS, *DECODING, *CONTROL)}
+INPUTS = {
+    tensor.name: tensor
+    for group in (PROMPT, [FROM_MESSAGES], TEMPLATING, IMAGES, FUSING, EDITS, TOOLS_AND_REASONING, DECODING, CONTROL)
+    for tensor in group
+}
 
 EVERY_RESPONSE = (
     Tensor("text_output", "BYTES", "beams", "The text; it has no batch dimension"),
     Tensor("output_ids", "INT32", "beams T", "The ids, padded with -1; the end token is left out"),
 )
 LAST_RESPONSE = (
-    Tensor("finish_reason", "BYTES", "beams", "`stop` or `length`"),
+    Tensor("finish_reason", "BYTES", "beams", "`stop`, `length`, or `tool_calls` for a stop after calls"),
+    Tensor("stop_reason", "BYTES", "beams", "JSON: the stop word, or the id from `stop_token_ids`, if one ended it"),
     Tensor("total_draft_tokens", "INT32", "beams", "Drafts verified"),
     Tensor("total_accepted_draft_tokens", "INT32", "beams", "Drafts accepted"),
     Tensor("num_rounds", "INT32", "beams", "Target passes after the prompt's"),
     Tensor("sequence_length", "INT32", "beams", "Length of this response's `output_ids` without padding"),
     scalar("batch_index", "INT32", "Row of the request; in every response if there are several"),
     scalar("sequence_index", "INT32", "Which sample; in every response if there are several"),
+)
+PARSED = (
+    Tensor("reasoning_output", "BYTES", "beams", "The reasoning, which `text_output` then lacks"),
+    Tensor("tool_calls", "BYTES", "beams", "JSON: `[id, name, arguments as JSON text]` for each whole call"),
+    Tensor("num_reasoning_tokens", "INT32", "beams", "In a sequence's last response"),
+)
+PROMPT_SCORES = (
+    Tensor("prompt_score_ids", "INT32", "L n", "At each position: the prompt's id, then the likeliest, best first"),
+    Tensor("prompt_log_probs", "FP32", "L n", "Their log-probabilities; NaN at position 0, and for an id of -1"),
+    Tensor("prompt_ranks", "INT32", "L", "The rank of the prompt's id, from 1; 0 where it has no score"),
+    Tensor("prompt_token_bytes", "BYTES", "L n", "The bytes of `prompt_score_ids`"),
 )
 ON_REQUEST = (
     Tensor("cum_log_probs", "FP32", "beams", "Log-probability of the answer so far"),
@@ -172,8 +213,10 @@ ON_REQUEST = (
     Tensor("context_logits", "FP32", "L V", "Logits at each prompt position"),
     Tensor("generation_logits", "FP32", "beams T V", "Logits at each new token"),
     scalar("num_input_tokens", "INT32", "Prompt length, image rows included"),
+    scalar("num_cached_tokens", "INT32", "Those found in the prefix cache; comes with `num_input_tokens`"),
     Tensor("num_output_tokens", "INT32", "beams", "New tokens in the whole answer"),
     scalar("status", "BYTES", "JSON: the model, its sizes, requests in flight and the engine's counters"),
+    scalar("model_info", "BYTES", "JSON: the context length, tokenizer, formats and sampling defaults"),
     scalar("previews", "BYTES", "JSON: `[request id, tokens before, text, ids]` for each stream with new tokens"),
 )
 PERFORMANCE = (
@@ -186,7 +229,10 @@ PERFORMANCE = (
     Tensor("first_token_time_ns", "INT64", "beams", "When its first token was made"),
     Tensor("last_token_time_ns", "INT64", "beams", "When its last token was made"),
 )
-OUTPUTS = {tensor.name: tensor for tensor in (*EVERY_RESPONSE, *LAST_RESPONSE, *ON_REQUEST, *PERFORMANCE)}
+OUTPUTS = {
+    tensor.name: tensor
+    for tensor in (*EVERY_RESPONSE, *LAST_RESPONSE, *PARSED, *PROMPT_SCORES, *ON_REQUEST, *PERFORMANCE)
+}
 
 
 def name_in_encode(name: str) -> str:

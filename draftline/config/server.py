@@ -34,6 +34,10 @@ class ServerSettings(Section):
     """Leave the prompt out of the answers to requests that do not say."""
     accumulate_tokens: bool = False
     """Make each streamed `text_output` the whole text so far, for requests that do not say."""
+    generation_defaults: bool = False
+    """Give chat completions and completions the sampling defaults in the checkpoint's `generation_config.json`."""
+    cors_origins: list[str] = []  # noqa: RUF012
+    """Origins that browsers may call the gateway from; `*` is any."""
 
     image_url_hosts: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
     """Hosts that image URLs may name: `host`, `host:port` or `*.domain`. Empty fetches nothing."""

@@ -1,7 +1,6 @@
 """The asynchronous gRPC client."""
 
 import asyncio
-import json
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +9,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
+from draftline_client import queries
 from draftline_client.aio.call import Receiver, call
 from draftline_client.aio.feed import Feed
 from draftline_client.aio.stream import AsyncStream, Inbox
@@ -17,7 +17,6 @@ from draftline_client.answer import Answer, wanted_outputs
 from draftline_client.connection import (
     SECONDS_BETWEEN_PROBES,
     SECONDS_FOR_A_PROBE,
-    STATUS_INPUTS,
     Attempts,
     Connection,
     Packed,
@@ -27,9 +26,11 @@ from draftline_client.connection import (
 )
 from draftline_client.errors import CancelledError, RequestError
 from draftline_client.inputs import Arrays, generation_inputs
-from draftline_client.options import Options, PromptOptions
+from draftline_client.options import Array, Options, PromptOptions
+from draftline_client.tensors import TEMPLATING
 
-_BULKY_OPTIONS = PromptOptions.__annotations__.keys() - {"messages", "input_ids"} | {"draft_logits"}
+_LIGHT_OPTIONS = {"messages", "input_ids", *(tensor.name for tensor in TEMPLATING)}
+_BULKY_OPTIONS = PromptOptions.__annotations__.keys() - _LIGHT_OPTIONS | {"draft_logits"}
 _MOST_IDS_ON_THE_LOOP = 8192
 
 
@@ -53,8 +54,20 @@ class AsyncClient(Connection):
 
     async def status(self, timeout: float | None = None) -> dict[str, Any]:
         """The model, its sizes, the requests in flight and the engine's counters."""
-        outputs = await self._ask(self._pack("orchestrator", STATUS_INPUTS, ["status"]), timeout or self._timeout)
-        return json.loads(outputs["status"].item())
+        return await self._query(queries.STATUS, timeout)
+
+    async def tokenize(self, prompt: str | None = None, **options: Unpack[PromptOptions]) -> list[int]:
+        """The ids that `generate` would read, even if the context could not hold them."""
+        if _is_bulky(options):
+            return await self._query(await asyncio.to_thread(queries.tokenize, prompt, options))
+        return await self._query(queries.tokenize(prompt, options))
+
+    async def detokenize(self, ids: Array, skip_special_tokens: bool = False) -> str:
+        return await self._query(queries.detokenize(ids, skip_special_tokens))
+
+    async def model_info(self) -> dict[str, Any]:
+        """The context length, the tokenizer's facts, the formats and the checkpoint's sampling defaults."""
+        return await self._query(queries.MODEL_INFO)
 
     async def is_ready(self) -> bool:
         try:
@@ -140,6 +153,10 @@ class AsyncClient(Connection):
         self._feed = None
         if not task.cancelled():
             task.exception()  # Whatever broke the feed reaches each request on its own call, if it concerns it.
+
+    async def _query(self, query: queries.Query, timeout: float | None = None) -> Any:
+        request = await self._packed(partial(self._pack, "orchestrator", query.inputs, [query.output]), {})
+        return query.read((await self._ask(request, timeout or self._timeout))[query.output])
 
     async def _ask(self, request: Packed, timeout: float | None) -> Arrays:
         answer = _OneResponse()

@@ -20,6 +20,6 @@ class Feed:
         """By request id."""
 
     def add_response(self, outputs: Arrays) -> None:
-        for request_id, start, text, token_ids in json.loads(outputs["previews"].item()):
+        for request_id, *preview in json.loads(outputs["previews"].item()):
             if inbox := self.inboxes.get(request_id):
-                inbox.add_preview(start, text, token_ids)
+                inbox.add_preview(*preview)

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
-from draftline_client.answer import Answer, Chunk, join_chunks, read_chunks
+from draftline_client.answer import Answer, Chunk, ToolCall, join_chunks, read_chunks
 from draftline_client.errors import CancelledError
 from draftline_client.inputs import Arrays
 
@@ -18,10 +19,12 @@ class Inbox:
         self.has_begun = self.has_ended = False
         self.error: BaseException | None = None
         self._takes_previews = True
-        self._previewed_characters = self._previewed_tokens = 0
+        self._previewed_characters = self._previewed_tokens = self._previewed_reasoning = self._previewed_calls = 0
         self._waiter: asyncio.Future[None] | None = None
 
-    def add_preview(self, start: int, text: str, token_ids: list[int]) -> None:
+    def add_preview(
+        self, start: int, text: str, token_ids: list[int], reasoning: str = "", calls: Sequence[list[str]] = ()
+    ) -> None:
         if not self._takes_previews or start != self._previewed_tokens:  # A retry starts over.
             return
         self._previewed_characters += len(text)
@@ -31,13 +34,19 @@ class Inbox:
             self.chunks[-1].token_ids += token_ids
         else:
             self._add(Chunk(text, token_ids))
+        if reasoning or calls:
+            self._previewed_reasoning += len(reasoning)
+            self._previewed_calls += len(calls)
+            self.chunks[-1].reasoning += reasoning
+            self.chunks[-1].tool_calls += [ToolCall(*call) for call in calls]
 
     def add_response(self, outputs: Arrays) -> None:
         for chunk in read_chunks(outputs):
             if self._takes_previews:  # The first response holds all that was previewed.
                 self._takes_previews = False
                 chunk.text = chunk.text[self._previewed_characters :]
-                del chunk.token_ids[: self._previewed_tokens]
+                chunk.reasoning = chunk.reasoning[self._previewed_reasoning :]
+                del chunk.token_ids[: self._previewed_tokens], chunk.tool_calls[: self._previewed_calls]
             self._add(chunk)
 
     def end(self, call: asyncio.Task[None]) -> None:

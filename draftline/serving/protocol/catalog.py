@@ -83,10 +83,10 @@ def _given(items: Iterable[Tensor]) -> dict[str, str]:
 _ALL_INPUTS, _ALL_OUTPUTS = tuple(INPUTS.values()), tuple(OUTPUTS.values())
 # Triton fails a step that gets no input at all, before its model can say that the prompt is missing.
 _ANY_INPUT = replace(INPUTS["max_tokens"], aliases=())
-_SOURCES = (*tensors.PROMPT, tensors.FROM_MESSAGES, *tensors.IMAGES, _ANY_INPUT)
+_SOURCES = (*tensors.PROMPT, tensors.FROM_MESSAGES, *tensors.TEMPLATING, *tensors.IMAGES, _ANY_INPUT)
 _ENCODE_INPUTS = (*_SOURCES, *tensors.FUSING, *tensors.EDITS)
 _ENCODE_OUTPUTS = (*_ENCODED, tensors.FROM_MESSAGES)
-_ANSWER = tuple(tensor for tensor in _ALL_OUTPUTS if tensor.name not in ("status", "previews"))
+_ANSWER = tuple(tensor for tensor in _ALL_OUTPUTS if tensor.name not in ("status", "model_info", "previews"))
 _ENCODED_NAMES = {tensor.name: f"encoded_{tensor.name}" for tensor in _ENCODE_OUTPUTS}
 _PREPARED_NAMES = {tensor.name: f"prepared_{tensor.name}" for tensor in _IDS}
 
@@ -139,7 +139,7 @@ _MODELS = (
     Model(
         "ensemble",
         "The declared pipeline: `encode`, then the orchestrator",
-        tuple(tensor for tensor in _ALL_INPUTS if tensor not in tensors.CONTROL),
+        tuple(tensor for tensor in _ALL_INPUTS if tensor not in (*tensors.CONTROL, *tensors.TOOLS_AND_REASONING)),
         _ANSWER,
         steps=_ENSEMBLE_STEPS,
     ),

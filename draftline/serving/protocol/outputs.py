@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from draftline.kernels.records import PAGE
 from draftline.serving.answers import Part, SequenceAnswer
 from draftline.serving.protocol.entries import Values, pad, strings
 from draftline_client.tensors import DTYPES, OUTPUTS
 
 _PADDING = {"output_ids": -1, "top_log_prob_ids": -1, "output_token_bytes": b"", "top_token_bytes": b""}
-_ONE_PER_ENTRY = ("batch_index", "sequence_index", "num_input_tokens", "context_logits")
+_ONE_PER_ENTRY = ("batch_index", "sequence_index", "num_input_tokens", "num_cached_tokens", "context_logits")
 _DTYPES = {name: DTYPES[tensor.datatype] for name, tensor in OUTPUTS.items()}
 
 
@@ -89,6 +90,7 @@ def _totals(answer: SequenceAnswer, part: Part) -> dict[str, Any]:
     }
     if answer.delivery.num_input_tokens:
         values["num_input_tokens"] = len(answer.request.prompt)
+        values["num_cached_tokens"] = answer.usage.reused_blocks * PAGE
     if answer.delivery.num_output_tokens:
         values["num_output_tokens"] = answer.token_count
     return values

@@ -12,10 +12,12 @@ from draftline_client.tensors import Tensor
 
 _INPUT_GROUPS = {
     "The prompt": (*tensors.PROMPT, tensors.FROM_MESSAGES),
+    "Templates and tokenizing": tensors.TEMPLATING,
     "Images": tensors.IMAGES,
     "Your own rows": tensors.FUSING,
     "Edits to the embedding table": tensors.EDITS,
     "Length and stopping": tensors.STOPPING,
+    "Tools and reasoning (not in `ensemble`)": tensors.TOOLS_AND_REASONING,
     "Choosing tokens": tensors.SAMPLING,
     "Speculation": tensors.SPECULATION,
     "Scheduling and caching": tensors.SCHEDULING,
@@ -27,6 +29,8 @@ _INPUT_GROUPS = {
 _OUTPUT_GROUPS = {
     "In every response": tensors.EVERY_RESPONSE,
     "In a sequence's last response": tensors.LAST_RESPONSE,
+    "With `tools`, `parse_reasoning` or `thinking_budget`, where there is something to report": tensors.PARSED,
+    "With `prompt_logprobs`, in a sequence's first response": tensors.PROMPT_SCORES,
     "On request": tensors.ON_REQUEST,
     "With `return_perf_metrics`": tensors.PERFORMANCE,
 }
