@@ -108,5 +108,5 @@ def test_a_value_that_cannot_be_sent_is_named(options, reason):
 def test_a_misspelt_option_suggests_the_nearest():
     with pytest.raises(TypeError, match="did you mean 'max_tokens'"):
         sent(max_token=3)
-    with pytest.raises(TypeError, match="encode takes only the prompt"):
+    with pytest.raises(TypeError, match="take only the prompt"):
         prompt_inputs("Hi", {"json": True})
