@@ -19,6 +19,8 @@ from draftline_ops.tree import DraftTree
 
 SCORED_TOKENS = 256
 """Prompt tokens per round whose logits can be returned."""
+LAUNCHES_IN_FLIGHT = 2
+"""On a GPU: one runs while the host prepares the next."""
 INBOX_WRITES = 2**15
 PADDING_LENGTH = -(2**20)
 NO_EDIT = 2**62
@@ -50,8 +52,8 @@ class BatchConfig:
 
     @property
     def overrun(self) -> int:
-        """How far past its last token a sequence may write: two launches in flight, then new drafts."""
-        return (2 * self.rounds_per_launch + 1) * (self.max_drafts + 1)
+        """How far past its last token a sequence may write: the launches in flight, then new drafts."""
+        return (LAUNCHES_IN_FLIGHT * self.rounds_per_launch + 1) * (self.max_drafts + 1)
 
     def padded_batch(self, count: int, has_prefill: bool = False) -> int:
         return min(prefill_size_class(count) if has_prefill else size_class(count), self.max_batch_size)

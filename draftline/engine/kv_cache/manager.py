@@ -30,7 +30,7 @@ class KVCacheManager:
 
     def blocks_to_decode(self, sequence: Sequence, rounds: int = 1) -> int:
         """How many it lacks for so many more rounds, and for the drafts that follow them."""
-        reach = sequence.prompt_length + len(sequence.tokens) + (sequence.in_flight + rounds + 1) * self._stride
+        reach = sequence.length + (sequence.in_flight + rounds + 1) * self._stride
         return max(-(-reach // PAGE) - len(sequence.blocks), 0)
 
     def grow(self, sequence: Sequence, count: int) -> None:

@@ -47,10 +47,10 @@ class InputUploader:
 
     def _list_entries(self, plan: Plan, spec: RoundSpec) -> None:
         padding, width = self._state.padding_slot, spec.width
-        entries = [
-            (s.slot if end == len(s.prefill_ids) else padding, s.slot, end - start, start - len(s.prefill_ids), 0)
-            for s, start, end in plan.prefills
-        ]
+        entries = []
+        for chunk in plan.prefills:
+            s, start, end = chunk
+            entries.append((s.slot if chunk.is_last else padding, s.slot, end - start, start - len(s.prefill_ids), 0))
         entries += [(sequence.slot, sequence.slot, width, -1, 1) for sequence in plan.decoding]
         if entries == self._entries and not plan.admitted:
             return

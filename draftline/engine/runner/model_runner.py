@@ -9,11 +9,9 @@ from draftline.engine.sampling.acceptance import Acceptor
 from draftline.engine.sampling.logprobs import Logprobs
 from draftline.engine.sampling.sampler import Sampler
 from draftline.engine.scheduling.scheduler import Plan
-from draftline.rounds.batch_state import BatchState
+from draftline.rounds.batch_state import LAUNCHES_IN_FLIGHT, BatchState
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import Drafter, Target
-
-_LAUNCHES_IN_FLIGHT = 2
 
 
 class Launched(NamedTuple):
@@ -40,8 +38,8 @@ class ModelRunner:
         self._state, self._uploader, self._placement, self._is_one_graph = state, uploader, placement, is_one_graph
         self._target, self._sampler, self._acceptor, self._drafter = target, sampler, acceptor, drafter
         # A CPU has nothing to overlap with, and would only waste a round at each answer's end.
-        self.max_in_flight = _LAUNCHES_IN_FLIGHT if state.device.type == "cuda" else 1
-        self._downloader = OutputDownloader(state, sampler.scores, _LAUNCHES_IN_FLIGHT * state.config.rounds_per_launch)
+        self.max_in_flight = LAUNCHES_IN_FLIGHT if state.device.type == "cuda" else 1
+        self._downloader = OutputDownloader(state, sampler.scores, LAUNCHES_IN_FLIGHT * state.config.rounds_per_launch)
 
     def launch(self, plan: Plan, spec: RoundSpec, rounds: int = 1) -> list[Launched]:
         """Several rounds must be decode rounds, and replays of the same graphs."""

@@ -6,9 +6,9 @@ from itertools import cycle
 
 import torch
 
-from draftline.rounds.batch_state import INBOX_WRITES, BatchState
+from draftline.rounds.batch_state import INBOX_WRITES, LAUNCHES_IN_FLIGHT, BatchState
 
-_UPLOADS_IN_FLIGHT = 3
+_UPLOADS_IN_FLIGHT = LAUNCHES_IN_FLIGHT + 1
 
 
 class Scatter:
