@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 import grpc
+from typing_extensions import Unpack
 
 from draftline_client import queries
 from draftline_client.connection import (

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, Protocol, Self, Unpack
+from typing import Any, Protocol
+
+from typing_extensions import Self, Unpack
 
 from draftline_client import queries
 from draftline_client.answer import Answer, Chunk, join_chunks, read_chunks, wanted_outputs

@@ -48,6 +48,8 @@ class ServerSettings(Section):
 
     drain_seconds: NonNegativeFloat = 30
     """How long running requests may go on after SIGTERM."""
+    hang_seconds: PositiveFloat = 300
+    """The server restarts when a round takes longer than this, or one of its processes stays paused for as long."""
     min_shm_mib: NonNegativeInt = 512
     """Start-up stops if /dev/shm has less than this free."""
     cuda_pool_mib: NonNegativeInt = 512

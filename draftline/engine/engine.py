@@ -1,8 +1,10 @@
 """The loop on a thread of its own, and the door to it."""
 
 import logging
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -77,12 +79,18 @@ class Engine:
         self._lock, self._draft_lock = threading.Lock(), threading.Lock()
         self._arriving: dict[Ticket, int] = {}
         self._draft_engine: Engine | None = None
+        self._turn_started = math.inf
         assembled: Future[Parts] = Future()
         self._thread = threading.Thread(target=self._run, args=[assembled], name="draftline-loop", daemon=True)
         self._thread.start()
         self.parts = assembled.result()
         self.vocab_size, self.hidden_size = self.parts.state.config.vocab_size, self.parts.state.config.hidden_size
         self.max_context = self.parts.max_context
+
+    @property
+    def turn_seconds(self) -> float:
+        """How long the loop has been at its present turn; 0 while it rests."""
+        return max(0, time.monotonic() - self._turn_started)
 
     def submit(self, request: Request, listener: Listener) -> Ticket:
         ticket = Ticket(self, listener)
@@ -147,6 +155,7 @@ class Engine:
         assembled.set_result(parts)
         try:
             while not self.failure:
+                self._turn_started = time.monotonic()
                 if not (self._inbox.empty() and parts.loop.step()):
                     self._next_task()()
         except Exception as error:
@@ -158,6 +167,7 @@ class Engine:
         with suppress(queue.Empty):
             return self._inbox.get(timeout=_SECONDS_BEFORE_REST)
         self._placement.rest()
+        self._turn_started = math.inf
         return self._inbox.get()
 
     def _fail(self, error: Exception) -> None:

@@ -5,9 +5,10 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any, Self, Unpack
+from typing import Any
 
 import grpc
+from typing_extensions import Self, Unpack
 
 from draftline_client import queries
 from draftline_client.aio.call import Receiver, call

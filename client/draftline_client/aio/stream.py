@@ -4,7 +4,8 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Self
+
+from typing_extensions import Self
 
 from draftline_client.answer import Answer, Chunk, ToolCall, join_chunks, read_chunks
 from draftline_client.errors import CancelledError

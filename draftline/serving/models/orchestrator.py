@@ -85,6 +85,9 @@ class OrchestratorModel(ChannelModel):
             if engine.failure:
                 self.report_failure(engine.failure)
                 return
+            if engine.turn_seconds > (limit := self.settings.server.hang_seconds):
+                self.notices.post("failed", f"a round has hung for {limit:g} s (server.hang_seconds)")
+                return
             if self.notices.read("draining") is not None:
                 self._orchestrator.drain()
                 if not self._orchestrator.requests_in_flight:
