@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from draftline.engine.output import FinishReason, Update, Usage
+from draftline.engine.output import FinishReason, PromptScores, Update, Usage
 from draftline.engine.request import Request, Returns
 from draftline.engine.sequence import Sequence
 from draftline.kernels.cpu.controls import banned, penalise
@@ -35,6 +35,7 @@ class _Beam:
     scored: tuple[_Scored, ...] = ()
     """Per token, if the request returns scores."""
     finish_reason: FinishReason | None = None
+    end_token: int | None = None
 
 
 class BeamSearch:
@@ -44,12 +45,14 @@ class BeamSearch:
         self._running, self._finished = [_Beam()], list[_Beam]()
         self._arrived: dict[int, torch.Tensor] = {}
         self._context_logits: np.ndarray | None = None
+        self._prompt_scores: PromptScores | None = None
 
     def ask(self) -> None:
         request, whole = self._request, self._whole
         for place, beam in enumerate(self._running):
             ids = np.append(request.prompt.ids, np.array(beam.tokens, dtype=np.int32))
-            returns = Returns(context_logits=request.returns.context_logits and not beam.tokens, generation_logits=True)
+            of_prompt = Returns() if beam.tokens else request.returns
+            returns = dataclasses.replace(of_prompt, log_probs=False, top_log_probs=0, generation_logits=True)
             prompt = dataclasses.replace(request.prompt, ids=ids)
             step = Request(prompt, edits=request.edits, returns=returns, priority=request.priority)
             usage = Usage(arrival_ns=whole.usage.arrival_ns) if beam.tokens else whole.usage
@@ -63,8 +66,8 @@ class BeamSearch:
             return
         assert update.generation_logits is not None
         self._arrived[place] = torch.from_numpy(update.generation_logits[0])
-        if update.context_logits is not None:
-            self._context_logits = update.context_logits
+        if not self._running[place].tokens:
+            self._context_logits, self._prompt_scores = update.context_logits, update.prompt_scores
         if len(self._arrived) == len(self._running):
             self._extend(torch.stack([self._arrived.pop(place) for place in range(len(self._running))]))
             if self._can_improve():
@@ -82,10 +85,10 @@ class BeamSearch:
         for rank, (score, cell) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):
             place, token = divmod(cell, logits.shape[1])
             parent = parents[place]
-            whole.tokens = list(parent.tokens)
+            whole.tokens, whole.end_token = list(parent.tokens), None
             reason = whole.append([token])[1]
             scored = (*parent.scored, self._score(logits[place], token)) if whole.is_scored else ()
-            beam = _Beam(tuple(whole.tokens), score, scored[: len(whole.tokens)], reason)
+            beam = _Beam(tuple(whole.tokens), score, scored, reason, whole.end_token)
             if reason and rank < width:
                 self._finished.append(dataclasses.replace(beam, score=self._by_length(score, len(parent.tokens) + 1)))
             elif not reason and len(self._running) < width:
@@ -127,10 +130,13 @@ class BeamSearch:
         usage.last_token_ns = time.monotonic_ns()
         for index, beam in enumerate(self._finished[: self._request.num_sequences]):
             update = Update(index, list(beam.tokens), usage, beam.finish_reason, context_logits=self._context_logits)
+            update.prompt_scores, self._whole.end_token = self._prompt_scores, beam.end_token
+            self._whole.note_end(update)
+            scored = beam.scored[: len(update.token_ids)]
             if returns.log_probs:
-                update.log_probs = [token.log_prob for token in beam.scored]
+                update.log_probs = [token.log_prob for token in scored]
             if returns.top_log_probs:
-                update.top_log_probs = [token.top_log_probs for token in beam.scored]
-            if rows := [token.logits for token in beam.scored if token.logits is not None]:
+                update.top_log_probs = [token.top_log_probs for token in scored]
+            if rows := [token.logits for token in scored if token.logits is not None]:
                 update.generation_logits = torch.stack(rows).numpy()
             self._whole.listener(update)

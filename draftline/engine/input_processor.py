@@ -41,7 +41,7 @@ class InputProcessor:
         arrival_ns = time.monotonic_ns()
         request = self._normalise(request)
         max_tokens = self._validator.answer_length(request)
-        end_ids = frozenset(self._end_ids if request.end_ids is None else request.end_ids)
+        end_ids = frozenset(self._end_ids if request.end_ids is None else request.end_ids).union(request.stop_token_ids)
         if request.guide:  # A grammar says that it is complete by allowing only these.
             end_ids |= set(self._end_ids)
         draft_limit, is_adaptive = self._draft_limit(request)

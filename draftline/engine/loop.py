@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter, deque
 from dataclasses import replace
+from itertools import takewhile
 
 from draftline.engine.output import EngineStats, Update
 from draftline.engine.runner.model_runner import Launched, ModelRunner
@@ -11,9 +12,9 @@ from draftline.engine.runner.output_download import OutputDownload
 from draftline.engine.sampling.guide_masks import GuideMasks
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan, Scheduler
-from draftline.errors import InvalidRequest
+from draftline.errors import InvalidRequest, SetupError
 from draftline.kernels.records import PAGE
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_state import OVERFLOWED, BatchConfig
 from draftline.rounds.spec import size_class
 
 _HOST_SECONDS_PER_SEQUENCE = 50e-6
@@ -95,6 +96,7 @@ class Loop:
         if launched.logprobs:
             launched.logprobs.collect_context()
         prefills, outcomes = len(plan.prefills), []
+        emit = self._emit_until_overflow if self._config.may_overflow else self._emit
         for entry, (sequence, row) in enumerate(zip(plan.sequences, report, strict=True)):
             if entry < prefills and not plan.prefills[entry].is_last:
                 continue
@@ -105,10 +107,21 @@ class Loop:
             if not sequence.is_done:
                 if sequence.is_adaptive and entry >= prefills:
                     outcomes.append((launched.asked[entry], count - 1))
-                self._emit(launched, entry, row[2 : 2 + count], drafted if entry >= prefills else None, now_ns)
+                emit(launched, entry, row[2 : 2 + count], drafted if entry >= prefills else None, now_ns)
             if sequence.guide and not launched.spec.strict:
                 self._masks.follow(sequence, launched.spec, row, is_alone=len(report) == 1)
         self.planner.policy.record_acceptance(outcomes)
+
+    def _emit_until_overflow(
+        self, launched: Launched, entry: int, accepted: list[int], drafted: int | None, now_ns: int
+    ) -> None:
+        sequence, sound = launched.plan.sequences[entry], list(takewhile(OVERFLOWED.__ne__, accepted))
+        if sound:
+            self._emit(launched, entry, sound, drafted, now_ns)
+        if len(sound) < len(accepted) and not sequence.is_done:
+            self.scheduler.finish(sequence)
+            problem = "the model's activations overflowed float16 on this request"
+            sequence.listener(SetupError(f"{problem}; start the server with --dtype bfloat16 or float32"))
 
     def _emit(self, launched: Launched, entry: int, accepted: list[int], drafted: int | None, now_ns: int) -> None:
         """`drafted` is None after a prefill."""
@@ -130,11 +143,13 @@ class Loop:
             usage.accepted_draft_tokens += passed
             self._verdicts[drafted, passed] += 1
         update = Update(sequence.index, tokens, usage, reason)
+        if reason:
+            sequence.note_end(update)
         if launched.logprobs and sequence.is_scored:
             launched.logprobs.fill(entry, update, launched.download.scores)
         try:
             if sequence.guide:
-                has_ended = reason == "stop" and not sequence.end_ids.isdisjoint(accepted[len(tokens) :][:1])
+                has_ended = sequence.end_token not in (None, *sequence.request.stop_token_ids)
                 sequence.guide.advance(tokens, has_ended)
         except InvalidRequest as error:
             self.scheduler.finish(sequence)

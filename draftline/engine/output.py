@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,15 @@ class Usage:
     last_token_ns: int = 0
 
 
+class PromptScores(NamedTuple):
+    """By position. Column 0 is the prompt's own token; the likeliest follow, best first."""
+
+    ids: np.ndarray
+    log_probs: np.ndarray
+    ranks: np.ndarray
+    """Of the prompt's token, from 1. The first position and rows without an id have 0, and NaN as their score."""
+
+
 @dataclass(slots=True)
 class Update:
     """The new tokens of one sequence. Each optional field has one entry per token, if it was asked for."""
@@ -38,6 +47,10 @@ class Update:
     generation_logits: np.ndarray | None = None
     context_logits: np.ndarray | None = None
     """float32 [prompt, V], in a sequence's first update."""
+    prompt_scores: PromptScores | None = None
+    """In a sequence's first update."""
+    end_token: int | None = None
+    """In the last update, if one ended the sequence."""
 
 
 Listener = Callable[[Update | Exception], None]

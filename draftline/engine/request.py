@@ -18,6 +18,7 @@ class Sampling:
     """0 keeps every token."""
     top_p: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -56,20 +57,25 @@ class Returns:
     top_log_probs: int = 0
     context_logits: bool = False
     generation_logits: bool = False
+    prompt_log_probs: int | None = None
+    """Scores the prompt's tokens, each with so many alternatives."""
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
     prompt: Prompt
     max_tokens: int | None = None
-    """None is whatever the context has room for."""
+    """None is whatever the context has room for. 0 only scores the prompt."""
     min_tokens: int = 0
     num_draft_tokens: int | None = None
     """0 is plain decoding; None leaves it to the engine."""
     sampling: Sampling = Sampling()
     penalties: Penalties = Penalties()
     end_ids: tuple[int, ...] | None = None
-    """None is the model's own. An end token is left out of the answer."""
+    """None is the model's own. An end token is left out of the answer, unless `keeps_end_token`."""
+    stop_token_ids: tuple[int, ...] = ()
+    """More end tokens, which may also cut a guide short."""
+    keeps_end_token: bool = False
     stop_ids: tuple[tuple[int, ...], ...] = ()
     """Runs of ids that end the answer and stay in it. Stop words as text are `Detokenizer`'s work."""
     bad_ids: tuple[tuple[int, ...], ...] = ()
@@ -78,6 +84,8 @@ class Request:
     edits: EmbeddingEdits | None = None
     """Applied to every id that is looked up, so not to the prompt's given rows."""
     client_drafts: ClientDrafts | None = None
+    prediction: tuple[int, ...] = ()
+    """Ids that the caller expects the answer to repeat: a hint for drafters."""
     num_sequences: int = 1
     beam_width: int = 1
     """Above 1, the best `num_sequences` beams arrive whole at the end, best first."""

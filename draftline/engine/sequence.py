@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from draftline.engine.output import FinishReason, Listener, Usage
+from draftline.engine.output import FinishReason, Listener, PromptScores, Update, Usage
 from draftline.engine.request import Request, Returns
 from draftline.kernels.records import PAGE
 
@@ -34,6 +34,7 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     """The answer so far. Rounds in flight are ahead of it."""
     is_done: bool = False
+    end_token: int | None = None
 
     def __post_init__(self) -> None:
         request = self.request
@@ -65,6 +66,9 @@ class Sequence:
         self.proposed = 0
         """How many drafts the drafter was last asked for."""
         self.context_logits: list[np.ndarray] = []
+        owes_scores = self.request.returns.prompt_log_probs is not None and not self.tokens
+        self.prompt_scores: list[PromptScores] | None = [] if owes_scores else None
+        """By prefill chunk, until they are handed out."""
 
     def text(self) -> np.ndarray:
         ids = self.request.prompt.ids
@@ -92,7 +96,8 @@ class Sequence:
 
     @property
     def needs_context_logits(self) -> bool:
-        return self.request.returns.context_logits and not self.tokens
+        returns = self.request.returns
+        return (returns.context_logits or returns.prompt_log_probs is not None) and not self.tokens
 
     def pass_drafter_by(self) -> None:
         """For each round that leaves the drafter idle."""
@@ -110,11 +115,21 @@ class Sequence:
                     break
         return self.tokens[start:], reason or ("length" if request.client_drafts else None)
 
+    def note_end(self, update: Update) -> None:
+        """Completes the last update."""
+        update.end_token = self.end_token
+        if self.request.keeps_end_token and self.end_token is not None:
+            update.token_ids = [*update.token_ids, self.end_token]
+
     def _append_one(self, token: int) -> FinishReason | None:
+        request = self.request
+        if request.max_tokens == 0:
+            return "length"
         if token in self.end_ids:
+            self.end_token = token
             return "stop"
         self.tokens.append(token)
-        for word in self.request.stop_ids:
+        for word in request.stop_ids if len(self.tokens) >= request.min_tokens else ():
             if word[-1] == token and tuple(self.tokens[-len(word) :]) == word:
                 return "stop"
         return "length" if len(self.tokens) == self.max_tokens else None

@@ -37,7 +37,7 @@ class Validator:
                 f"the prompt takes {len(request.prompt) + shift} tokens, but the context holds "
                 f"{self._max_context}, the answer included"
             )
-        length = min(request.max_tokens or room, room)
+        length = room if request.max_tokens is None else min(max(request.max_tokens, 1), room)
         if request.client_drafts:
             length = min(length, len(request.client_drafts.ids) + 1)
         returns = request.returns
@@ -77,13 +77,19 @@ class Validator:
 
     def _check_numbers(self, request: Request) -> None:
         sampling, penalties, sequences = request.sampling, request.penalties, self._limits.max_sequences
+        returns, most_alternatives = request.returns, min(MAX_TOP_LOG_PROBS, self._config.vocab_size)
         ranges: dict[str, tuple[float | None, float, float]] = {
-            "max_tokens": (request.max_tokens, 1, math.inf),
-            "min_tokens": (request.min_tokens, 0, request.max_tokens or self._max_context),
+            "max_tokens": (request.max_tokens, 1 if returns.prompt_log_probs is None else 0, math.inf),
+            "min_tokens": (
+                request.min_tokens,
+                0,
+                self._max_context if request.max_tokens is None else request.max_tokens,
+            ),
             "num_draft_tokens": (request.num_draft_tokens, 0, self._max_drafts),
             "temperature": (sampling.temperature, 0, _LARGEST),
             "top_k": (sampling.top_k, 0, math.inf),
             "top_p": (sampling.top_p, 1e-9, 1),
+            "min_p": (sampling.min_p, 0, 1),
             "repetition_penalty": (penalties.repetition, 1e-9, _LARGEST),
             "presence_penalty": (penalties.presence, -_LARGEST, _LARGEST),
             "frequency_penalty": (penalties.frequency, -_LARGEST, _LARGEST),
@@ -94,7 +100,8 @@ class Validator:
                 1,
                 request.beam_width if request.beam_width > 1 else sequences,
             ),
-            "num_top_log_probs": (request.returns.top_log_probs, 0, min(MAX_TOP_LOG_PROBS, self._config.vocab_size)),
+            "num_top_log_probs": (returns.top_log_probs, 0, most_alternatives),
+            "prompt_logprobs": (returns.prompt_log_probs, 0, most_alternatives),
         }
         if drafts := request.client_drafts:
             ranges["the length of draft_input_ids"] = (len(drafts.ids), 0, self._max_drafts)
@@ -116,6 +123,9 @@ class Validator:
                 )
                 self._check_ids(name, word)
         self._check_ids("end_id", request.end_ids or ())
+        count = len(request.stop_token_ids)
+        _require(count <= limits.max_words, "stop_token_ids", f"at most limits.max_words ({limits.max_words})", count)
+        self._check_ids("stop_token_ids", request.stop_token_ids)
         self._check_ids("logit_bias_ids", request.logit_bias)
         for weight in request.logit_bias.values():
             _require(

@@ -193,6 +193,7 @@ class SamplingState(NamedTuple):
     temperature: torch.Tensor
     top_k: torch.Tensor
     top_p: torch.Tensor
+    min_p: torch.Tensor
     noise_key: torch.Tensor
 
 

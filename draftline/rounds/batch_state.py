@@ -24,8 +24,10 @@ LAUNCHES_IN_FLIGHT = 2
 INBOX_WRITES = 2**15
 PADDING_LENGTH = -(2**20)
 NO_EDIT = 2**62
+OVERFLOWED = -1
+"""Stands in the report for a token whose logits were not finite."""
 SLOT_FIELDS = (
-    "lengths", "previous_lengths", "rope_shift", "draft_limit", "top_k", "temperature", "top_p",
+    "lengths", "previous_lengths", "rope_shift", "draft_limit", "top_k", "temperature", "top_p", "min_p",
     "edit_set", "first_position", "given_length", "skipped",
 )  # fmt: skip
 CONTROL_FIELDS = ("flags", "repetition", "presence", "frequency", "top_count", "guide", "ban_count", "ban_width")
@@ -54,6 +56,10 @@ class BatchConfig:
     def overrun(self) -> int:
         """How far past its last token a sequence may write: the launches in flight, then new drafts."""
         return (LAUNCHES_IN_FLIGHT * self.rounds_per_launch + 1) * (self.max_drafts + 1)
+
+    @property
+    def may_overflow(self) -> bool:
+        return self.dtype == "float16"
 
     def padded_batch(self, count: int, has_prefill: bool = False) -> int:
         return min(prefill_size_class(count) if has_prefill else size_class(count), self.max_batch_size)
@@ -159,8 +165,8 @@ class BatchState:
         self.run_table = RunTable(*self.entries[1:])
         field = dict(zip(SLOT_FIELDS, self.slot_fields, strict=True))
         self.history = History(self.tokens, *(field[name] for name in History._fields[1:]))
-        temperature, top_p = field["temperature"].view(torch.float32), field["top_p"].view(torch.float32)
-        self.sampling = SamplingState(temperature, field["top_k"], top_p, self.noise_keys)
+        temperature, top_p, min_p = (field[name].view(torch.float32) for name in ("temperature", "top_p", "min_p"))
+        self.sampling = SamplingState(temperature, field["top_k"], top_p, min_p, self.noise_keys)
         self.edit_set = field["edit_set"]
         self.first_position = field["first_position"]
         """Where the sequence's own work starts; what lies before came from the prefix cache."""

@@ -132,6 +132,7 @@ def test_sampling_keeps_the_same_tokens_and_adds_the_same_noise():
         torch.tensor([0, 1, 0.7, 1.3, 2]),
         ints([3, 0, 5, 0, 40]),
         torch.tensor([1, 1, 1, 0.8, 0.6]),
+        torch.tensor([0, 0.01, 0, 0, 0.3]),
         torch.arange(-2, 3) << 61,
     )
     for token_ids in (None, torch.randperm(1500).int()):

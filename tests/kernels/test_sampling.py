@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 
 from draftline.kernels.cpu import sampling as reference
 from draftline.kernels.gpu import sampling
@@ -41,10 +42,10 @@ ROWS = {
 }
 
 
-def state_of(settings):
+def state_of(settings, min_p=0.0):
     temperature, top_k, top_p = zip(*settings, strict=True)
-    keys = torch.arange(len(settings)) * 7919 - 2**62
-    return SamplingState(torch.tensor(temperature).float(), ints(top_k), torch.tensor(top_p).float(), keys)
+    keys, min_ps = torch.arange(len(settings)) * 7919 - 2**62, torch.full((len(settings),), min_p)
+    return SamplingState(torch.tensor(temperature).float(), ints(top_k), torch.tensor(top_p).float(), min_ps, keys)
 
 
 def perturbed(logits, state, slots):
@@ -53,8 +54,8 @@ def perturbed(logits, state, slots):
     return logits.cpu()
 
 
-def check(logits, settings):
-    state, slots = state_of(settings), ints(range(len(settings)))
+def check(logits, settings, min_p=0.0):
+    state, slots = state_of(settings, min_p), ints(range(len(settings)))
     untruncated = logits.clone()
     reference.perturb(untruncated, state_of([(each[0], 0, 1) for each in settings]), slots, 3 * slots)
     rows = zip(logits, perturbed(logits, state, slots), untruncated, settings, strict=True)
@@ -65,7 +66,10 @@ def check(logits, settings):
         kept = actual > -torch.inf
         # Rounding may move the mass a little, and the boundary with it.
         margins = (-2e-6, 2e-6) if top_p < 1 else (0, 0)
-        least, most = (reference.truncate(row.double(), temperature, top_k, top_p + m).isfinite() for m in margins)
+        least, most = (
+            reference.truncate(row.double(), temperature, top_k, top_p + margin, min(min_p * scale, 1)).isfinite()
+            for margin, scale in zip(margins, (1 + 1e-5, 1 - 1e-5), strict=True)
+        )
         assert (least <= kept).all() and (kept <= most).all(), (temperature, top_k, top_p)
         assert torch.equal(kept, row >= row[kept].min())
         torch.testing.assert_close(actual[kept], noisy[kept], rtol=1e-4, atol=1e-4)
@@ -78,6 +82,16 @@ def check(logits, settings):
 def test_the_kept_tokens_are_those_of_the_reference(kind, vocab):
     torch.manual_seed(vocab)
     check(torch.stack([ROWS[kind](vocab) for _ in SETTINGS]), SETTINGS)
+
+
+@pytest.mark.parametrize("min_p", [1e-30, 0.05, 1.0])
+def test_min_p_keeps_the_tokens_that_transformers_keeps(min_p):
+    torch.manual_seed(0)
+    logits = torch.stack([ROWS["long tail"](3000) for _ in SETTINGS])
+    check(logits, SETTINGS, min_p)
+    warpers = transformers.TemperatureLogitsWarper(1.5), transformers.TopPLogitsWarper(0.9)
+    expected = transformers.LogitsProcessorList([*warpers, transformers.MinPLogitsWarper(min_p)])(None, logits)
+    assert torch.equal(reference.truncate(logits, 1.5, 0, 0.9, min_p).isfinite(), expected.isfinite())
 
 
 def test_a_large_flat_vocabulary():

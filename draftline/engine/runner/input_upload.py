@@ -63,7 +63,7 @@ class InputUploader:
         state, request, slot = self._state, sequence.request, sequence.slot
         positions, sampling = request.prompt.position_ids, request.sampling
         blocks, pages = sequence.blocks, sequence.draft_pages
-        temperature, top_p = words("f", sampling.temperature, sampling.top_p)
+        temperature, top_p, min_p = words("f", sampling.temperature, sampling.top_p, sampling.min_p)
         fields = {
             "lengths": len(sequence.prefill_ids),
             "previous_lengths": len(sequence.prefill_ids),
@@ -72,6 +72,7 @@ class InputUploader:
             "top_k": min(sampling.top_k, state.config.vocab_size),
             "temperature": temperature,
             "top_p": top_p,
+            "min_p": min_p,
             "edit_set": sequence.edit_set,
             "first_position": sequence.num_cached_tokens,
             "given_length": sequence.given_length,

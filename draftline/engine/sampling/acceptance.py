@@ -8,7 +8,7 @@ from draftline.engine.sampling.relaxed import RelaxedAcceptance
 from draftline.engine.sampling.sampler import Sampler
 from draftline.engine.sampling.windows import Windows
 from draftline.engine.sequence import Sequence
-from draftline.rounds.batch_state import BatchState
+from draftline.rounds.batch_state import OVERFLOWED, BatchState
 from draftline.rounds.spec import RoundSpec
 
 
@@ -36,6 +36,7 @@ class Acceptor:
     def _accept(self, spec: RoundSpec) -> None:
         state, count = self._state, spec.batch_size
         logits = state.logits[: spec.num_logits]
+        is_sound = logits.amax(dim=1).view(count, -1) < torch.inf if state.config.may_overflow else None
         self._sampler.sample(spec)
         drafts = state.locate(state.index(spec).drafts).ids if spec.drafts else self._chosen[:0]
         accepted, counts = draftline_ops.accept_greedy(
@@ -51,6 +52,9 @@ class Acceptor:
         state.kernels.commit(state.history, state.batch[:count], accepted, counts, spec.drafts, state.report, skipped)
         if spec.controlled:
             self._sampler.record(spec)
+        if is_sound is not None:  # By token, since a rejected draft's overflow must fail nothing.
+            by_token = is_sound.gather(1, state.paths[:count, : spec.width].long()) if spec.tree else is_sound
+            state.report[:count, 2 : 2 + spec.width].masked_fill_(~by_token, OVERFLOWED)
 
     def _follow_trees(
         self, spec: RoundSpec, drafts: torch.Tensor, accepted: torch.Tensor, counts: torch.Tensor

@@ -22,10 +22,10 @@ def force_ratio_test(logits: torch.Tensor, sequence: Sequence) -> None:
     if is_greedy and drafts.threshold is None:  # Only the argmax keeps a greedy answer greedy.
         return
     if is_greedy:
-        sampling = dataclasses.replace(sampling, temperature=1.0, top_k=0, top_p=1.0)
+        sampling = dataclasses.replace(sampling, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
     rows, ids = logits[: len(drafts.ids)], upload(drafts.ids, device, torch.int64)[:, None]
     target, client = (
-        truncate(scores, sampling.temperature, sampling.top_k, sampling.top_p).softmax(dim=1)
+        truncate(scores, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p).softmax(dim=1)
         for scores in (rows, upload(drafts.logits, device, torch.float32))
     )
 

@@ -42,8 +42,9 @@ def perturb(
     by_tile = programs(8 * _PROCESSORS // tiles), tiles
     _find_tops[by_tile](*shared, vocab, **options)
     _find_bounds[(programs(_PROCESSORS),)](
-        *shared, bounds, state.top_k, state.top_p, vocab, triton.next_power_of_2(tiles), _LANES, num_warps=16, **options
-    )
+        *shared, bounds, state.top_k, state.top_p, state.min_p, vocab, triton.next_power_of_2(tiles), _LANES,
+        num_warps=16, **options,
+    )  # fmt: skip
     _add_noise[by_tile](*shared, bounds, positions, token_ids, state.noise_key, vocab, **options)
 
 
@@ -79,8 +80,8 @@ def _find_tops(
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["slots"])
 def _find_bounds(
     logits: tl.tensor, count: tl.tensor, slots: tl.tensor, temperatures: tl.tensor, tops: tl.tensor,
-    bounds: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, V: tl.constexpr, BLOCK_TILES: tl.constexpr,
-    LANES: tl.constexpr, OVERLAP: tl.constexpr,
+    bounds: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, V: tl.constexpr,
+    BLOCK_TILES: tl.constexpr, LANES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes each row's peak, and how far below it a logit is still kept."""
     tiles, tile_count = tl.arange(0, BLOCK_TILES), (V + TILE - 1) // TILE
@@ -94,6 +95,9 @@ def _find_bounds(
         peak, reach = tl.max(row_tops), float("inf")
         if ((top_k > 0) & (top_k < V)) | (top_p < 1):
             reach = find_reach(logits + index.to(tl.int64) * V, peak, temperature, top_k, top_p, V, LANES)
+        min_p = tl.load(min_ps + slot)
+        if min_p > 0:
+            reach = tl.minimum(reach, -tl.log(min_p) * temperature)
         tl.store(bounds + 2 * index, peak)
         tl.store(bounds + 2 * index + 1, reach)
         index = _next_row(rows, index, count)
