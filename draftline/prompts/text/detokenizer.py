@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from draftline.prompts.text.stop_words import StopWords, Token
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -18,39 +19,67 @@ class Piece(NamedTuple):
 
 
 class Detokenizer:
-    """The text of one answer. A stop word stays in the text and ends it, so nothing is held back for it.
+    """The text of one answer.
 
     `context_ids` are the ids before the answer. They decide whether its first space is real.
     """
 
     def __init__(
-        self, tokenizer: ChatTokenizer, stop_words: Iterable[str] = (), context_ids: Sequence[int] = ()
+        self,
+        tokenizer: ChatTokenizer,
+        stop_words: Iterable[str] = (),
+        context_ids: Sequence[int] = (),
+        *,
+        keeps_stop_word: bool = True,
+        min_tokens: int = 0,
+        skips_special_tokens: bool = True,
     ) -> None:
-        self._bytes_of = tokenizer.token_bytes
-        self._stop_words = [word for word in stop_words if word]
-        self._tail_length = max(map(len, self._stop_words), default=0)
-        self._tail = ""
-        self._stopped = False
+        table = tokenizer.token_bytes
+        self._bytes_of = table.__getitem__ if skips_special_tokens else table.with_special
+        self._special = table.special if skips_special_tokens else {}
+        self._words = [word for word in stop_words if word]
+        self._stops = StopWords(self._words, keeps_stop_word, min_tokens) if self._words else None
         context = self._last_bytes(context_ids)
-        self._drop_space = self._bytes_of.drops_first_space and not context
+        self._drop_space = table.drops_first_space and not context
         self._utf8 = _Utf8Decoder(errors="replace")
         self._utf8.decode(context)  # The context may end inside a character.
 
+    @property
+    def stop_word(self) -> str | None:
+        """The one that ended the answer."""
+        return self._stops.found if self._stops else None
+
     def push(self, ids: Sequence[int]) -> Piece:
-        if self._stopped:
-            return Piece("", 0, True)
-        if not self._stop_words:
-            return Piece(self._decode(b"".join([self._bytes_of[id_] for id_ in ids])), len(ids), False)
-        text = ""
-        for count, token_id in enumerate(ids, start=1):
-            text += self._up_to_stop_word(self._decode(self._bytes_of[token_id]))
-            if self._stopped:
-                return Piece(text, count, True)
-        return Piece(text, len(ids), False)
+        if not self._stops:
+            return Piece(self._decode(b"".join(map(self._bytes_of, ids))), len(ids), False)
+        tokens, count = self.push_tokens(ids)
+        return Piece("".join([text for _, text in tokens]), count, self.stop_word is not None)
+
+    def push_tokens(self, ids: Sequence[int]) -> tuple[list[Token], int]:
+        """`push` for a parser: the text by token, and how many of the ids belong to the answer."""
+        if not self._stops:
+            return [(id_, self._decode(self._bytes_of(id_))) for id_ in ids], len(ids)
+        tokens: list[Token] = []
+        for count, id_ in enumerate(ids):
+            if self._stops.found:
+                return tokens, count
+            hidden = self._as_stop_text(id_) if id_ in self._special else ""
+            tokens += self._stops.push(id_, self._decode(self._bytes_of(id_)), hidden)
+        return tokens, len(ids)
 
     def flush(self) -> str:
-        """What is left when the answer ends inside a character."""
-        return "" if self._stopped else self._utf8.decode(b"", final=True)
+        """What was held back for a stop word, and what is left when the answer ends inside a character."""
+        held = "".join([text for _, text in self.flush_tokens()])
+        return "" if self.stop_word else held + self._utf8.decode(b"", final=True)
+
+    def flush_tokens(self) -> list[Token]:
+        """Takes the first part of `flush`, by token."""
+        return self._stops.release() if self._stops else []
+
+    def _as_stop_text(self, special_id: int) -> str:
+        """A skipped token is matched only if a stop word spells it out; "<" must not stop at `<|tool|>`."""
+        text = self._special[special_id].decode()
+        return text if any(text in word for word in self._words) else ""
 
     def _decode(self, data: bytes) -> str:
         if self._drop_space and data:
@@ -58,19 +87,10 @@ class Detokenizer:
             data = data.removeprefix(b" ")
         return self._utf8.decode(data)
 
-    def _up_to_stop_word(self, text: str) -> str:
-        window = self._tail + text
-        ends = [window.index(word) + len(word) for word in self._stop_words if word in window]
-        if ends:
-            self._stopped = True
-            return window[len(self._tail) : min(ends)]
-        self._tail = window[-self._tail_length :]
-        return text
-
     def _last_bytes(self, ids: Sequence[int]) -> bytes:
         data = b""
         for token_id in reversed(ids):
-            data = self._bytes_of[int(token_id)] + data
+            data = self._bytes_of(int(token_id)) + data
             if len(data) >= _LONGEST_CHARACTER:
                 break
         return data

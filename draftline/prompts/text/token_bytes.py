@@ -32,13 +32,17 @@ class TokenBytes(dict[int, bytes]):
         steps = json.dumps(json.loads(self._decoder.__getstate__())) if self._decoder else ""
         self._byte_level = '"ByteLevel"' in steps
         self._byte_fallback = '"ByteFallback"' in steps
+        self.special: dict[int, bytes] = {}
         for id_, token in backend.get_added_tokens_decoder().items():
             if token.special:
-                self[id_] = b""
+                self[id_], self.special[id_] = b"", token.content.encode()
             elif self._byte_level and backend.model.id_to_token(id_) is None:
                 self[id_] = token.content.encode()  # An added word is plain text, not in the byte alphabet.
         self.drops_first_space = not self._byte_level and self._join(["▁a"]) == "a"
         """SentencePiece puts a space before a text, and takes it off again when decoding."""
+
+    def with_special(self, token_id: int) -> bytes:
+        return self[token_id] or self.special.get(token_id, b"")
 
     def __missing__(self, token_id: int) -> bytes:
         token = self._backend.id_to_token(token_id) if 0 <= token_id < self._size else None

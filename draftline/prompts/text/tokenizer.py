@@ -39,9 +39,10 @@ class ChatTokenizer:
         # The batch call releases the GIL and skips offsets.
         return self.backend.encode_batch_fast([valid_unicode(text)], add_special_tokens=add_special_tokens)[0].ids
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Drops special tokens, and skips -1 and ids past the vocabulary."""
-        data = b"".join([self.token_bytes[int(id_)] for id_ in ids])
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """Skips -1 and ids past the vocabulary."""
+        bytes_of = self.token_bytes.__getitem__ if skip_special_tokens else self.token_bytes.with_special
+        data = b"".join([bytes_of(int(id_)) for id_ in ids])
         if self.token_bytes.drops_first_space:
             data = data.removeprefix(b" ")
         return data.decode(errors="replace")
