@@ -44,8 +44,6 @@ def generation_inputs(prompt: str | None, options: Mapping[str, Any], stream: bo
     values = _prompt_values(prompt, options)
     _settle_sampling(values)
     _settle_guide(values)
-    if not isinstance(values.get("tool_choice", ""), str):
-        values["tool_choice"] = _json(values["tool_choice"], "tool_choice")
     if values.pop("ignore_eos", False):
         values["end_id"] = -1
     for option, name in (("stop_ids", "stop_words_list"), ("bad_ids", "bad_words_list")):
@@ -85,6 +83,8 @@ def _prompt_values(prompt: str | None, options: Mapping[str, Any]) -> dict[str, 
     values = {name: value for name, value in {"text_input": prompt, **options}.items() if value is not None}
     for name in _AS_JSON & values.keys():
         values[name] = _json(values[name], name)
+    if not isinstance(values.get("tool_choice", ""), str):
+        values["tool_choice"] = _json(values["tool_choice"], "tool_choice")
     if "images" in values:
         values |= image_values(values.pop("images"))
     dtype = str(getattr(values.get("input_embeds"), "dtype", "")).removeprefix("torch.")

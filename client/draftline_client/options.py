@@ -13,6 +13,9 @@ Image = bytes | str | os.PathLike[str] | Any
 class PromptOptions(TypedDict, total=False):
     messages: Sequence[Mapping[str, Any]] | None
     tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    thinking_budget: int | None
     chat_template_kwargs: Mapping[str, Any] | None
     reasoning_effort: str | None
     add_generation_prompt: bool | None
@@ -43,10 +46,7 @@ class Options(PromptOptions, total=False):
     stop_ids: Sequence[Sequence[int]] | None
     stop_token_ids: Sequence[int] | None
     include_stop_str_in_output: bool | None
-    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
-    parallel_tool_calls: bool | None
     parse_reasoning: bool | None
-    thinking_budget: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None

@@ -44,6 +44,7 @@ def scalar(name: str, datatype: str, meaning: str, default: Any = None, aliases:
 PROMPT = (
     scalar("text_input", "BYTES", "Raw prompt. With images and no image marker, it becomes one user turn"),
     scalar("messages", "BYTES", "JSON chat messages; the chat template is applied; never echoed"),
+    scalar("add_special_tokens", "BOOL", "Add the tokenizer's BOS, never twice; absent adds it to raw text only"),
     Tensor("input_ids", "INT32", "L", "Token ids. Beside `input_embeds`, -1 marks a row with no id"),
     scalar("input_lengths", "INT32", "Length of the ids or rows without their padding"),
     Tensor("input_embeds", "FP32", "L H", "The final prompt rows"),
@@ -52,13 +53,15 @@ PROMPT = (
     Tensor("position_ids", "INT32", "3 L", "Multimodal RoPE positions, for families that have them"),
     Tensor("layer_embeds", "FP32", "n L H", "Rows added to the outputs of the first n layers"),
 )
-TEMPLATING = (
+CHAT = (
     scalar("tools", "BYTES", "JSON list of OpenAI function tools. Calls and reasoning are then parsed from the text"),
+    scalar("tool_choice", "BYTES", "`auto` (default), `none`, `required`, or OpenAI's JSON object that names a tool"),
+    scalar("parallel_tool_calls", "BOOL", "False allows one call", True),
+    scalar("thinking_budget", "INT32", "Reasoning tokens at most; implies `parse_reasoning`"),
     scalar("chat_template_kwargs", "BYTES", "JSON object of template variables, such as `enable_thinking`"),
     scalar("reasoning_effort", "BYTES", "Goes to the template, and sets `enable_thinking`: false for `none`"),
     scalar("add_generation_prompt", "BOOL", "Open the assistant's turn; absent does, unless the last is continued"),
     scalar("continue_final_message", "BOOL", "Leave the last turn open", False),
-    scalar("add_special_tokens", "BOOL", "Add the tokenizer's BOS and the like; absent adds them to raw text, once"),
 )
 IMAGES = (
     Tensor("image", "BYTES", "n", "Image files: raw, base64 or data URLs"),
@@ -88,15 +91,9 @@ STOPPING = (
     scalar("include_stop_str_in_output", "BOOL", "The stop word stays in the text", True),
     Tensor("stop_words_list", "INT32", "2 n", "Runs of ids that end the answer, as a word list"),
 )
-TOOLS_AND_REASONING = (
-    scalar("tool_choice", "BYTES", "`auto` (default), `none`, `required`, or OpenAI's JSON object that names a tool"),
-    scalar("parallel_tool_calls", "BOOL", "False allows one call", True),
-    scalar("parse_reasoning", "BOOL", "Move reasoning to `reasoning_output`, and start a guide after it", False),
-    scalar("thinking_budget", "INT32", "Reasoning tokens at most; implies `parse_reasoning`"),
-)
 SAMPLING = (
     scalar("temperature", "FP32", "0 is greedy. Alone, it does not turn sampling on", 1.0),
-    scalar("top_k", "INT32", "0 keeps every token. With `top_p` also 0: greedy", 0, "runtime_top_k"),
+    scalar("top_k", "INT32", "0 keeps every token. With `top_p` and `min_p` also 0: greedy", 0, "runtime_top_k"),
     scalar("top_p", "FP32", "0 and 1 keep every token", 0.0, "runtime_top_p"),
     scalar("min_p", "FP32", "Drops tokens below this share of the best one's probability", 0.0),
     scalar("seed", "UINT64", "The same seed gives the same answer", 0, "random_seed"),
@@ -120,7 +117,7 @@ SAMPLING = (
 )
 SPECULATION = (
     scalar("num_draft_tokens", "INT32", "0 is plain decoding; absent lets the server choose"),
-    scalar("prediction", "BYTES", "Text that the answer is likely to repeat; it never changes the answer"),
+    scalar("prediction", "BYTES", "Text that the answer may repeat. A hint, which no drafter reads yet"),
     Tensor("draft_input_ids", "INT32", "k", "Your own drafts; the answer is those accepted and one token"),
     Tensor("draft_logits", "FP32", "k V", "Their logits, which select the ratio test"),
     scalar("use_draft_logits", "BOOL", "With `draft_input_ids`: whether to use the ratio test"),
@@ -136,6 +133,7 @@ RETURNS = (
     scalar("exclude_input_in_output", "BOOL", "Leave the prompt out; absent follows the server's setting"),
     scalar("accumulate_tokens", "BOOL", "Stream the whole text so far; absent follows the server's setting"),
     scalar("single_response", "BOOL", "Put all rows and sequences in one response", False),
+    scalar("parse_reasoning", "BOOL", "Move reasoning to `reasoning_output`, and start a guide after it", False),
     scalar("skip_special_tokens", "BOOL", "Leave special tokens out of the text", True),
     scalar("return_end_token", "BOOL", "Keep the end token in `output_ids` and the outputs for each token", False),
     scalar("prompt_logprobs", "INT32", "Adds the prompt's scores, with this many alternatives; allows `max_tokens` 0"),
@@ -173,9 +171,7 @@ REFUSED = (
 )
 DECODING = (*STOPPING, *SAMPLING, *SPECULATION, *SCHEDULING, *RETURNS, *WITHOUT_EFFECT, *REFUSED)
 INPUTS = {
-    tensor.name: tensor
-    for group in (PROMPT, [FROM_MESSAGES], TEMPLATING, IMAGES, FUSING, EDITS, TOOLS_AND_REASONING, DECODING, CONTROL)
-    for tensor in group
+    tensor.name: tensor for tensor in (*PROMPT, FROM_MESSAGES, *CHAT, *IMAGES, *FUSING, *EDITS, *DECODING, *CONTROL)
 }
 
 EVERY_RESPONSE = (
@@ -217,7 +213,7 @@ ON_REQUEST = (
     Tensor("num_output_tokens", "INT32", "beams", "New tokens in the whole answer"),
     scalar("status", "BYTES", "JSON: the model, its sizes, requests in flight and the engine's counters"),
     scalar("model_info", "BYTES", "JSON: the context length, tokenizer, formats and sampling defaults"),
-    scalar("previews", "BYTES", "JSON: `[request id, tokens before, text, ids]` for each stream with new tokens"),
+    scalar("previews", "BYTES", "JSON: for each stream, `[request id, tokens before, text, ids, reasoning?, calls?]`"),
 )
 PERFORMANCE = (
     Tensor("acceptance_rate", "FP32", "beams", "Accepted drafts over verified drafts"),

@@ -17,11 +17,11 @@ class Limits(Section):
     max_image_pixels: PositiveInt = 128 * 10**6
     """Width times height of one image."""
     max_prompt_bytes: PositiveInt = 4 * 2**20
-    """Size of `text_input` or `messages`."""
+    """Size of `text_input`, `messages`, `tools`, a guide or a prediction."""
     max_embedding_bytes: PositiveInt = 2**30
     """Size of one tensor of embedding rows."""
     max_message_depth: PositiveInt = 32
-    """Nesting of the JSON in `messages`."""
+    """Nesting of the JSON in `messages` and `tools`."""
     max_words: PositiveInt = 1024
     """Stop words, and bad words, in one request."""
     max_word_length: PositiveInt = 256

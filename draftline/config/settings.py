@@ -31,6 +31,8 @@ class Settings(Section):
     """`auto` is bfloat16 on a GPU and float32 on a CPU."""
     image_size: PositiveInt | None = None
     """Longest edge that images are resized to before tiling. Unset keeps the model's own."""
+    tool_format: str = "auto"
+    """How the model writes tool calls and reasoning, such as `qwen` or `llama3`. `auto` reads the chat template."""
 
     speculation: SpeculationSettings = SpeculationSettings()
     engine: EngineSettings = EngineSettings()

@@ -28,9 +28,9 @@ from draftline_client.connection import (
 from draftline_client.errors import CancelledError, RequestError
 from draftline_client.inputs import Arrays, generation_inputs
 from draftline_client.options import Array, Options, PromptOptions
-from draftline_client.tensors import TEMPLATING
+from draftline_client.tensors import CHAT
 
-_LIGHT_OPTIONS = {"messages", "input_ids", *(tensor.name for tensor in TEMPLATING)}
+_LIGHT_OPTIONS = {"messages", "input_ids", "add_special_tokens", *(tensor.name for tensor in CHAT)}
 _BULKY_OPTIONS = PromptOptions.__annotations__.keys() - _LIGHT_OPTIONS | {"draft_logits"}
 _MOST_IDS_ON_THE_LOOP = 8192
 
@@ -161,12 +161,14 @@ class AsyncClient(Connection):
 
     async def _ask(self, request: Packed, timeout: float | None) -> Arrays:
         answer = _OneResponse()
+        task = self._spawn(request, timeout, answer)
         try:
-            await self._spawn(request, timeout, answer)
-        except asyncio.CancelledError:
-            if (caller := asyncio.current_task()) and caller.cancelling():
-                raise
-            raise CancelledError("the client was closed") from None
+            await asyncio.wait([task])  # Unlike awaiting the task, this tells the caller's cancellation from `close`.
+        finally:
+            task.cancel()
+        if task.cancelled():
+            raise CancelledError("the client was closed")
+        task.result()
         return answer.outputs
 
     def _spawn(self, request: Packed, timeout: float | None, receiver: Receiver) -> asyncio.Task[None]:

@@ -83,7 +83,7 @@ def _given(items: Iterable[Tensor]) -> dict[str, str]:
 _ALL_INPUTS, _ALL_OUTPUTS = tuple(INPUTS.values()), tuple(OUTPUTS.values())
 # Triton fails a step that gets no input at all, before its model can say that the prompt is missing.
 _ANY_INPUT = replace(INPUTS["max_tokens"], aliases=())
-_SOURCES = (*tensors.PROMPT, tensors.FROM_MESSAGES, *tensors.TEMPLATING, *tensors.IMAGES, _ANY_INPUT)
+_SOURCES = (*tensors.PROMPT, tensors.FROM_MESSAGES, *tensors.CHAT, *tensors.IMAGES, _ANY_INPUT)
 _ENCODE_INPUTS = (*_SOURCES, *tensors.FUSING, *tensors.EDITS)
 _ENCODE_OUTPUTS = (*_ENCODED, tensors.FROM_MESSAGES)
 _ANSWER = tuple(tensor for tensor in _ALL_OUTPUTS if tensor.name not in ("status", "model_info", "previews"))
@@ -112,7 +112,7 @@ _ENCODE_STEPS = (
 )
 _ENSEMBLE_STEPS = (
     Step("encode", {theirs: ours for ours, theirs in _given(_ENCODE_INPUTS).items()}, _ENCODED_NAMES),
-    Step("orchestrator", _ENCODED_NAMES | _same((*tensors.EDITS, *tensors.DECODING)), _same(_ANSWER)),
+    Step("orchestrator", _ENCODED_NAMES | _same((*tensors.CHAT, *tensors.EDITS, *tensors.DECODING)), _same(_ANSWER)),
 )
 
 
@@ -139,7 +139,7 @@ _MODELS = (
     Model(
         "ensemble",
         "The declared pipeline: `encode`, then the orchestrator",
-        tuple(tensor for tensor in _ALL_INPUTS if tensor not in (*tensors.CONTROL, *tensors.TOOLS_AND_REASONING)),
+        tuple(tensor for tensor in _ALL_INPUTS if tensor not in tensors.CONTROL),
         _ANSWER,
         steps=_ENSEMBLE_STEPS,
     ),

@@ -12,12 +12,11 @@ from draftline_client.tensors import Tensor
 
 _INPUT_GROUPS = {
     "The prompt": (*tensors.PROMPT, tensors.FROM_MESSAGES),
-    "Templates and tokenizing": tensors.TEMPLATING,
+    "Chats: tools, reasoning and the template": tensors.CHAT,
     "Images": tensors.IMAGES,
     "Your own rows": tensors.FUSING,
     "Edits to the embedding table": tensors.EDITS,
     "Length and stopping": tensors.STOPPING,
-    "Tools and reasoning (not in `ensemble`)": tensors.TOOLS_AND_REASONING,
     "Choosing tokens": tensors.SAMPLING,
     "Speculation": tensors.SPECULATION,
     "Scheduling and caching": tensors.SCHEDULING,
