@@ -52,16 +52,17 @@ class PromptEncoder:
         if len(given.pictures):
             require_family(self._family, self._settings)
             return self._stages.fuse(self._with_images(given, fuser_input(given), cache_salt))
-        if given.input_ids is None:
-            ids = self._stages.preprocess(PromptInput(text=given.text, messages=given.messages)).input_ids
-        else:
-            ids = given.input_ids
+        ids = self._stages.preprocess(given).input_ids if given.input_ids is None else given.input_ids
         plain_ids = ids.tolist()  # Each operation of torch or NumPy would give up the GIL, and wait to get it back.
         # In ids that a caller sends, the image token is a token like any other; in text it is a marker.
         has_markers = given.input_ids is None and self._family is not None and self._family.placeholder_id in plain_ids
         if has_markers or NO_ID in plain_ids or _has_own_rows(given):
             return self._stages.fuse(replace(fuser_input(given), input_ids=ids.cpu()))
         return Prompt(np.array(plain_ids, np.int32))
+
+    def tokenize(self, given: PromptInput) -> torch.Tensor:
+        """With a placeholder for each image row. No tower runs."""
+        return self._stages.preprocess(replace(given, may_exceed_context=True)).input_ids
 
     def _check_rows(self, given: PromptInput) -> None:
         """The fuser checks these too, but only after they have been copied and the tower has run."""

@@ -1,10 +1,12 @@
 """What a caller may send as a prompt. No tensor has a batch dimension."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
+from draftline.chat.options import NO_OPTIONS, ChatOptions
 from draftline.prompts.prompt import EmbeddingEdits
 
 
@@ -39,6 +41,13 @@ class PromptInput:
     feature_weights: torch.Tensor | None = None
     """[L]."""
     edits: EmbeddingEdits | None = None
+    add_special_tokens: bool | None = None
+    """None adds them to raw text, and leaves a chat to its template."""
+    chat_options: ChatOptions = NO_OPTIONS
+    chat_tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """What `chat_options` was read from, for a stage in another process."""
+    may_exceed_context: bool = False
+    """For a prompt that is only counted."""
 
     @property
     def pictures(self) -> Sequence[bytes] | torch.Tensor:

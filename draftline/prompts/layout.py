@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from draftline.chat.messages import parse_messages, user_turn
+from draftline.chat.options import ChatOptions
 from draftline.chat.template import IMAGE_MARKER, Message
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
@@ -38,14 +39,15 @@ class PromptLayout:
             messages = parse_messages(given.messages, image_count, self._settings.limits.max_message_depth)
             if self._family is None and _has_image_part(messages):
                 raise InvalidRequest(f"messages has an image part, but {self._settings.model} takes no images")
-            text, add_special_tokens = self._chat(messages)
+            text, is_chat = self._chat(messages, given.chat_options), True
         else:
-            text, add_special_tokens = given.text or "", True
+            text, is_chat = given.text or "", False
             if image_count and IMAGE_MARKER not in text and self._placeholder not in text:
                 if self._tokenizer.template:
-                    text, add_special_tokens = self._chat(user_turn(text, image_count))
+                    text, is_chat = self._chat(user_turn(text, image_count), given.chat_options), True
                 else:
                     text = f"{IMAGE_MARKER}\n" * image_count + text
+        add_special_tokens = self._adds_special_tokens(text, is_chat, given.add_special_tokens)
         if self._family is None:
             return [text], add_special_tokens
         texts = text.replace(IMAGE_MARKER, self._family.marker(self._placeholder)).split(self._placeholder)
@@ -86,13 +88,16 @@ class PromptLayout:
         assert self._family
         return self._family.image_text(image, self._placeholder)
 
-    def _chat(self, messages: list[Message]) -> tuple[str, bool]:
+    def _chat(self, messages: list[Message], options: ChatOptions) -> str:
         if self._tokenizer.template is None:
             raise InvalidRequest(f"messages needs a chat template and {self._settings.model} has none; send text_input")
-        text = self._tokenizer.template.render(self._controls.escape(messages))
-        first_token = self._tokenizer.special_tokens.get("bos_token")
-        begins_itself = bool(first_token and text.startswith(first_token))
-        return text, bool(self._family and self._family.adds_special_tokens and not begins_itself)
+        return self._tokenizer.chat.render(messages, options, self._controls.escape)
+
+    def _adds_special_tokens(self, text: str, is_chat: bool, asked: bool | None) -> bool:
+        """A text that begins with the BOS token was templated, by us or by the client, and gets no second one."""
+        if (first_token := self._tokenizer.special_tokens.get("bos_token")) and text.startswith(first_token):
+            return False
+        return asked if asked is not None else not is_chat or bool(self._family and self._family.adds_special_tokens)
 
 
 def _has_image_part(messages: list[Message]) -> bool:

@@ -57,7 +57,8 @@ class Preprocessor:
             texts, add_special_tokens = self._layout.render(given)
             pixels, layouts = self._slice_images(given)
             expanded = self._layout.encode(texts, add_special_tokens, layouts)
-        self._checks.length(len(expanded))
+        if not given.may_exceed_context:
+            self._checks.length(len(expanded))
         input_ids = torch.from_numpy(np.array(expanded, np.int32))
         if not (layouts and self._family):
             return Preprocessed(input_ids)

@@ -1,14 +1,19 @@
 """Gathers the engine's updates into the parts of an answer."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
-from draftline.engine.output import FinishReason, Update, Usage
+from draftline.chat.events import Event, Reasoning, Text
+from draftline.chat.parser import OutputParser
+from draftline.engine.output import FinishReason, PromptScores, Update, Usage
 from draftline.engine.request import Request, Returns
 from draftline.prompts.text.detokenizer import Detokenizer
 from draftline.prompts.text.tokenizer import ChatTokenizer
+from draftline.serving.feeds import Call, News
 
 # Enough of the prompt's end to tell whether it stops inside a character.
 _CONTEXT_IDS = 16
@@ -25,6 +30,10 @@ class Delivery:
     echo: bool
     accumulate_tokens: bool
     stop_words: Sequence[str]
+    keeps_stop_word: bool
+    skips_special_tokens: bool
+    is_parsed: bool
+    """Whether reasoning and tool calls are taken out of the text."""
     token_bytes: bool
     num_input_tokens: bool
     num_output_tokens: bool
@@ -33,41 +42,60 @@ class Delivery:
 
 @dataclass(slots=True)
 class Part:
-    """What one sequence adds to one response. The lists have an entry for each new token, or none."""
+    """What one sequence adds to one response. The lists after `ids` have an entry for each, or none."""
 
     text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
     echoed_ids: list[int] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     top_log_probs: list[dict[int, float]] = field(default_factory=list)
     generation_logits: list[np.ndarray] = field(default_factory=list)
     context_logits: np.ndarray | None = None
+    prompt_scores: PromptScores | None = None
 
 
 class SequenceAnswer:
     """One sequence of one entry. Used by the output processor's thread alone."""
 
     def __init__(
-        self, tokenizer: ChatTokenizer, request: Request, delivery: Delivery, entry_index: int, index: int
+        self,
+        tokenizer: ChatTokenizer,
+        request: Request,
+        delivery: Delivery,
+        parser: OutputParser | None,
+        entry_index: int,
+        index: int,
     ) -> None:
         self.tokenizer = tokenizer
         self.request = request
         self.delivery = delivery
         self.entry_index = entry_index
         self.index = index
-        self.finish_reason: FinishReason | None = None
+        self.parser = parser
+        self.finish_reason: FinishReason | Literal["tool_calls"] | None = None
+        self.stop_reason: str | int | None = None
         self.usage = Usage()
         self.token_count = 0
         self.cum_log_prob = 0.0
         self._is_scored = request.returns != _NO_RETURNS
         self._part = Part()
         self._sent_text = ""
-        self._previewed_characters = self._previewed_tokens = 0
+        self._previewed_characters = self._previewed_tokens = self._previewed_reasoning = self._previewed_calls = 0
         context = [] if delivery.is_chat else request.prompt.ids[-_CONTEXT_IDS:].tolist()
-        self._text = Detokenizer(tokenizer, delivery.stop_words, context)
+        skips = delivery.skips_special_tokens
+        self._text = Detokenizer(
+            tokenizer,
+            delivery.stop_words,
+            context,
+            keeps_stop_word=delivery.keeps_stop_word,
+            min_tokens=request.min_tokens,
+            skips_special_tokens=skips,
+        )
         if delivery.echo:
             self._part.echoed_ids = request.prompt.ids.tolist()
-            self._part.text = Detokenizer(tokenizer).push(self._part.echoed_ids).text
+            self._part.text = Detokenizer(tokenizer, skips_special_tokens=skips).push(self._part.echoed_ids).text
 
     @property
     def has_new_tokens(self) -> bool:
@@ -75,7 +103,7 @@ class SequenceAnswer:
 
     @property
     def is_plain_stream(self) -> bool:
-        """Whether its chunks hold new text and ids, and nothing else."""
+        """Whether its chunks hold only what a preview can: new text, reasoning, calls and ids."""
         delivery = self.delivery
         has_extras = self._is_scored or delivery.echo or delivery.accumulate_tokens or delivery.token_bytes
         return delivery.stream and not has_extras and self.request.num_sequences == self.request.beam_width == 1
@@ -83,30 +111,66 @@ class SequenceAnswer:
     def absorb(self, updates: list[Update]) -> bool:
         """Returns whether a stop word ended the sequence before the engine did."""
         ids = [id_ for update in updates for id_ in update.token_ids]
-        text, count, stopped = self._text.push(ids)
         part, last = self._part, updates[-1]
-        part.text += text
+        has_end_token = last.end_token is not None and self.request.keeps_end_token
+        count = self._read(ids[:-1] if has_end_token else ids)
+        stop_word = self._text.stop_word
+        count += has_end_token and not stop_word
         part.ids += ids[:count]
         self.token_count += count
         self.usage = last.usage
         if self._is_scored:
             self._absorb_details(updates, count)
-        self.finish_reason = "stop" if stopped else last.finish_reason
-        if self.finish_reason:
-            part.text += self._text.flush()
-        return stopped and not last.finish_reason
+        if stop_word:
+            self._finish("stop", stop_word)
+        elif last.finish_reason:
+            self._finish(last.finish_reason, last.end_token if last.end_token in self.request.stop_token_ids else None)
+        return bool(stop_word) and not last.finish_reason
 
-    def preview(self) -> tuple[int, str, list[int]]:
-        """The count of tokens previewed before, then the text and ids since. `take` still gives them all."""
+    def preview(self) -> News:
+        """What has come since the last preview. `take` still gives it all."""
         part, characters, start = self._part, self._previewed_characters, self._previewed_tokens
         self._previewed_characters, self._previewed_tokens = len(part.text), len(part.ids)
-        return start, part.text[characters:], part.ids[start:]
+        if not self.parser:
+            return start, part.text[characters:], part.ids[start:]
+        reasoning, calls = part.reasoning[self._previewed_reasoning :], part.calls[self._previewed_calls :]
+        self._previewed_reasoning, self._previewed_calls = len(part.reasoning), len(part.calls)
+        return start, part.text[characters:], part.ids[start:], reasoning, calls
 
     def take(self) -> Part:
         part, self._part = self._part, Part()
         if self.delivery.accumulate_tokens:
             part.text = self._sent_text = self._sent_text + part.text
         return part
+
+    def _read(self, ids: list[int]) -> int:
+        """Returns how many of the ids belong to the answer."""
+        if self.parser:
+            tokens, count = self._text.push_tokens(ids)
+            self._add(self.parser.feed(tokens))
+        else:
+            text, count, _ = self._text.push(ids)
+            self._part.text += text
+        return count
+
+    def _finish(self, reason: FinishReason, stop_reason: str | int | None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        if not self.parser:
+            self._part.text += self._text.flush()
+            return
+        self._add(self.parser.feed(self._text.flush_tokens()))
+        self._add(self.parser.finish(self._text.flush(), is_cut=reason == "length"))
+        if self.parser.call_count and reason == "stop":
+            self.finish_reason = "tool_calls"
+
+    def _add(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Text):
+                self._part.text += event.text
+            elif isinstance(event, Reasoning):
+                self._part.reasoning += event.text
+            else:
+                self._part.calls.append((f"call_{secrets.token_hex(12)}", event.name, event.arguments))
 
     def _absorb_details(self, updates: list[Update], count: int) -> None:
         part, returns = self._part, self.request.returns
@@ -121,3 +185,5 @@ class SequenceAnswer:
             part.generation_logits += [row for block in blocks for row in block][:count]
         if returns.context_logits and updates[0].context_logits is not None:
             part.context_logits = updates[0].context_logits
+        if updates[0].prompt_scores is not None:
+            part.prompt_scores = updates[0].prompt_scores

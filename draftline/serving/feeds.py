@@ -12,8 +12,12 @@ from draftline.errors import InvalidRequest, Overloaded
 from draftline.serving.protocol.channel import Channel
 from draftline.serving.protocol.entries import strings
 
-Preview = tuple[str, int, str, list[int]]
-"""A request's id, the count of its tokens before these, and the new text and ids."""
+Call = tuple[str, str, str]
+"""A tool call's id, name and arguments."""
+News = tuple[int, str, list[int]] | tuple[int, str, list[int], str, list[Call]]
+"""The count of tokens before these, and the new text and ids; for a parsed answer, also its reasoning and calls."""
+Preview = tuple[object, ...]
+"""A request's id, followed by its news."""
 
 _SECONDS_BETWEEN_CHECKS = 1.0
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -44,8 +48,8 @@ class Feeds:
             self._channels[feed_id] = channel
             self._recently_used.add(feed_id)
 
-    def add(self, feed_id: bytes, preview: Preview) -> None:
-        self._unsent.setdefault(feed_id, []).append(preview)
+    def add(self, feed_id: bytes, request_id: str, news: News) -> None:
+        self._unsent.setdefault(feed_id, []).append((request_id, *news))
 
     def flush(self) -> None:
         while self._unsent:

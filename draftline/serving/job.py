@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator
 
 from draftline.engine.engine import Engine, Ticket
 from draftline.engine.output import Listener, Update
-from draftline.engine.request import Request
-from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.serving.answers import Delivery, SequenceAnswer
+from draftline.serving.answers import SequenceAnswer
 from draftline.serving.feeds import Feeds
 from draftline.serving.protocol.channel import Channel
 from draftline.serving.protocol.outputs import pack
@@ -52,10 +50,9 @@ class Job:
     def has_news(self) -> bool:
         return any(self._inboxes)
 
-    def start(self, entry: int, engine: Engine, request: Request, delivery: Delivery, tokenizer: ChatTokenizer) -> None:
-        indices = range(request.num_sequences)
-        self.entries[entry] = [SequenceAnswer(tokenizer, request, delivery, entry, index) for index in indices]
-        if not self.entries[entry][0].is_plain_stream:
+    def start(self, entry: int, engine: Engine, answers: list[SequenceAnswer]) -> None:
+        self.entries[entry], request, delivery = answers, answers[0].request, answers[0].delivery
+        if not answers[0].is_plain_stream:
             self.feed_id = b""
         is_read_as_it_comes = delivery.stream or bool(delivery.stop_words)
         with self._tickets_lock:
@@ -81,7 +78,7 @@ class Job:
         if not responses:
             return
         if self._unfinished_entries and self.feed_id in feeds:
-            feeds.add(self.feed_id, (self.request_id, *self.entries[0][0].preview()))
+            feeds.add(self.feed_id, self.request_id, self.entries[0][0].preview())
             return
         self.feed_id = b""
         for count, grid in enumerate(responses, start=1):

@@ -9,20 +9,25 @@ from dataclasses import asdict
 from draftline.config import Settings
 from draftline.engine.engine import Engine
 from draftline.engine.request import Request
+from draftline.engine.sampling.chat_guides import chat_guide
 from draftline.errors import InvalidRequest, Overloaded
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.text.tokenizer import ChatTokenizer
+from draftline.serving.answers import SequenceAnswer
 from draftline.serving.job import Job
+from draftline.serving.model_info import model_info
 from draftline.serving.output_processor import OutputProcessor
 from draftline.serving.protocol.channel import Cancelled, Channel
 from draftline.serving.protocol.entries import Entry, Values, empty_answer, split_entries, strings
 from draftline.serving.protocol.parsing import RequestParser
 from draftline.serving.protocol.prompt_inputs import PromptReader
+from draftline.serving.text_queries import detokenize, tokenize
 from draftline_client.tensors import FUSING, IMAGES
 
 _SLOW_INPUTS = frozenset(
     {tensor.name for tensor in (*IMAGES, *FUSING)} | {"guided_decoding_guide_type", "use_draft_model"}
 )
+_QUERIES = frozenset({"tokenize", "detokenize", "return_model_info"})
 _FEED_ID_LENGTHS = range(16, 65)
 
 
@@ -37,6 +42,7 @@ class Orchestrator:
         self._settings = settings
         self._on_answer = on_answer
         self.tokenizer = ChatTokenizer(settings)
+        self._model_info = model_info(settings, self.tokenizer)
         self._reader = PromptReader(settings)
         self._parser = RequestParser(settings, self.tokenizer)
         # Two pools, so that a text prompt never waits behind someone else's pictures.
@@ -66,6 +72,8 @@ class Orchestrator:
                 channel.send(empty_answer(), is_last=True)
             elif entries[0].scalar("return_status"):
                 channel.send({"status": strings(self._status())[None]}, is_last=True)
+            elif not _QUERIES.isdisjoint(entries[0]) and any(map(entries[0].scalar, _QUERIES)):
+                self._accept_query(entries, channel)
             elif "open_feed" in entries[0]:
                 self._open_feed(entries[0], channel)
             else:
@@ -102,16 +110,43 @@ class Orchestrator:
 
     def _accept(self, entries: list[Entry], channel: Channel, request_id: str) -> None:
         job = Job(channel, request_id, entries[0].scalar("feed") or b"", len(entries), self._output_processor.wake)
-        depth = self._settings.limits.max_queue_depth
         with self._lock:
-            self._refuse_if_draining()
-            if self._unprepared >= depth:
-                raise Overloaded(f"the queue is full: limits.max_queue_depth is {depth}; try again later")
-            self._unprepared += 1
+            self._count_in()
             self._jobs.add(job)
-        pool = self._quick_pool if _SLOW_INPUTS.isdisjoint(entries[0]) else self._slow_pool
-        pool.submit(self._prepare, job, entries)
+        self._pool_for(entries).submit(self._prepare, job, entries)
         self._output_processor.add(job)
+
+    def _accept_query(self, entries: list[Entry], channel: Channel) -> None:
+        def respond(done: Future[Values]) -> None:
+            with self._lock:
+                self._unprepared -= 1
+            try:
+                channel.send(done.result(), is_last=True)
+            except Exception as error:
+                channel.fail(Overloaded("the server is stopping") if done.cancelled() else error)
+
+        with self._lock:
+            self._count_in()
+        self._pool_for(entries).submit(self._answer_query, entries).add_done_callback(respond)
+
+    def _answer_query(self, entries: list[Entry]) -> Values:
+        engine = self.engine.result()
+        if entries[0].scalar("tokenize"):
+            return tokenize(entries, self._reader, self.encoder)
+        if entries[0].scalar("detokenize"):
+            return detokenize(entries, self.tokenizer, engine.vocab_size, self._settings.limits)
+        sizes = {"max_context": engine.max_context, "vocab_size": engine.vocab_size}
+        return {"model_info": strings(json.dumps(self._model_info | sizes))[None]}
+
+    def _count_in(self) -> None:
+        """With the lock held."""
+        self._refuse_if_draining()
+        if self._unprepared >= (depth := self._settings.limits.max_queue_depth):
+            raise Overloaded(f"the queue is full: limits.max_queue_depth is {depth}; try again later")
+        self._unprepared += 1
+
+    def _pool_for(self, entries: list[Entry]) -> ThreadPoolExecutor:
+        return self._quick_pool if _SLOW_INPUTS.isdisjoint(entries[0]) else self._slow_pool
 
     def _prepare(self, job: Job, entries: list[Entry]) -> None:
         try:
@@ -130,8 +165,14 @@ class Orchestrator:
             engine = engine.draft_engine()
         controls, delivery = self._parser.controls(entry, engine.vocab_size), self._parser.delivery(entry)
         given = self._reader.read(entry)
-        request = Request(self.encoder.encode(given, controls["cache_salt"]), edits=given.edits, **controls)
-        job.start(index, engine, request, delivery, self.tokenizer)
+        prompt = self.encoder.encode(given, controls["cache_salt"])
+        chat, options, parsers = self.tokenizer.chat, given.chat_options, [None] * controls["num_sequences"]
+        if delivery.is_parsed:
+            controls["guide"] = chat_guide(chat, options, prompt.ids, controls["guide"])
+            parsers = [chat.parser(options, prompt.ids) for _ in parsers]
+        request = Request(prompt, edits=given.edits, **controls)
+        answers = [SequenceAnswer(self.tokenizer, request, delivery, each, index, n) for n, each in enumerate(parsers)]
+        job.start(index, engine, answers)
 
     def _cancel(self, request_id: str) -> None:
         for job in list(self._jobs):

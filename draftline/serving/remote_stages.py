@@ -46,6 +46,8 @@ class RemoteStages:
             "image_bytes_input": given.image_pixels,
             "image_input": given.pixel_values,
             "input_ids": given.input_ids,
+            "add_special_tokens": None if given.add_special_tokens is None else np.array([given.add_special_tokens]),
+            **given.chat_tensors,
         }
         entry = _call("preprocessing", inputs, ["input_ids", "pixel_values", "image_layout", "position_ids"])
         return Preprocessed(**{name: as_torch(value) for name, value in entry.items()})

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from draftline.chat.model import ChatModel
 from draftline.chat.template import ChatTemplate, find_template
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
@@ -29,8 +30,11 @@ class ChatTokenizer:
         """Real ids are below this; a model's table may be padded past it."""
         self.token_bytes = TokenBytes(self.backend, self.size)
         self.special_tokens: dict[str, Any] = loaded.special_tokens_map
-        source = find_template(settings, folder, loaded.chat_template)
-        self.template = ChatTemplate(source, self.special_tokens) if source else None
+        self.class_name = type(loaded).__name__
+        self.template_source = find_template(settings, folder, loaded.chat_template)
+        self.template = ChatTemplate(self.template_source, self.special_tokens) if self.template_source else None
+        added = {token.content: id_ for id_, token in self.backend.get_added_tokens_decoder().items()}
+        self.chat = ChatModel(self.template, added_tokens=added, decode=self.decode, tool_format=settings.tool_format)
         end_ids = [*_configured_end_ids(folder), *self._end_of_turn(), loaded.eos_token_id]
         self.end_ids: tuple[int, ...] = tuple(dict.fromkeys(id_ for id_ in end_ids if id_ is not None))
         self.pad_id: int = next(id_ for id_ in (loaded.pad_token_id, *self.end_ids, 0) if id_ is not None)

@@ -11,6 +11,7 @@ from draftline.config import Settings
 from draftline.devices import target_device
 from draftline.engine.engine import Engine
 from draftline.serving.metrics import Metrics
+from draftline.serving.model_info import log_unused_defaults
 from draftline.serving.models.base import ChannelModel
 from draftline.serving.orchestrator import Orchestrator
 from draftline.serving.protocol.wire import TritonChannel, read_tensors, refuse_parameters
@@ -35,6 +36,7 @@ class OrchestratorModel(ChannelModel):
             # OpenMP's threads sleep between operations, and decoding takes a third longer.
             torch.set_num_threads(1)
         self._orchestrator = Orchestrator(settings, RemoteStages(settings).stages(), self._metrics.note)
+        log_unused_defaults(settings)
         self._was_called = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, args=[colocated_engine], name="monitor", daemon=True)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
 from draftline_client.tensors import INPUTS
 
@@ -27,6 +28,12 @@ class Entry(dict[str, Value]):
 
     def text(self, name: str) -> str | None:
         return _decoded(self[name][0], name) if name in self else None
+
+    def bounded_text(self, name: str, limits: Limits) -> str:
+        """Empty if it is absent."""
+        if (size := len(self.scalar(name) or b"")) > limits.max_prompt_bytes:
+            raise InvalidRequest(f"{name} has {size} bytes, above limits.max_prompt_bytes ({limits.max_prompt_bytes})")
+        return self.text(name) or ""
 
     def texts(self, name: str) -> list[str]:
         return [_decoded(item, name) for item in self.get(name, ())]

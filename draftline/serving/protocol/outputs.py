@@ -1,5 +1,6 @@
 """Packs the parts of an answer into the output tensors of one response."""
 
+import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 from draftline.kernels.records import PAGE
 from draftline.serving.answers import Part, SequenceAnswer
 from draftline.serving.protocol.entries import Values, pad, strings
-from draftline_client.tensors import DTYPES, OUTPUTS
+from draftline_client.tensors import DTYPES, OUTPUTS, PROMPT_SCORES
 
-_PADDING = {"output_ids": -1, "top_log_prob_ids": -1, "output_token_bytes": b"", "top_token_bytes": b""}
-_ONE_PER_ENTRY = ("batch_index", "sequence_index", "num_input_tokens", "num_cached_tokens", "context_logits")
+_PADDING = {"output_ids": -1, "top_log_prob_ids": -1, "prompt_score_ids": -1}
+_BY_PROMPT_POSITION = frozenset({"context_logits", *(tensor.name for tensor in PROMPT_SCORES)})
+_ONE_PER_ENTRY = _BY_PROMPT_POSITION | {"batch_index", "sequence_index", "num_input_tokens", "num_cached_tokens"}
 _DTYPES = {name: DTYPES[tensor.datatype] for name, tensor in OUTPUTS.items()}
 
 
@@ -29,7 +31,7 @@ def pack(
 
 def _lone(name: str, value: Any) -> np.ndarray:
     array = np.asarray(value, _DTYPES[name])
-    return array[None] if name in ("text_output", "context_logits") else array[None, None]
+    return array[None] if name == "text_output" or name in _BY_PROMPT_POSITION else array[None, None]
 
 
 def _stacked(name: str, grid: list[list[Any]]) -> np.ndarray:
@@ -42,13 +44,17 @@ def _stacked(name: str, grid: list[list[Any]]) -> np.ndarray:
 
     fill = _PADDING.get(name, b"" if _DTYPES[name] is np.object_ else 0)
     stacked = pad([stack(entry[:1] if name in _ONE_PER_ENTRY else entry) for entry in grid], fill)
-    return stacked[:, 0] if name == "context_logits" else stacked
+    return stacked[:, 0] if name in _BY_PROMPT_POSITION else stacked
 
 
 def _values(answer: SequenceAnswer, is_labelled: bool, arrival_ns: int) -> dict[str, Any]:
     part = answer.take()
     values: dict[str, Any] = {"text_output": part.text.encode(), "output_ids": part.echoed_ids + part.ids}
     values |= _details(answer, part)
+    if part.reasoning:
+        values["reasoning_output"] = part.reasoning.encode()
+    if part.calls:
+        values["tool_calls"] = json.dumps(part.calls).encode()
     if is_labelled or answer.finish_reason:
         values |= {"batch_index": answer.entry_index, "sequence_index": answer.index}
     if answer.finish_reason:
@@ -68,16 +74,21 @@ def _details(answer: SequenceAnswer, part: Part) -> dict[str, Any]:
         values["top_log_prob_ids"] = pad([np.array([id_ for id_, _ in top], np.int32) for top in tops], -1)
         values["top_log_probs"] = pad([np.array([value for _, value in top]) for top in tops], -np.inf)
     if answer.delivery.token_bytes and part.ids:
-        bytes_of = answer.tokenizer.token_bytes
-        values["output_token_bytes"] = [bytes_of[id_] for id_ in part.ids]
+        values["output_token_bytes"] = list(map(answer.tokenizer.token_bytes.with_special, part.ids))
         if part.top_log_probs:
-            top_ids = values["top_log_prob_ids"].tolist()
-            values["top_token_bytes"] = [[bytes_of[id_] for id_ in top] for top in top_ids]
+            values["top_token_bytes"] = _spelled(answer, values["top_log_prob_ids"])
+    if (scores := part.prompt_scores) is not None:
+        values |= {"prompt_score_ids": scores.ids, "prompt_log_probs": scores.log_probs, "prompt_ranks": scores.ranks}
+        values["prompt_token_bytes"] = _spelled(answer, scores.ids)
     if returns.generation_logits:
         values["generation_logits"] = part.generation_logits or np.zeros((0, answer.tokenizer.size))
     if part.context_logits is not None:
         values["context_logits"] = part.context_logits
     return values
+
+
+def _spelled(answer: SequenceAnswer, ids: np.ndarray) -> list[list[bytes]]:
+    return [list(map(answer.tokenizer.token_bytes.with_special, row)) for row in ids.tolist()]
 
 
 def _totals(answer: SequenceAnswer, part: Part) -> dict[str, Any]:
@@ -88,6 +99,10 @@ def _totals(answer: SequenceAnswer, part: Part) -> dict[str, Any]:
         "num_rounds": answer.usage.rounds,
         "sequence_length": len(part.echoed_ids) + len(part.ids),
     }
+    if answer.stop_reason is not None:
+        values["stop_reason"] = json.dumps(answer.stop_reason).encode()
+    if answer.parser:
+        values["num_reasoning_tokens"] = answer.parser.reasoning_tokens
     if answer.delivery.num_input_tokens:
         values["num_input_tokens"] = len(answer.request.prompt)
         values["num_cached_tokens"] = answer.usage.reused_blocks * PAGE

@@ -9,14 +9,16 @@ import numpy as np
 from draftline.config import Settings
 from draftline.engine.request import ClientDrafts, Guide, GuideKind, Penalties, Returns, Sampling
 from draftline.errors import InvalidRequest
-from draftline.prompts.text.tokenizer import ChatTokenizer
+from draftline.prompts.text.tokenizer import ChatTokenizer, valid_unicode
 from draftline.serving.answers import Delivery
+from draftline.serving.protocol.chat_inputs import read_json
 from draftline.serving.protocol.entries import Entry
 from draftline.serving.protocol.words import WordReader, weights_for
 from draftline_client.tensors import REFUSED
 
 _NO_END_ID = -1
 _LONGEST_SALT = 1024
+_GUIDE_KINDS = (*get_args(GuideKind), "choice")
 
 
 class RequestParser:
@@ -39,12 +41,15 @@ class RequestParser:
             "sampling": _sampling(entry),
             "penalties": _penalties(entry),
             "end_ids": None if end_id is None else () if end_id == _NO_END_ID else (end_id,),
+            "stop_token_ids": tuple(int(id_) for id_ in entry.get("stop_token_ids", ()) if id_ != _NO_END_ID),
+            "keeps_end_token": entry.scalar("return_end_token"),
             "stop_ids": self._words.runs_of_word_list(entry, "stop_words_list"),
             "bad_ids": self._words.runs_of_word_list(entry, "bad_words_list")
             + self._words.runs_of_words(entry, "bad_words"),
             "logit_bias": self._logit_bias(entry, vocab_size),
             "guide": self._guide(entry),
             "client_drafts": _client_drafts(entry),
+            "prediction": self._prediction(entry),
             "beam_width": self._sequence_count(entry, "beam_width"),
             "num_sequences": self._sequence_count(
                 entry, "num_return_sequences" if "num_return_sequences" in entry else "beam_width"
@@ -57,6 +62,7 @@ class RequestParser:
                 top_log_probs=entry.scalar("num_top_log_probs"),
                 context_logits=entry.scalar("return_context_logits"),
                 generation_logits=entry.scalar("return_generation_logits"),
+                prompt_log_probs=entry.scalar("prompt_logprobs"),
             ),
         }
 
@@ -75,6 +81,9 @@ class RequestParser:
             echo=not (is_chat or switch("exclude_input_in_output")),
             accumulate_tokens=switch("accumulate_tokens"),
             stop_words=self._words.words(entry, "stop_words"),
+            keeps_stop_word=entry.scalar("include_stop_str_in_output"),
+            skips_special_tokens=entry.scalar("skip_special_tokens"),
+            is_parsed="tools" in entry or "thinking_budget" in entry or entry.scalar("parse_reasoning"),
             token_bytes=entry.scalar("return_token_bytes"),
             num_input_tokens=entry.scalar("return_num_input_tokens"),
             num_output_tokens=entry.scalar("return_num_output_tokens"),
@@ -102,35 +111,45 @@ class RequestParser:
             bias[id_] += weight
         return dict(bias)
 
+    def _prediction(self, entry: Entry) -> tuple[int, ...]:
+        if "prediction" not in entry:
+            return ()
+        return tuple(self._tokenizer.encode(entry.bounded_text("prediction", self._limits), add_special_tokens=False))
+
     def _guide(self, entry: Entry) -> Guide | None:
         kind: Any = entry.text("guided_decoding_guide_type")
-        text = entry.text("guided_decoding_guide") or ""
+        text = entry.bounded_text("guided_decoding_guide", self._limits)
         if not kind and not text:
             return None
-        if kind not in get_args(GuideKind):
+        if kind not in _GUIDE_KINDS:
             raise InvalidRequest(
-                f"guided_decoding_guide_type must be one of {', '.join(get_args(GuideKind))}, got {kind!r:.60}"
+                f"guided_decoding_guide_type must be one of {', '.join(_GUIDE_KINDS)}, got {kind!r:.60}"
             )
-        if len(text) > self._limits.max_prompt_bytes:
-            raise InvalidRequest(
-                f"guided_decoding_guide has {len(text)} characters, "
-                f"above limits.max_prompt_bytes ({self._limits.max_prompt_bytes})"
-            )
-        return Guide(kind, text)
+        if kind == "choice":
+            return Guide("regex", _one_of(read_json(text, "a choice guide")))
+        return Guide(kind, text, strict=entry.scalar("guided_decoding_strict"))
+
+
+def _one_of(choices: Any) -> str:
+    if not isinstance(choices, list) or not choices or not all(isinstance(choice, str) for choice in choices):
+        raise InvalidRequest(f"a choice guide must be a JSON list of one or more strings, got {choices!r:.60}")
+    return "|".join("".join(f"\\x{{{ord(letter):x}}}" for letter in valid_unicode(choice)) for choice in choices)
 
 
 def _sampling(entry: Entry) -> Sampling:
     """Greedy decoding drops these values, so the engine would never see a bad one."""
-    temperature, top_k, top_p = (entry.scalar(name) for name in ("temperature", "top_k", "top_p"))
+    temperature, top_k, top_p, min_p = map(entry.scalar, ("temperature", "top_k", "top_p", "min_p"))
     if not 0 <= temperature < math.inf:
         raise InvalidRequest(f"temperature must be a finite number from 0 up, got {temperature:g}")
     if top_k < 0:
         raise InvalidRequest(f"top_k must be 0 or more, got {top_k}")
     if not 0 <= top_p <= 1:
         raise InvalidRequest(f"top_p must lie between 0 and 1, got {top_p:g}")
-    if temperature == 0 or top_k == 1 or top_k == top_p == 0:
+    if not 0 <= min_p <= 1:
+        raise InvalidRequest(f"min_p must lie between 0 and 1, got {min_p:g}")
+    if temperature == 0 or top_k == 1 or top_k == top_p == min_p == 0:
         return Sampling(seed=entry.scalar("seed"))
-    return Sampling(temperature, top_k, top_p or 1.0, entry.scalar("seed"))
+    return Sampling(temperature, top_k, top_p or 1.0, entry.scalar("seed"), min_p)
 
 
 def _penalties(entry: Entry) -> Penalties:

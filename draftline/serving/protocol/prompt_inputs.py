@@ -8,6 +8,7 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.edits import EditResolver
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.prompt import EmbeddingEdits
+from draftline.serving.protocol.chat_inputs import chat_options, chat_tensors
 from draftline.serving.protocol.entries import Entry
 from draftline.serving.protocol.image_urls import ImageFetcher
 from draftline_client.tensors import EDITS
@@ -24,12 +25,16 @@ class PromptReader:
 
     def __init__(self, settings: Settings) -> None:
         self._hidden_size = LanguageCheckpoint(settings.model).hidden_size
+        self._limits = settings.limits
         self._edits = EditResolver(settings)
         self._fetcher = ImageFetcher(settings)
 
     def read(self, entry: Entry) -> PromptInput:
         entry = _without_padding(entry)
         return PromptInput(
+            chat_options=chat_options(entry, self._limits),
+            chat_tensors=chat_tensors(entry),
+            add_special_tokens=entry.scalar("add_special_tokens"),
             text=entry.text("text_input"),
             messages=entry.text("messages"),
             images=self._images(entry),
