@@ -16,7 +16,7 @@ from draftline_client.inputs import Arrays
 
 
 class LocalEngine(Generator):
-    """Has the client's `generate` and `stream`, with the same answers and the same errors.
+    """Has the client's `generate`, `stream`, `tokenize`, `detokenize` and `model_info`.
 
     Takes `Settings`, or a model with top-level settings as keywords: `LocalEngine(model, draft="ngram")`.
     """

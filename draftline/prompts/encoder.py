@@ -62,7 +62,7 @@ class PromptEncoder:
 
     def tokenize(self, given: PromptInput) -> torch.Tensor:
         """With a placeholder for each image row. No tower runs."""
-        return self._stages.preprocess(replace(given, may_exceed_context=True)).input_ids
+        return self._stages.preprocess(given).input_ids
 
     def _check_rows(self, given: PromptInput) -> None:
         """The fuser checks these too, but only after they have been copied and the tower has run."""

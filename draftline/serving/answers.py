@@ -122,9 +122,11 @@ class SequenceAnswer:
         if self._is_scored:
             self._absorb_details(updates, count)
         if stop_word:
-            self._finish("stop", stop_word)
+            self.stop_reason = stop_word
+            self._finish("stop", is_cut=True)
         elif last.finish_reason:
-            self._finish(last.finish_reason, last.end_token if last.end_token in self.request.stop_token_ids else None)
+            self.stop_reason = last.end_token if last.end_token in self.request.stop_token_ids else None
+            self._finish(last.finish_reason, is_cut=last.end_token not in self.tokenizer.end_ids)
         return bool(stop_word) and not last.finish_reason
 
     def preview(self) -> News:
@@ -153,13 +155,14 @@ class SequenceAnswer:
             self._part.text += text
         return count
 
-    def _finish(self, reason: FinishReason, stop_reason: str | int | None) -> None:
-        self.finish_reason, self.stop_reason = reason, stop_reason
+    def _finish(self, reason: FinishReason, is_cut: bool) -> None:
+        """An answer is cut unless the model itself ended its turn."""
+        self.finish_reason = reason
         if not self.parser:
             self._part.text += self._text.flush()
             return
         self._add(self.parser.feed(self._text.flush_tokens()))
-        self._add(self.parser.finish(self._text.flush(), is_cut=reason == "length"))
+        self._add(self.parser.finish(self._text.flush(), is_cut=is_cut))
         if self.parser.call_count and reason == "stop":
             self.finish_reason = "tool_calls"
 

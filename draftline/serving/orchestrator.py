@@ -25,7 +25,7 @@ from draftline.serving.text_queries import detokenize, tokenize
 from draftline_client.tensors import FUSING, IMAGES
 
 _SLOW_INPUTS = frozenset(
-    {tensor.name for tensor in (*IMAGES, *FUSING)} | {"guided_decoding_guide_type", "use_draft_model"}
+    {tensor.name for tensor in (*IMAGES, *FUSING)} | {"guided_decoding_guide_type", "tools", "use_draft_model"}
 )
 _QUERIES = frozenset({"tokenize", "detokenize", "return_model_info"})
 _FEED_ID_LENGTHS = range(16, 65)

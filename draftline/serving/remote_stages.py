@@ -47,6 +47,7 @@ class RemoteStages:
             "image_input": given.pixel_values,
             "input_ids": given.input_ids,
             "add_special_tokens": None if given.add_special_tokens is None else np.array([given.add_special_tokens]),
+            "tokenize": np.array([True]) if given.may_exceed_context else None,
             **given.chat_tensors,
         }
         entry = _call("preprocessing", inputs, ["input_ids", "pixel_values", "image_layout", "position_ids"])

@@ -73,6 +73,29 @@ def test_the_end_waits_for_min_tokens(engine, minimum):
     assert (len(answer.ids), answer.finish_reason) == (minimum, "stop")
 
 
+def test_stop_ids_wait_for_min_tokens(engine):
+    answer = at_every_length(engine, min_tokens=5, stop_ids=((7, 7),), logit_bias={7: 100.0})
+    assert (answer.ids, answer.finish_reason) == ([7] * 5, "stop")
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_stop_token_ends_the_answer(engine, tiny, keeps):
+    free = oracle_ids(tiny.model, PROMPT, 7)
+    options = {"stop_token_ids": (free[-1],), "keeps_end_token": keeps, "returns": Returns(log_probs=True)}
+    answer = at_every_length(engine, **options)
+    assert answer.ids == free[: free.index(free[-1]) + keeps] and len(answer.log_probs) == len(answer.ids)
+    assert (answer.finish_reason, answer.updates[-1].end_token) == ("stop", free[-1])
+
+
+def test_min_p_leaves_only_tokens_near_the_best(engine, tiny):
+    def shares(min_p):
+        ids = at_every_length(engine, sampling=Sampling(2.0, min_p=min_p)).ids
+        odds = (tiny.model(torch.tensor([PROMPT + ids[:-1]])).logits[0, len(PROMPT) - 1 :] / 2).softmax(dim=1)
+        return odds[range(30), ids] / odds.amax(dim=1)
+
+    assert shares(0).min() < 0.4 <= shares(0.4).min() < 1
+
+
 def test_scores_are_the_models_own(engine, tiny):
     prompt, returns = random_ids(300), Returns(True, 3, context_logits=True, generation_logits=True)
     answer = at_every_length(engine, prompt, returns=returns, sampling=Sampling(5.0), logit_bias=FEW_TOKENS)

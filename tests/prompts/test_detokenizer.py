@@ -113,3 +113,33 @@ def test_the_text_ends_with_the_earliest_stop_word_however_ids_are_grouped(token
     if stopped:
         assert Detokenizer(tokenizer).push(ids[:kept]).text.startswith(streamed)
         assert len(Detokenizer(tokenizer).push(ids[: kept - 1]).text) < len(streamed)
+
+
+@derandomised
+@given(
+    text=texts, sizes=group_sizes, stop_words=st.lists(st.sampled_from([*words, "ND", "o b", "e.", "靐 "]), max_size=3)
+)
+def test_no_part_of_an_unwanted_stop_word_is_ever_shown(tokenizer, text, sizes, stop_words):
+    ids = tokenizer.encode(text)
+    whole = tokenizer.decode(ids)
+    places = [(whole.index(word) + len(word), whole.index(word)) for word in stop_words if word in whole]
+    end, begin = min(places, default=(None, None))
+    stream = Detokenizer(tokenizer, stop_words, keeps_stop_word=False)
+
+    assert run(stream, ids, sizes)[0] == whole[:begin]
+    assert stream.stop_word == (whole[begin:end] if places else None)
+
+
+@pytest.mark.parametrize(
+    ("word", "options", "expected"),
+    [
+        ("<|im_start|>", {}, "to"),
+        ("o<|im_start|>.", {"keeps_stop_word": False}, "t"),
+        ("<|im_start|>", {"skips_special_tokens": False}, "to<|im_start|>"),
+        ("<", {}, None),
+    ],
+)
+def test_a_stop_word_may_spell_out_a_special_token(tokenizer, word, options, expected):
+    ids = [*tokenizer.encode("to<|im_start|>", add_special_tokens=False), *tokenizer.word_ids(".")[0]]
+    text, _, stopped = run(Detokenizer(tokenizer, [word], **options), ids, [])
+    assert (text, stopped) == (expected or "to.", bool(expected))

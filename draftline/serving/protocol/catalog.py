@@ -19,6 +19,7 @@ _LAYER_FEATURES = Tensor("layer_features", "FP32", "n rows H", "Image rows for t
 _IDS = (INPUTS["input_ids"], INPUTS["input_lengths"], INPUTS["position_ids"])
 _ENCODED = (*_IDS, INPUTS["input_embeds"], INPUTS["layer_embeds"])
 _GIVEN_ROWS = tuple(tensor for tensor in tensors.PROMPT if "embeds" in tensor.name)
+_ONLY_COUNTED = replace(INPUTS["tokenize"], meaning="The prompt may be longer than the context")
 
 _QUERY_INPUTS = (
     scalar("QUERY", "BYTES", "`text_input`, for TensorRT-LLM's clients; it selects the upper-case outputs"),
@@ -162,7 +163,7 @@ _MODELS = (
     Model(
         "preprocessing",
         "Text and images to ids and pixels",
-        (*_SOURCES, *_QUERY_INPUTS),
+        (*_SOURCES, _ONLY_COUNTED, *_QUERY_INPUTS),
         (*_IDS, _PIXELS, _LAYOUT, tensors.FROM_MESSAGES, *_QUERY_OUTPUTS),
     ),
     Model(

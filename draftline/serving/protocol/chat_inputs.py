@@ -10,6 +10,7 @@ from draftline.serving.protocol.entries import Entry
 from draftline_client.tensors import CHAT
 
 _NAMES = frozenset(tensor.name for tensor in CHAT)
+_FOR_THE_ANSWER = frozenset({"tools", "tool_choice", "parallel_tool_calls", "thinking_budget"})
 _OPTION_NAMES = {"thinking_budget": "thinking_token_budget"}
 
 
@@ -21,7 +22,10 @@ def chat_options(entry: Entry, limits: Limits) -> ChatOptions:
     if not (names := sorted(_NAMES.intersection(entry))):
         return NO_OPTIONS
     if "messages" not in entry and not entry.scalar("from_messages"):
-        raise InvalidRequest(f"{names[0]} must come with messages, got none")
+        # Ids and rows may be a chat that was rendered earlier. Raw text would never show the model its tools.
+        usable = {"thinking_budget"} if "text_input" in entry else _FOR_THE_ANSWER
+        if idle := [name for name in names if name not in usable]:
+            raise InvalidRequest(f"{idle[0]} must come with messages, got none")
     given = {_OPTION_NAMES.get(name, name): _value(entry, name, limits) for name in names}
     return parse_options(given, limits.max_message_depth)
 

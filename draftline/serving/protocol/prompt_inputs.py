@@ -35,6 +35,7 @@ class PromptReader:
             chat_options=chat_options(entry, self._limits),
             chat_tensors=chat_tensors(entry),
             add_special_tokens=entry.scalar("add_special_tokens"),
+            may_exceed_context=entry.scalar("tokenize"),
             text=entry.text("text_input"),
             messages=entry.text("messages"),
             images=self._images(entry),
