@@ -1,1 +1,1 @@
-"""Chat messages and templates."""
+"""Chats: messages and templates on the way in, reasoning and tool calls on the way out."""

@@ -3,11 +3,15 @@
 import json
 from typing import Any
 
+from draftline.chat.json_values import is_deeper, short, to_json
+from draftline.chat.options import tool_name
 from draftline.chat.template import Message
 from draftline.errors import InvalidRequest
 
 # Templates splice the role into control tokens, so it cannot be free text.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+# Templates test whether these are there, so an empty one is left out.
+_TURN_FIELDS = ("tool_calls", "tool_call_id", "reasoning", "reasoning_content")
 
 
 def parse_messages(text: str, image_count: int, max_depth: int) -> list[Message]:
@@ -19,12 +23,12 @@ def parse_messages(text: str, image_count: int, max_depth: int) -> list[Message]
         raise too_deep from error
     except ValueError as error:
         raise InvalidRequest(f"messages must be a JSON list of chat messages, got invalid JSON: {error}") from error
-    if _is_deeper(parsed, max_depth):
+    if is_deeper(parsed, max_depth):
         raise too_deep
     if not isinstance(parsed, list) or not parsed:
-        raise InvalidRequest(f"messages must be a JSON list of one or more messages, got {_short(parsed)}")
-    messages = [_message(message, f"messages[{index}]") for index, message in enumerate(parsed)]
-    image_parts = sum(part["type"] == "image" for message in messages for part in _parts(message))
+        raise InvalidRequest(f"messages must be a JSON list of one or more messages, got {short(parsed)}")
+    messages = [_message(message, f"messages[{index}]", max_depth) for index, message in enumerate(parsed)]
+    image_parts = sum(part["type"] == "image" for message in messages for part in parts(message))
     if image_count and not image_parts:
         _add_images(messages, image_count)
     elif image_count and image_parts != image_count:
@@ -42,25 +46,56 @@ def _add_images(messages: list[Message], count: int) -> None:
     last = next((message for message in reversed(messages) if message["role"] == "user"), None)
     if last is None:
         raise InvalidRequest(f"messages needs a user turn to hold the {count} images, got none")
-    last["content"] = [{"type": "image"}] * count + _parts(last)
+    last["content"] = [{"type": "image"}] * count + parts(last)
 
 
-def _parts(message: Message) -> list[Message]:
+def parts(message: Message) -> list[Message]:
     content = message["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _message(message: Any, name: str) -> Message:
+def _message(message: Any, name: str, max_depth: int) -> Message:
     if not isinstance(message, dict):
-        raise InvalidRequest(f"{name} must be an object with role and content, got {_short(message)}")
+        raise InvalidRequest(f"{name} must be an object with role and content, got {short(message)}")
     if message.get("role") not in _ROLES:
-        raise InvalidRequest(f"{name}.role must be one of {', '.join(_ROLES)}, got {_short(message.get('role'))}")
+        raise InvalidRequest(f"{name}.role must be one of {', '.join(_ROLES)}, got {short(message.get('role'))}")
     content = message.get("content")
     if isinstance(content, list):
         content = [_part(part, f"{name}.content[{index}]") for index, part in enumerate(content)]
     elif not isinstance(content, str) and not (content is None and message["role"] == "assistant"):
-        raise InvalidRequest(f"{name}.content must be a string or a list of parts, got {_short(content)}")
-    return message | {"content": content or ""}
+        raise InvalidRequest(f"{name}.content must be a string or a list of parts, got {short(content)}")
+    checked = {key: value for key, value in message.items() if key not in _TURN_FIELDS} | {"content": content or ""}
+    for field in ("tool_call_id", "reasoning_content", "reasoning"):
+        if not isinstance(message.get(field), str | None):
+            raise InvalidRequest(f"{name}.{field} must be a string, got {short(message[field])}")
+    if message.get("tool_call_id") is not None:
+        checked["tool_call_id"] = message["tool_call_id"]
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        checked |= {"reasoning": reasoning, "reasoning_content": reasoning}  # Templates read one or the other.
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list) or message["role"] != "assistant":
+            raise InvalidRequest(f"{name}.tool_calls must be a list in an assistant turn, got {short(calls)}")
+        checked["tool_calls"] = [_call(call, f"{name}.tool_calls[{n}]", max_depth) for n, call in enumerate(calls)]
+    return checked
+
+
+def _call(call: Any, name: str, max_depth: int) -> Message:
+    """Clients send the arguments as JSON text, and templates want an object."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(call.get("id"), str | None):
+        raise InvalidRequest(f'{name} must be {{"id": "...", "function": {{...}}}}, got {short(call)}')
+    given = function.get("arguments") or {}
+    try:
+        arguments = json.loads(given) if isinstance(given, str) else given
+        to_json(arguments)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise InvalidRequest(f"{name}.function.arguments must be a JSON object, got {short(given)}")
+    if is_deeper(arguments, max_depth):
+        raise InvalidRequest(f"{name}.function.arguments is nested deeper than limits.max_message_depth ({max_depth})")
+    function = {"name": tool_name(function.get("name"), f"{name}.function.name"), "arguments": arguments}
+    return ({"id": call["id"]} if call.get("id") is not None else {}) | {"type": "function", "function": function}
 
 
 def _part(part: Any, name: str) -> Message:
@@ -69,21 +104,4 @@ def _part(part: Any, name: str) -> Message:
             return {"type": "text", "text": text}
         case {"type": "image"}:
             return {"type": "image"}
-    raise InvalidRequest(f'{name} must be {{"type": "text", "text": "..."}} or {{"type": "image"}}, got {_short(part)}')
-
-
-def _is_deeper(value: Any, limit: int) -> bool:
-    level = [value]
-    for _ in range(limit):
-        containers = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
-        level = [child for children in containers for child in children]
-    return any(map(_nests, level))
-
-
-def _nests(value: Any) -> bool:
-    return isinstance(value, dict | list)
-
-
-def _short(value: Any) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    raise InvalidRequest(f'{name} must be {{"type": "text", "text": "..."}} or {{"type": "image"}}, got {short(part)}')

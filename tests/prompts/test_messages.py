@@ -37,8 +37,9 @@ def test_an_ordinary_chat_is_tokenised_as_by_transformers(text_model):
 
 
 @pytest.mark.parametrize("name", ["byte_level", "idefics3"])
-def test_strings_and_parts_are_the_same_whichever_the_template_takes(name):
-    assert chat_ids(name, [{"role": "user", "content": "The ferry"}]) == chat_ids(name, user_message("The ", "ferry"))
+def test_text_parts_get_a_line_break_between_them_whichever_the_template_takes(name):
+    whole = [{"role": "user", "content": "Name a fruit\nBe brief"}]
+    assert chat_ids(name, user_message("Name a fruit", "Be brief")) == chat_ids(name, whole)
 
 
 @pytest.mark.parametrize("name", ["byte_level", "sentencepiece", "idefics3", "llava"])
@@ -53,7 +54,7 @@ def test_control_tokens_typed_in_a_message_stay_text(name, texts):
     assert [id_ for id_ in ids if id_ in controls] == [
         id_ for id_ in chat_ids(name, user_message("x")) if id_ in controls
     ]
-    assert tokenizer.decode(ids, skip_special_tokens=True) == f"user\n{''.join(texts)}\nassistant\n"
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "\n".join(["user", *texts, "assistant\n"])
 
 
 def test_a_typed_marker_takes_no_image_and_typed_fields_open_no_turn(tmp_path):
@@ -115,17 +116,11 @@ def test_a_text_model_refuses_an_image_part():
 
 def test_what_a_template_would_pass_over_is_refused(tmp_path):
     template = tmp_path / "template.jinja"
-    template.write_text("{% for m in messages if m.role != 'system' %}{{ m.content }}{{ m.tool_calls }}{% endfor %}")
+    template.write_text("{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}")
     prepare = Preprocessor(tiny("byte_level").settings(vision={"chat_template": str(template)}))
-    calls = [{"role": "assistant", "content": None, "tool_calls": ["look"]}, {"role": "tool", "content": "seen"}]
 
-    ids = prepare(PromptInput(messages=json.dumps(calls))).input_ids
-
-    assert tiny("byte_level").processor.decode(ids) == "['look']seen"
     with pytest.raises(InvalidRequest, match=r"messages\[0\] would be lost: .* no system role"):
         prepare(PromptInput(messages='[{"role": "system", "content": "Be brief."}]'))
-    with pytest.raises(InvalidRequest, match=r"messages\[0\]\.tool_calls would be lost"):
-        chat_ids("byte_level", calls)
     with pytest.raises(InvalidRequest, match=r"messages\[0\]\.image would be lost"):
         chat_ids("idefics3", [{"role": "user", "content": "What?", "image": "photo.png"}])
 

@@ -1,5 +1,6 @@
 """Guided decoding, through llguidance."""
 
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,10 +11,10 @@ from typing import Any
 import llguidance
 
 from draftline.engine.request import Guide
+from draftline.engine.sampling.grammars import grammar_of, grammar_of_part, invalid, parts_of
 from draftline.errors import InvalidRequest
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
-_FORMATS = {"json": "json_schema", "json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "ebnf"}
 _SLICES = [r"[\x20\n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{count}' for count in ("{1,10}", "{1,14}", "{1,30}", "+"))]
 """Groups of tokens that can be allowed all at once. Beside llguidance's usual ones, those of up to 14 characters
 make masks several times quicker where a string nears its `maxLength`."""
@@ -72,20 +73,18 @@ class GuideCompiler:
                 self._idle.popitem(last=False)
 
     def _new_matcher(self, guide: Guide) -> Any:
-        if guide.kind not in _FORMATS:
-            raise InvalidRequest(f"guided_decoding_guide_type must be one of {', '.join(_FORMATS)}, got {guide.kind!r}")
-        text = '{"type": "object"}' if guide.kind == "json" else guide.text
-        try:
-            grammar = llguidance.grammar_from(_FORMATS[guide.kind], text)  # type: ignore[arg-type]
-            matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
-            problem = matcher.get_error()
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            raise InvalidRequest(f"guided_decoding_guide is not a valid {guide.kind}: {' '.join(problem.split())}")
+        matcher = llguidance.LLMatcher(self._vocabulary, grammar_of(guide), log_level=0)
+        if problem := matcher.get_error():
+            for part in parts_of(guide):
+                if own := llguidance.LLMatcher(self._vocabulary, grammar_of_part(part), log_level=0).get_error():
+                    raise invalid(part, own)
+            raise InvalidRequest(f"tools cannot be enforced: {' '.join(problem.split())[:1000]}")
         return matcher
 
     @cached_property
     def _vocabulary(self) -> Any:
-        backend, ends = self._tokenizer.backend, list(self._tokenizer.end_ids)
-        return llguidance.LLTokenizer(backend.to_str(), n_vocab=self.vocab_size, eos_token=ends, slices=_SLICES)
+        """A chat's markers count as special, so that free text cannot hold them."""
+        saved, ends = json.loads(self._tokenizer.backend.to_str()), list(self._tokenizer.end_ids)
+        for token in saved["added_tokens"]:
+            token["special"] |= token["content"] in self._tokenizer.chat.markers.ids
+        return llguidance.LLTokenizer(json.dumps(saved), n_vocab=self.vocab_size, eos_token=ends, slices=_SLICES)

@@ -22,10 +22,11 @@ class ControlTokens:
     def __init__(self, tokenizer: ChatTokenizer, markers: Collection[str]) -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.backend.get_added_tokens_decoder()
+        named = {*markers, *tokenizer.chat.control_tokens}
         self._controls = {
             token.content
             for id_, token in self._added.items()
-            if token.special or id_ in tokenizer.end_ids or token.content in markers
+            if token.special or id_ in tokenizer.end_ids or token.content in named
         }
         # Digits survive a template's filters for case and JSON.
         self._break, self._alias = (str(10**30 + secrets.randbelow(10**30)) for _ in range(2))

@@ -1,0 +1,119 @@
+"""Turns a guide into llguidance's grammar, within limits."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import llguidance
+
+from draftline.chat.json_values import children
+from draftline.chat.schemas import resolve
+from draftline.engine.request import Guide
+from draftline.errors import InvalidRequest
+
+MAX_SCHEMA_DEPTH = 256
+"""Levels of JSON, with each `$ref` followed. llguidance recurses through them on the thread's stack."""
+MAX_RULES = 4096
+MAX_GRAMMAR_BYTES = 16 * 2**20
+
+_KINDS = ("json", "json_schema", "regex", "ebnf_grammar")
+_RULE = re.compile(r"^[ \t]*[?!]?[\w.-]+(?:\[[^\]\n]*\])?[ \t]*:", re.MULTILINE)
+_SPACED = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
+"""Room for a line break and deep indentation, but not for a model that would write whitespace for ever."""
+_COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""As templates write arguments, so that a call sent back as history has the same ids."""
+
+
+class Part(NamedTuple):
+    name: str
+    """As the grammar names it, after `@`."""
+    label: str
+    """As an error names it."""
+    guide: Guide
+    is_compact: bool = False
+
+
+@dataclass(frozen=True)
+class ComposedGuide(Guide):
+    """A Lark grammar of our own, which names other guides."""
+
+    parts: tuple[Part, ...] = ()
+
+
+def parts_of(guide: Guide) -> tuple[Part, ...]:
+    return guide.parts if isinstance(guide, ComposedGuide) else (Part("guide", "guided_decoding_guide", guide),)
+
+
+def grammar_of(guide: Guide) -> str:
+    own = [{"name": "chat", "lark_grammar": guide.text}] if isinstance(guide, ComposedGuide) else []
+    return _serialised([*own, *map(_grammar, parts_of(guide))])
+
+
+def grammar_of_part(part: Part) -> str:
+    return _serialised([_grammar(part)])
+
+
+def invalid(part: Part, problem: str) -> InvalidRequest:
+    kind = "strict schema" if part.guide.strict and part.guide.kind == "json_schema" else part.guide.kind
+    return InvalidRequest(f"{part.label} is not a valid {kind}: {' '.join(problem.split())[:1000]}")
+
+
+def check_schema(schema: Any, label: str) -> None:
+    heights: dict[int, int] = {}
+
+    def height(node: Any, depth: int) -> int:
+        if not isinstance(node, dict | list):
+            return 0
+        if id(node) not in heights and depth < MAX_SCHEMA_DEPTH:
+            heights[id(node)] = 0  # A reference back to it ends here.
+            target = resolve(node.get("$ref"), schema) if isinstance(node, dict) else None
+            below = 0
+            for child in (target, *children(node)):
+                below = max(below, height(child, depth + 1))
+            heights[id(node)] = below + 1
+        if depth + heights.get(id(node), 1) > MAX_SCHEMA_DEPTH:
+            raise InvalidRequest(f"{label} is more than {MAX_SCHEMA_DEPTH} levels deep, with each $ref followed")
+        return heights[id(node)]
+
+    height(schema, 0)
+
+
+def _serialised(grammars: list[dict[str, Any]]) -> str:
+    text = json.dumps({"grammars": grammars})
+    if len(text) > MAX_GRAMMAR_BYTES:
+        raise InvalidRequest(f"a guide's grammar may take {MAX_GRAMMAR_BYTES} bytes, got {len(text)}")
+    return text
+
+
+def _grammar(part: Part) -> dict[str, Any]:
+    guide = part.guide
+    if guide.kind not in _KINDS:
+        raise InvalidRequest(f"guided_decoding_guide_type must be one of {', '.join(_KINDS)}, got {guide.kind!r}")
+    if guide.kind == "ebnf_grammar" and (count := len(_RULE.findall(guide.text))) > MAX_RULES:
+        raise InvalidRequest(f"{part.label} may have {MAX_RULES} rules, got {count}")
+    try:
+        if guide.kind == "regex":
+            body = {"lark_grammar": f"start: /{llguidance.regex_to_lark(guide.text, '')}/"}
+        elif guide.kind == "ebnf_grammar":
+            body = {"lark_grammar": llguidance.grammar_from("ebnf", guide.text)}
+        else:
+            body = {"json_schema": _schema(part)}
+    except InvalidRequest:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise invalid(part, str(error)) from error
+    return {"name": part.name} | body
+
+
+def _schema(part: Part) -> Any:
+    schema = {"type": "object"} if part.guide.kind == "json" else json.loads(part.guide.text)
+    schema = {} if schema is True else schema
+    if not isinstance(schema, dict) or not isinstance(given := schema.get("x-guidance", {}), dict):
+        raise ValueError("it must be a JSON object")
+    check_schema(schema, part.label)
+    if part.is_compact:
+        options: dict[str, Any] = _COMPACT
+    else:
+        options = given if given.get("whitespace_flexible") is False else _SPACED | given
+    return schema | {"x-guidance": options | {"lenient": not part.guide.strict}}
