@@ -36,6 +36,8 @@ class ServerSettings(Section):
     """Make each streamed `text_output` the whole text so far, for requests that do not say."""
     generation_defaults: bool = False
     """Give chat completions and completions the sampling defaults in the checkpoint's `generation_config.json`."""
+    parse_reasoning: bool = False
+    """Give every chat completion its reasoning apart from its content, also for requests that do not ask."""
     cors_origins: list[str] = []  # noqa: RUF012
     """Origins that browsers may call the gateway from; `*` is any."""
 

@@ -38,6 +38,8 @@ class Penalties:
 class Guide:
     kind: GuideKind
     text: str = ""
+    strict: bool = False
+    """Whether a schema's keyword that cannot be enforced is refused."""
 
 
 @dataclass(frozen=True, eq=False)
