@@ -49,7 +49,6 @@ def test_each_turn_reads_only_its_new_tokens(conversations, drafts):
     answers = conversations[drafts]
     seen_before = [answer.prompt_tokens + len(answer.token_ids) for answer in answers[:-1]]
     read_again = [seen - answer.cached_tokens for seen, answer in zip(seen_before, answers[1:], strict=True)]
-    print(read_again, [(a.prompt_tokens, a.cached_tokens, len(a.token_ids), a.text, a.tool_calls) for a in answers])
     assert (len(answers), answers[0].cached_tokens) == (10, 0)
     assert max(read_again) <= PAGE, read_again
 

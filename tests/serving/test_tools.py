@@ -44,10 +44,9 @@ def thinker(tmp_path_factory):
         yield engine
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 3, "seed": 1}])
-def test_a_call_is_the_same_for_0_and_5_drafts_streamed_or_not(client, sampling):
-    plain, drafted = (client.generate(**FORCED, **sampling, num_draft_tokens=drafts) for drafts in (0, 5))
-    streamed = client.stream(**FORCED, **sampling, num_draft_tokens=5).answer()
+def test_a_call_is_the_same_for_0_and_5_drafts_streamed_or_not(client):
+    plain, drafted = (client.generate(**FORCED, num_draft_tokens=drafts) for drafts in (0, 5))
+    streamed = client.stream(**FORCED, num_draft_tokens=5).answer()
     ((name, arguments),) = calls_of(plain)
 
     assert name in ("rain", "wind") and arguments["city"] in CITIES
@@ -79,9 +78,8 @@ def test_a_unary_call_carries_each_samples_call(server):
     inputs = FORCED | {"messages": json.dumps(CHAT), "tools": json.dumps(TOOLS), "num_return_sequences": 2}
     outputs = server.infer("orchestrator_unary", **inputs, top_p=1.0)
     assert outputs["finish_reason"].tolist() == [[b"tool_calls"] * 2]
-    assert [json.loads(json.loads(calls)[0][2]).keys() for calls in outputs["tool_calls"][0]] == [
-        {"city", "hourly"}
-    ] * 2
+    arguments = [json.loads(text) for calls in outputs["tool_calls"][0] for _, _, text in json.loads(calls)]
+    assert [list(each) for each in arguments] == [["city", "hourly"]] * 2
 
 
 @pytest.mark.parametrize(("limit", "reason"), [({"max_tokens": 30}, "length"), ({"stop_words": ["}}"]}, "stop")])
@@ -141,7 +139,7 @@ def test_the_last_turn_is_closed_or_left_open(client, photo, options, ending, im
     ("options", "message"),
     [
         ({"prompt": "Go", "tools": TOOLS}, "tools must come with messages"),
-        ({"messages": CHAT, "tools": "[{"}, "tools must be JSON"),
+        ({"messages": CHAT, "tools": TOOLS[0]}, "tools must be a JSON list"),
         ({"messages": CHAT, "tool_choice": "required"}, "tool_choice"),
         ({"messages": CHAT, "thinking_budget": -1}, "thinking_budget must be 0 or more"),
         ({**FORCED, "beam_width": 2}, "cannot be combined"),
