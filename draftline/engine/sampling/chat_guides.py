@@ -10,7 +10,7 @@ from draftline.chat.options import ChatOptions, Tool
 from draftline.chat.parser import Start
 from draftline.chat.rules import ANY_TEXT, Rules, quoted
 from draftline.engine.request import Guide
-from draftline.engine.sampling.grammars import ComposedGuide, Part, check_schema
+from draftline.engine.sampling.grammars import GUIDE_LABEL, ComposedGuide, Part, check_schema
 from draftline.errors import InvalidRequest
 
 _ANSWER = "answer"
@@ -45,7 +45,7 @@ def chat_guide(chat: ChatModel, options: ChatOptions, prompt_ids: np.ndarray, gu
         for name, (tool, text) in rules.schemas.items()
     ]
     if guide and not is_required:
-        parts.append(Part(_ANSWER, "guided_decoding_guide", guide))
+        parts.append(Part(_ANSWER, GUIDE_LABEL, guide))
     return ComposedGuide("ebnf_grammar", grammar, parts=tuple(parts))
 
 

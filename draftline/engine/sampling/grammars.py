@@ -1,7 +1,6 @@
-"""Turns a guide into llguidance's grammar, within limits."""
+"""Turns a guide into llguidance's matcher, within limits."""
 
 import json
-import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,15 +9,16 @@ import llguidance
 from draftline.chat.json_values import children
 from draftline.chat.schemas import resolve
 from draftline.engine.request import Guide
+from draftline.engine.sampling.grammar_trials import GrammarTrials, TrialFailed
 from draftline.errors import InvalidRequest
 
 MAX_SCHEMA_DEPTH = 256
 """Levels of JSON, with each `$ref` followed. llguidance recurses through them on the thread's stack."""
-MAX_RULES = 4096
 MAX_GRAMMAR_BYTES = 16 * 2**20
+GUIDE_LABEL = "guided_decoding_guide"
 
 _KINDS = ("json", "json_schema", "regex", "ebnf_grammar")
-_RULE = re.compile(r"^[ \t]*[?!]?[\w.-]+(?:\[[^\]\n]*\])?[ \t]*:", re.MULTILINE)
+_LONGEST_REASON = 1000
 _SPACED = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
 """Room for a line break and deep indentation, but not for a model that would write whitespace for ever."""
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -41,22 +41,43 @@ class ComposedGuide(Guide):
     parts: tuple[Part, ...] = ()
 
 
-def parts_of(guide: Guide) -> tuple[Part, ...]:
-    return guide.parts if isinstance(guide, ComposedGuide) else (Part("guide", "guided_decoding_guide", guide),)
+class MatcherMaker:
+    """Thread-safe."""
 
+    def __init__(self, vocabulary: Any) -> None:
+        self._vocabulary = vocabulary
+        self._trials = GrammarTrials()
 
-def grammar_of(guide: Guide) -> str:
-    own = [{"name": "chat", "lark_grammar": guide.text}] if isinstance(guide, ComposedGuide) else []
-    return _serialised([*own, *map(_grammar, parts_of(guide))])
+    def make(self, guide: Guide) -> Any:
+        is_composed = isinstance(guide, ComposedGuide)
+        parts = guide.parts if isinstance(guide, ComposedGuide) else (Part("guide", GUIDE_LABEL, guide),)
+        own = [{"name": "chat", "lark_grammar": guide.text}] * is_composed
+        try:
+            return self._matcher([*own, *map(_grammar, parts)])
+        except TrialFailed as error:
+            raise InvalidRequest(f"{'the grammar for this chat' if is_composed else GUIDE_LABEL} {error}") from error
+        except InvalidRequest:
+            raise
+        except ValueError as error:
+            if not is_composed:
+                raise _invalid(parts[0], error) from error
+            for part in parts:
+                self._check(part)
+            raise InvalidRequest(f"the schemas in tools cannot be enforced: {_reason(error)}") from error
 
+    def _check(self, part: Part) -> None:
+        try:
+            self._matcher([_grammar(part)])
+        except (ValueError, TrialFailed) as error:
+            raise _invalid(part, error) from error
 
-def grammar_of_part(part: Part) -> str:
-    return _serialised([_grammar(part)])
-
-
-def invalid(part: Part, problem: str) -> InvalidRequest:
-    kind = "strict schema" if part.guide.strict and part.guide.kind == "json_schema" else part.guide.kind
-    return InvalidRequest(f"{part.label} is not a valid {kind}: {' '.join(problem.split())[:1000]}")
+    def _matcher(self, grammars: list[dict[str, Any]]) -> Any:
+        if len(text := json.dumps({"grammars": grammars})) > MAX_GRAMMAR_BYTES:
+            raise InvalidRequest(f"a guide's grammar may take {MAX_GRAMMAR_BYTES} bytes, got {len(text)}")
+        matcher = llguidance.LLMatcher(self._vocabulary, self._trials.run(text), log_level=0)
+        if problem := matcher.get_error():
+            raise ValueError(problem)
+        return matcher
 
 
 def check_schema(schema: Any, label: str) -> None:
@@ -79,30 +100,30 @@ def check_schema(schema: Any, label: str) -> None:
     height(schema, 0)
 
 
-def _serialised(grammars: list[dict[str, Any]]) -> str:
-    text = json.dumps({"grammars": grammars})
-    if len(text) > MAX_GRAMMAR_BYTES:
-        raise InvalidRequest(f"a guide's grammar may take {MAX_GRAMMAR_BYTES} bytes, got {len(text)}")
-    return text
+def _invalid(part: Part, error: Exception) -> InvalidRequest:
+    kind = "strict schema" if part.guide.strict and part.guide.kind == "json_schema" else part.guide.kind
+    return InvalidRequest(f"{part.label} is not a valid {kind}: {_reason(error)}")
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error)[:_LONGEST_REASON].split())
 
 
 def _grammar(part: Part) -> dict[str, Any]:
     guide = part.guide
     if guide.kind not in _KINDS:
         raise InvalidRequest(f"guided_decoding_guide_type must be one of {', '.join(_KINDS)}, got {guide.kind!r}")
-    if guide.kind == "ebnf_grammar" and (count := len(_RULE.findall(guide.text))) > MAX_RULES:
-        raise InvalidRequest(f"{part.label} may have {MAX_RULES} rules, got {count}")
     try:
         if guide.kind == "regex":
             body = {"lark_grammar": f"start: /{llguidance.regex_to_lark(guide.text, '')}/"}
         elif guide.kind == "ebnf_grammar":
-            body = {"lark_grammar": llguidance.grammar_from("ebnf", guide.text)}
+            body = {"ebnf": guide.text}
         else:
             body = {"json_schema": _schema(part)}
     except InvalidRequest:
         raise
     except (ValueError, RecursionError) as error:
-        raise invalid(part, str(error)) from error
+        raise _invalid(part, error) from error
     return {"name": part.name} | body
 
 

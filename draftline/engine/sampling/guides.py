@@ -11,7 +11,7 @@ from typing import Any
 import llguidance
 
 from draftline.engine.request import Guide
-from draftline.engine.sampling.grammars import grammar_of, grammar_of_part, invalid, parts_of
+from draftline.engine.sampling.grammars import MatcherMaker
 from draftline.errors import InvalidRequest
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
@@ -73,18 +73,16 @@ class GuideCompiler:
                 self._idle.popitem(last=False)
 
     def _new_matcher(self, guide: Guide) -> Any:
-        matcher = llguidance.LLMatcher(self._vocabulary, grammar_of(guide), log_level=0)
-        if problem := matcher.get_error():
-            for part in parts_of(guide):
-                if own := llguidance.LLMatcher(self._vocabulary, grammar_of_part(part), log_level=0).get_error():
-                    raise invalid(part, own)
-            raise InvalidRequest(f"tools cannot be enforced: {' '.join(problem.split())[:1000]}")
-        return matcher
+        return self._maker.make(guide)
 
     @cached_property
-    def _vocabulary(self) -> Any:
+    def _maker(self) -> MatcherMaker:
         """A chat's markers count as special, so that free text cannot hold them."""
         saved, ends = json.loads(self._tokenizer.backend.to_str()), list(self._tokenizer.end_ids)
         for token in saved["added_tokens"]:
             token["special"] |= token["content"] in self._tokenizer.chat.markers.ids
-        return llguidance.LLTokenizer(json.dumps(saved), n_vocab=self.vocab_size, eos_token=ends, slices=_SLICES)
+        try:
+            vocabulary = (llguidance.LLTokenizer(json.dumps(saved), n_vocab=self.vocab_size, eos_token=ends, slices=_SLICES))
+        except ValueError as error:
+            raise InvalidRequest(f"guides cannot be used with this model's tokenizer: {error}") from error
+        return MatcherMaker(vocabulary)
