@@ -166,12 +166,13 @@ class Orchestrator:
         controls, delivery = self._parser.controls(entry, engine.vocab_size), self._parser.delivery(entry)
         given = self._reader.read(entry)
         prompt = self.encoder.encode(given, controls["cache_salt"])
-        chat, options, parsers = self.tokenizer.chat, given.chat_options, [None] * controls["num_sequences"]
+        chat, options = self.tokenizer.chat, given.chat_options
         if delivery.is_parsed:
             controls["guide"] = chat_guide(chat, options, prompt.ids, controls["guide"])
-            parsers = [chat.parser(options, prompt.ids) for _ in parsers]
-        request = Request(prompt, edits=given.edits, **controls)
-        answers = [SequenceAnswer(self.tokenizer, request, delivery, each, index, n) for n, each in enumerate(parsers)]
+        request, answers = Request(prompt, edits=given.edits, **controls), []
+        for number in range(request.num_sequences):
+            parser = chat.parser(options, prompt.ids) if delivery.is_parsed else None
+            answers.append(SequenceAnswer(self.tokenizer, request, delivery, parser, index, number))
         job.start(index, engine, answers)
 
     def _cancel(self, request_id: str) -> None:
