@@ -40,14 +40,18 @@ class OutputParser:
         self._events: list[Event] = []
         self._shown: dict[int, str] = {}
         """The text of each symbol, which is none for a skipped special token."""
-        self._is_reasoning = False
+        self._is_reasoning = self._follows_skipped = False
         self._steps = self._answer(calls if tools else None, thinking, start, is_continued)
         next(self._steps, None)
 
     def feed(self, tokens: Iterable[tuple[int, str]]) -> list[Event]:
         """Takes ids, each with the text that it adds."""
         for id_, text in tokens:
+            if text and self._follows_skipped:
+                # A character that the marker broke off is decoded late, and would land inside a call.
+                text, self._follows_skipped = text.removeprefix("\ufffd"), False
             if symbol := self._symbols.get(id_):
+                self._follows_skipped = not text
                 # Before the marker may stand what is left of a broken character.
                 spelling = self._reader.markers.spell(symbol)
                 self._shown[ord(symbol)] = spelling if text.endswith(spelling) else ""

@@ -42,8 +42,9 @@ _WRITTEN_KEYWORDS = {
 class Rules:
     """Each method returns an expression for use in further rules."""
 
-    def __init__(self, markers: Markers) -> None:
-        self._markers = markers
+    def __init__(self, markers: Markers, is_beside_json: bool = False) -> None:
+        """`is_beside_json` says that an answer in JSON may begin just as a call does."""
+        self._markers, self._is_beside_json = markers, is_beside_json
         self._lines: list[str] = []
         self._numbers = count()
         self._names: dict[tuple[str, str], str] = {}
@@ -79,6 +80,10 @@ class Rules:
     def literal(self, text: str) -> str:
         """A format's own text, whose markers are tokens where the vocabulary has them."""
         return self._marked(self._markers.mark(text))
+
+    def json_text(self, text: str) -> str:
+        """The lexer is greedy and never goes back, so two rules that begin alike must be cut alike."""
+        return " ".join(map(quoted, re.findall(r'"[^"]*"|.', text) if self._is_beside_json else [text]))
 
     def until(self, literal: str, text: str = ANY_TEXT, padding: str = "") -> str:
         """Text that matches a terminal and does not hold the literal, then the padding and the literal."""

@@ -159,3 +159,11 @@ def test_a_long_tool_list_is_within_the_limits(name):
     tools = [{**RICH, "function": RICH["function"] | {"name": f"tool_{n}"}} for n in range(256)]
     call = "tool_255", {"code": "AB1", "tree": {"n": 3}}
     assert model.allows(model.matcher(tools=tools, tool_choice="required"), written(model, call))
+
+
+def test_llamas_json_answer_may_begin_as_a_call_does():
+    model = family("llama3", True)
+    person = Guide("json_schema", json.dumps({"properties": {"name": {"type": "string"}}, "required": ["name"]}))
+    matcher = model.matcher(guide=person, tools=STRICT)
+    assert all(model.allows(matcher, answer) for answer in ('{"name": "Ada"}', '{\n"name":"for"}', model.sample))
+    assert model.allows(model.matcher(tools=STRICT), '{"city": "Ely"}')

@@ -8,7 +8,7 @@ from draftline.chat.formats.base import Call, CallFormat, read_name
 from draftline.chat.json_values import to_json
 from draftline.chat.options import NAME, Tool
 from draftline.chat.reader import MalformedCall, Reader, Reading, load_json
-from draftline.chat.rules import Rules, quoted
+from draftline.chat.rules import Rules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class JsonCalls(CallFormat):
 
     def rule(self, rules: Rules, tool: Tool) -> str:
         head = f'{{"name": "{tool.name}", "{self.key}": '
-        return f'{quoted(head)} {rules.arguments(tool)} "}}"'
+        return f'{rules.json_text(head)} {rules.arguments(tool)} "}}"'
 
     def _call(self, value: Any) -> Call:
         match value:

@@ -24,19 +24,21 @@ def chat_guide(chat: ChatModel, options: ChatOptions, prompt_ids: np.ndarray, gu
     limits_calls = tools and (is_required or not options.parallel_tool_calls or any(tool.strict for tool in tools))
     bans_calls = options.tools and not tools and chat.markers.has_token(chat.calls.opener)
     has_budget = may_reason and options.thinking_budget is not None
-    if not (tools or may_reason) if guide else not (limits_calls or bans_calls or has_budget):
+    has_more_to_do = (tools or may_reason) if guide else (limits_calls or bans_calls or has_budget)
+    if not has_more_to_do:
         return guide
 
-    rules, answers = Rules(chat.markers), []
+    rules, answers = Rules(chat.markers, is_beside_json=bool(guide and tools and not chat.calls.opener)), []
     if tools:
-        calls = chat.calls
-        rest = calls.rule_after_opener(
-            rules, [_enforced(tool, is_required) for tool in tools], options.parallel_tool_calls
-        )
-        if is_required or guide or not calls.opener:
-            answers.append(f"{rules.literal(calls.opener)} {rest}")
-        if not (is_required or guide):
-            answers += [f"{rules.until(opener)} {rest}" for opener in calls.openers]
+        calls, enforced = chat.calls, [_enforced(tool, is_required) for tool in tools]
+        rest = calls.rule_after_opener(rules, enforced, options.parallel_tool_calls)
+        if is_required:
+            openers = [rules.literal(calls.opener)]
+        elif guide or not calls.opener:
+            openers = [rules.literal(opener) for opener in (calls.opener, *calls.other_openers)]
+        else:
+            openers = [rules.until(opener) for opener in calls.openers]
+        answers += [f"{opener} {rest}" for opener in openers]
     if not is_required:
         answers.append(f"@{_ANSWER}" if guide else _free_text(rules, chat.calls if tools else None))
     grammar = rules.text(f"{_reasoning(rules, chat, start, options.thinking_budget)} {rules.either(answers)}")
