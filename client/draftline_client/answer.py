@@ -67,8 +67,8 @@ class Chunk:
     """Whole calls only."""
     stop_reason: str | int | None = None
     """The stop word, or the id from `stop_token_ids`, that ended the sequence."""
-    cached_tokens: int = 0
-    """Those of `prompt_tokens` that came from the prefix cache."""
+    cached_tokens: int = field(default=0, compare=False)
+    """Those of `prompt_tokens` that came from the prefix cache. A repeated answer is equal all the same."""
     reasoning_tokens: int = 0
     prompt_scores: list[TokenScore] | None = None
     """With `prompt_logprobs`, in the sequence's first chunk."""

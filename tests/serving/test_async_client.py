@@ -1,7 +1,6 @@
 """AsyncClient answers as Client does."""
 
 import asyncio
-import dataclasses
 
 import numpy as np
 import pytest
@@ -44,7 +43,7 @@ def test_answers_equal_the_blocking_clients(server, photo, options, arguments):
 
     answers = run(server.url, both, **arguments)
 
-    assert list(map(dataclasses.asdict, answers)) == [dataclasses.asdict(server.client.generate(**options))] * 2
+    assert answers == [server.client.generate(**options)] * 2
 
 
 def test_64_streams_each_get_their_own_tokens_as_they_come(server):

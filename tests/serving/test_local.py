@@ -1,7 +1,5 @@
 """LocalEngine answers as the client does."""
 
-import dataclasses
-
 import pytest
 import torch
 
@@ -35,9 +33,7 @@ def local(target):
 )
 def test_answers_equal_the_servers(local, client, photo, options):
     options = options | {"max_tokens": 10, "num_draft_tokens": 3, "images": [photo] * ("images" in options)}
-    served = dataclasses.asdict(client.generate(**options))
-    assert dataclasses.asdict(local.generate(**options)) == served
-    assert dataclasses.asdict(local.stream(**options).answer()) == served
+    assert local.generate(**options) == local.stream(**options).answer() == client.generate(**options)
 
 
 def test_errors_are_the_clients(local):
