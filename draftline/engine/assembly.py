@@ -24,6 +24,7 @@ from draftline.engine.sampling.relaxed import RelaxedAcceptance
 from draftline.engine.sampling.sampler import Sampler
 from draftline.engine.sampling.windows import Windows
 from draftline.engine.scheduling.edit_pool import EditPool
+from draftline.engine.scheduling.pacing import Pacer
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Scheduler
 from draftline.kernels.records import PAGE
@@ -78,7 +79,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         ),
         masks,
         config,
-        placement.launch_seconds,
+        Pacer(placement.launch_seconds, config.rounds_per_launch),
     )
     max_context = min(config.max_context, blocks * PAGE - config.overrun)
     log.info(

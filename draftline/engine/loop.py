@@ -1,6 +1,5 @@
 """The one loop: schedule, launch, and hand out the results of the round before."""
 
-import math
 import time
 from collections import Counter, deque
 from dataclasses import replace
@@ -10,6 +9,7 @@ from draftline.engine.output import EngineStats, Update
 from draftline.engine.runner.model_runner import Launched, ModelRunner
 from draftline.engine.runner.output_download import OutputDownload
 from draftline.engine.sampling.guide_masks import GuideMasks
+from draftline.engine.scheduling.pacing import Pacer
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan, Scheduler
 from draftline.errors import InvalidRequest, SetupError
@@ -17,7 +17,8 @@ from draftline.kernels.records import PAGE
 from draftline.rounds.batch_state import OVERFLOWED, BatchConfig
 from draftline.rounds.spec import size_class
 
-_HOST_SECONDS_PER_SEQUENCE = 50e-6
+_DECODE_ROUNDS_PER_PREFILL = 2
+"""A round with prefills lasts at least about as long as these."""
 
 
 class Loop:
@@ -28,18 +29,15 @@ class Loop:
         runner: ModelRunner,
         masks: GuideMasks,
         config: BatchConfig,
-        launch_seconds: float,
+        pacer: Pacer,
     ) -> None:
-        """A launch holds enough decode rounds to outlast the host's next turn, of which `launch_seconds` is the part
-        that no batch size changes."""
         self.scheduler, self.planner, self.runner = scheduler, planner, runner
-        self._masks, self._config, self._launch_seconds = masks, config, launch_seconds
+        self._masks, self._config, self._pacer = masks, config, pacer
         self._totals = EngineStats()
         self._verdicts: Counter[tuple[int, int]] = Counter()
         """Sequences' rounds, by how many drafts were offered and how many accepted."""
         self._in_flight: deque[list[Launched]] = deque()
         self._last_collected: OutputDownload | None = None
-        self._round_seconds = math.inf
 
     def step(self) -> bool:
         """Returns false once there is nothing left to do."""
@@ -76,20 +74,25 @@ class Loop:
         )
 
     def _launch(self, plan: Plan) -> None:
-        spec, rounds = self.planner.spec(plan), 1
-        if not (plan.prefills or spec.tree or spec.strict):
-            seconds = self._launch_seconds + _HOST_SECONDS_PER_SEQUENCE * len(plan.decoding)
-            if (wanted := min(math.ceil(seconds / self._round_seconds), self._config.rounds_per_launch)) > 1:
-                rounds = self.scheduler.repeat(plan, wanted)
-        self._in_flight.append(self.runner.launch(plan, spec, rounds))
+        if self._in_flight:
+            self._pacer.note_launch(found_idle=self._in_flight[-1][-1].download.has_arrived)
+        wanted = self._pacer.rounds(len(plan.decoding))
+        launch, more = self._queue(plan, wanted), wanted - _DECODE_ROUNDS_PER_PREFILL
+        if plan.prefills and more > 0 and (following := self.scheduler.schedule(can_preempt=False)):
+            launch += self._queue(following, more)
+        self._in_flight.append(launch)
+
+    def _queue(self, plan: Plan, most_rounds: int) -> list[Launched]:
+        spec = self.planner.spec(plan)
+        can_repeat = most_rounds > 1 and not (plan.prefills or spec.tree or spec.strict)
+        return self.runner.launch(plan, spec, self.scheduler.repeat(plan, most_rounds) if can_repeat else 1)
 
     def _record_cost(self, launched: Launched) -> None:
         spec, previous, self._last_collected = launched.spec, self._last_collected, launched.download
         if previous and not (spec.strict or spec.has_prefill):
-            self._round_seconds = launched.download.seconds_after(previous)
+            seconds = self._pacer.round_seconds = launched.download.seconds_after(previous)
             if spec.drafts == (spec.proposals or 0):
-                batch = size_class(len(launched.plan.sequences))
-                self.planner.policy.record_cost(batch, spec.drafts, self._round_seconds)
+                self.planner.policy.record_cost(size_class(len(launched.plan.sequences)), spec.drafts, seconds)
 
     def _collect(self, launched: Launched) -> None:
         plan, report, now_ns = launched.plan, launched.download.wait(), time.monotonic_ns()

@@ -10,11 +10,12 @@ from draftline.engine.output import Listener, Update
 from draftline.serving.answers import SequenceAnswer
 from draftline.serving.feeds import Feeds
 from draftline.serving.protocol.channel import Channel
+from draftline.serving.protocol.entries import Values
 from draftline.serving.protocol.outputs import pack
 
 
 class Job:
-    """Any thread may `start` or `abort` it. Only the output processor calls `respond` and `fail`, and so sends.
+    """Any thread may `start` or `abort` it. Only the output processor calls the methods that send.
 
     It holds the request's shared memory, so once over it must be part of no reference cycle.
     """
@@ -70,23 +71,35 @@ class Job:
             ticket.cancel()
         self.channel.fail(error)
 
-    def respond(self, feeds: Feeds) -> None:
-        """Sends whatever is due. The request's own call carries the whole answer, previewed or not."""
+    def respond(self, feeds: Feeds) -> Values | None:
+        """Sends whatever is due, except the last response, which it returns for `send_last`.
+
+        The request's own call carries the whole answer, previewed or not.
+        """
         if self.is_aborted:
-            return
+            return None
         responses = [grid for entry, inbox in enumerate(self._inboxes) if inbox for grid in self._read(entry)]
         if not responses:
-            return
+            return None
         if self._unfinished_entries and self.feed_id in feeds:
             feeds.add(self.feed_id, self.request_id, self.entries[0][0].preview())
-            return
+            return None
         self.feed_id = b""
+        is_labelled = len(self.entries) > 1 or len(self.entries[0]) > 1
         for count, grid in enumerate(responses, start=1):
-            is_last = not self._unfinished_entries and count == len(responses)
-            is_labelled = len(self.entries) > 1 or len(self.entries[0]) > 1
-            self.channel.send(pack(grid, self.channel.wanted, is_labelled, self.arrival_ns), is_last)
-            if is_last:
+            outputs = pack(grid, self.channel.wanted, is_labelled, self.arrival_ns)
+            if not self._unfinished_entries and count == len(responses):
                 self._end()
+                return outputs
+            self.channel.send(outputs, is_last=False)
+        return None
+
+    def send_last(self, outputs: Values) -> None:
+        try:
+            self.channel.send(outputs, is_last=True)
+        except Exception as error:
+            self.is_aborted = True
+            self.channel.fail(error)
 
     def _end(self) -> list[Ticket]:
         """Gives up the tickets, whose listeners lead back here."""

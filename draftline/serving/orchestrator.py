@@ -14,6 +14,7 @@ from draftline.errors import InvalidRequest, Overloaded
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.answers import SequenceAnswer
+from draftline.serving.cancellations import CancellationWatcher
 from draftline.serving.job import Job
 from draftline.serving.model_info import model_info
 from draftline.serving.output_processor import OutputProcessor
@@ -48,9 +49,10 @@ class Orchestrator:
         # Two pools, so that a text prompt never waits behind someone else's pictures.
         self._quick_pool = ThreadPoolExecutor(6, "prompt")
         self._slow_pool = ThreadPoolExecutor(4, "slow-prompt")
-        self._output_processor = OutputProcessor(self._forget, max_feeds=settings.limits.max_queue_depth)
         self._lock = threading.Lock()
         self._jobs: set[Job] = set()
+        self._output_processor = OutputProcessor(self._forget, self._jobs, max_feeds=settings.limits.max_queue_depth)
+        self._cancellations = CancellationWatcher()
         self._unprepared = 0
         self._is_draining = False
 
@@ -93,6 +95,7 @@ class Orchestrator:
         self.engine.cancel()
         for job in list(self._jobs):
             job.abort(Overloaded("the server is stopping"))
+        self._cancellations.close()
         self._output_processor.close()
         for pool in (self._quick_pool, self._slow_pool):
             pool.shutdown(cancel_futures=True)
@@ -113,8 +116,8 @@ class Orchestrator:
         with self._lock:
             self._count_in()
             self._jobs.add(job)
+            self._cancellations.add(job)
         self._pool_for(entries).submit(self._prepare, job, entries)
-        self._output_processor.add(job)
 
     def _accept_query(self, entries: list[Entry], channel: Channel) -> None:
         def respond(done: Future[Values]) -> None:
@@ -182,6 +185,7 @@ class Orchestrator:
 
     def _forget(self, job: Job) -> None:
         self._jobs.discard(job)
+        self._cancellations.remove(job)
         if self._on_answer and not job.is_aborted:
             self._on_answer(job)
 

@@ -1,4 +1,4 @@
-"""The one thread that detokenizes and sends responses.
+"""The thread that detokenizes and sends responses.
 
 First and last tokens go at once. The rest wait for a tick, and a chunk holds all that has piled up since the one
 before. The thread shares the GIL with the loop, so each kind of periodic work has a bound.
@@ -8,49 +8,43 @@ import math
 import threading
 import time
 import traceback
-from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
 from draftline.serving.feeds import Feeds
 from draftline.serving.job import Job
-from draftline.serving.protocol.channel import Cancelled, Channel
+from draftline.serving.protocol.channel import Channel
+from draftline.serving.protocol.entries import Values
 
-_TICK, _QUIET_TICK = 0.004, 0.01
+_TICK, _QUIET_TICK = 0.004, 0.1
 _SENDING_PER_TICK = 0.0015
 """Seconds for responses on requests' own calls. Those that miss their turn come first in the next tick."""
 _FRAME = 0.014
 _SECONDS_PER_PREVIEW_IN_A_FRAME, _SECONDS_PER_PREVIEW = 0.0006, 0.0001
 """Previews are spaced generously up to a display's frame, and beyond it only as a reader needs to keep up."""
-_SECONDS_BETWEEN_POLLS = 0.2
-"""Of one job, for a cancellation. Each poll is a round trip to the server."""
-_SHORTEST_POLL_PAUSE, _MOST_POLLS_PER_TICK = 0.002, 5
+_CLOSING_THREADS = 4
 
 
 class OutputProcessor:
     """Its public methods may be called from any thread."""
 
-    def __init__(self, on_over: Callable[[Job], None], max_feeds: int) -> None:
-        self._on_over = on_over
+    def __init__(self, on_over: Callable[[Job], None], in_flight: Collection[Job], max_feeds: int) -> None:
+        """`in_flight` holds each job from its arrival until `on_over` is called for it."""
+        self._on_over, self._in_flight = on_over, in_flight
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._feeds = Feeds(max_feeds)
-        self._arrivals: deque[Job] = deque()
-        self._jobs: OrderedDict[Job, None] = OrderedDict()
-        # Of those, the ones with tokens to read before their end, by the way that the tokens take.
+        # The jobs with tokens to read before their end, by the way that the tokens take.
         self._on_own_call: OrderedDict[Job, None] = OrderedDict()
         self._on_a_feed: dict[Job, None] = {}
-        self._next_tick = self._next_previews = self._next_chunks = self._last_poll = 0.0
+        self._next_tick = self._next_previews = self._next_chunks = 0.0
+        self._closers = ThreadPoolExecutor(_CLOSING_THREADS, "last-response")
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="output-processor", daemon=True)
         self._thread.start()
-
-    def add(self, job: Job) -> None:
-        """Watches the job for a cancellation. A busy thread finds it at its next tick, and is not disturbed."""
-        self._arrivals.append(job)
-        if not self._jobs:
-            self._tasks.put(self._take_arrivals)
 
     def wake(self, job: Job, error: BaseException | None = None) -> None:
         """Serves the job now, and from then on in turn. An error ends it."""
@@ -67,43 +61,36 @@ class OutputProcessor:
         """Serves the jobs that were woken before, then stops."""
         self._tasks.put(partial(setattr, self, "_is_closed", True))
         self._thread.join()
+        self._closers.shutdown()
 
     def _run(self) -> None:
         while not self._is_closed:
-            self._do_a_task()
+            self._do_tasks()
             if (now := time.monotonic()) >= self._next_tick:
                 self._tick(now)
-            if self._tasks.empty():  # The first tokens of a prefill round share a response.
-                self._feeds.flush()
+            self._feeds.flush()  # The first tokens of a prefill round share a response.
 
-    def _do_a_task(self) -> None:
-        """Waits for one until the next tick is due."""
-        has_periodic_work = self._jobs or self._arrivals or self._feeds
+    def _do_tasks(self) -> None:
+        """Waits for one until the next tick is due. Then does all that wait: on a slow host a tick is always due."""
+        has_periodic_work = self._on_own_call or self._on_a_feed or self._feeds
         with suppress(Empty):
             self._tasks.get(timeout=max(self._next_tick - time.monotonic(), 0) if has_periodic_work else None)()
+        for _ in range(self._tasks.qsize()):
+            self._tasks.get()()
 
     def _tick(self, now: float) -> None:
-        self._take_arrivals()
         if now >= self._next_previews:
             self._send_previews(now)
         if now >= self._next_chunks:
             self._send_chunks()
             is_a_minority = len(self._on_own_call) < len(self._on_a_feed)  # It then keeps the crowd's pace.
             self._next_chunks = self._next_previews if is_a_minority else time.monotonic() + _TICK
-        self._poll(now)
-        self._feeds.close_unused(lambda: {job.feed_id for job in self._jobs})
+        self._feeds.close_unused(lambda: {job.feed_id for job in list(self._in_flight)})
         self._next_tick = min(
             now + _QUIET_TICK,
             self._next_chunks if self._on_own_call else math.inf,
             self._next_previews if self._on_a_feed else math.inf,
         )
-
-    def _take_arrivals(self) -> None:
-        if not self._jobs:  # A poll at once would only slow down the first job's start.
-            self._last_poll = time.monotonic()
-        while self._arrivals:
-            if not (job := self._arrivals.popleft()).is_over:
-                self._jobs[job] = None
 
     def _send_previews(self, now: float) -> None:
         for job in list(self._on_a_feed):
@@ -121,18 +108,11 @@ class OutputProcessor:
     def _send_chunks(self) -> None:
         deadline = time.monotonic() + _SENDING_PER_TICK
         for _ in range(len(self._on_own_call)):
-            job = _take_turn(self._on_own_call)
+            self._on_own_call.move_to_end(job := next(iter(self._on_own_call)))
             if job.has_news:
                 self._serve(job)
                 if time.monotonic() >= deadline or not self._tasks.empty():
                     return
-
-    def _poll(self, now: float) -> None:
-        pause = min(max(_SECONDS_BETWEEN_POLLS / (len(self._jobs) or 1), _SHORTEST_POLL_PAUSE), _QUIET_TICK)
-        for _ in range(min(int((now - self._last_poll) / pause), len(self._jobs), _MOST_POLLS_PER_TICK)):
-            self._last_poll = now
-            if (job := _take_turn(self._jobs)).channel.is_cancelled():
-                job.abort(Cancelled("the request was cancelled"))
 
     def _serve_now(self, job: Job, error: BaseException | None) -> None:
         if job.is_over:
@@ -143,9 +123,10 @@ class OutputProcessor:
             self._next_tick = min(self._next_tick, time.monotonic() + _TICK)
 
     def _serve(self, job: Job, error: BaseException | None = None) -> None:
+        last = None
         try:
             if error is None:
-                job.respond(self._feeds)
+                last = job.respond(self._feeds)
             else:
                 job.fail(error)
         except Exception as trouble:  # One job's trouble must not stop the thread that serves them all.
@@ -153,12 +134,20 @@ class OutputProcessor:
                 traceback.print_exc()
             else:
                 job.abort(trouble)
-        if job.is_over:
-            for jobs in (self._jobs, self._on_own_call, self._on_a_feed):
-                jobs.pop(job, None)
+        if not job.is_over:
+            return
+        self._on_own_call.pop(job, None)
+        self._on_a_feed.pop(job, None)
+        if last is None:
             self._on_over(job)
+        elif len(self._in_flight) == 1:
+            self._close(job, last)
+        else:  # A send mostly waits, for Triton and then for the GIL. Nothing else needs to wait with it.
+            self._closers.submit(self._close, job, last)
 
-
-def _take_turn(jobs: OrderedDict[Job, None]) -> Job:
-    jobs.move_to_end(job := next(iter(jobs)))
-    return job
+    def _close(self, job: Job, last: Values) -> None:
+        try:
+            job.send_last(last)
+        except Exception:
+            traceback.print_exc()
+        self._on_over(job)

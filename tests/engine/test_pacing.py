@@ -10,6 +10,7 @@ from draftline.engine.kv_cache import sizing
 from draftline.engine.placement import Colocated
 from draftline.engine.request import Penalties, Sampling
 from draftline.engine.scheduling.draft_length import DraftLengthPolicy
+from draftline.engine.scheduling.pacing import Pacer
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan, PrefillChunk, Scheduler
 from draftline.engine.sequence import Sequence
@@ -112,12 +113,29 @@ def test_rounds_launched_together_change_no_answer(engines, monkeypatch, drafter
     monkeypatch.setattr(sizing, "most_rounds_per_launch", lambda *_: 4)
     monkeypatch.setattr(Colocated, "launch_seconds", 1e3)
     with Engine(single.settings) as engine:
+        engine.parts.loop.runner.max_in_flight = 2
         answers, launch = run_together(engine, requests), engine.parts.loop.runner.launch
         monkeypatch.setattr(engine.parts.loop.runner, "launch", lambda *a: (counts.append(a[2]), launch(*a))[1])
         answers.append(run(engine, random_ids(9), 7, num_draft_tokens=0))
 
     assert [(a.ids, a.finish_reason) for a in answers] == [(a.ids, a.finish_reason) for a in expected]
-    assert counts[-3:] == [1, 4, 2]  # No round is launched past max_tokens.
+    assert counts[-3:] == [1, 2, 4]  # Two follow the prefill, and none is launched past max_tokens.
+
+
+def test_launches_grow_while_they_find_the_device_idle_and_shrink_again():
+    pacer = Pacer(launch_seconds=0.0003, most_rounds=4)
+    assert pacer.rounds(32) == 1
+    pacer.round_seconds = 0.002
+
+    def after(launches, found_idle):
+        for _ in range(launches):
+            pacer.note_launch(found_idle)
+        return pacer.rounds(1), pacer.rounds(32)
+
+    assert after(500, found_idle=False) == (1, 1)
+    assert after(2, found_idle=True) == (1, 2)
+    assert after(500, found_idle=True) == (1, 4)
+    assert after(200, found_idle=False) == (1, 1)
 
 
 def test_a_longer_round_finds_no_drafts_that_the_slots_last_sequence_left(tiny, choose):

@@ -21,8 +21,13 @@ class OutputDownload:
     def __init__(self, report: np.ndarray, scores: np.ndarray, arrived: torch.cuda.Event | None) -> None:
         self._report, self.scores, self._arrived, self._posted = report, scores, arrived, time.perf_counter()
 
+    @property
+    def has_arrived(self) -> bool:
+        """Asking keeps the GIL."""
+        return self._arrived is None or self._arrived.query()
+
     def wait(self) -> list[list[int]]:
-        if self._arrived and not self._arrived.query():  # A query keeps the GIL.
+        if self._arrived and not self.has_arrived:
             self._arrived.synchronize()
         return self._report.tolist()
 

@@ -8,7 +8,8 @@ import torch
 
 from draftline.rounds.batch_state import INBOX_WRITES, LAUNCHES_IN_FLIGHT, BatchState
 
-_UPLOADS_IN_FLIGHT = LAUNCHES_IN_FLIGHT + 1
+_UPLOADS_IN_FLIGHT = 2 * LAUNCHES_IN_FLIGHT + 1
+"""A launch may hold two plans."""
 
 
 class Scatter:
@@ -36,12 +37,12 @@ class Scatter:
             self._place = place + stride * (len(values) - 1)
 
     def flush(self) -> None:
-        """Once a launch."""
+        """Once a plan."""
         while len(self._steps) > INBOX_WRITES:
             self._steps[INBOX_WRITES] = sum(self._steps[: INBOX_WRITES + 1])
             self._upload(INBOX_WRITES)
             self._state.empty_inbox()
-            self._state.inbox[0].item()  # Waits, since the staging buffers are counted for one upload a launch.
+            self._state.inbox[0].item()  # Waits, since the staging buffers are counted for one upload a plan.
         if self._steps:
             self._upload(len(self._steps))
         self._place = 0
