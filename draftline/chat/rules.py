@@ -85,14 +85,29 @@ class Rules:
         """The lexer is greedy and never goes back, so two rules that begin alike must be cut alike."""
         return " ".join(map(quoted, re.findall(r'"[^"]*"|.', text) if self._is_beside_json else [text]))
 
+    def without(self, literals: Iterable[str]) -> str:
+        """A terminal for text that holds none of the literals, in which their first characters come nowhere else.
+
+        Cut at those characters, it lets llguidance allow most of the vocabulary at once. A lazy rule, or one
+        negation of the whole, makes each mask fifty times slower.
+        """
+        if not (spelled := [literal for literal in literals if not self._markers.has_token(literal)]):
+            return ANY_TEXT
+        firsts = re.escape("".join(sorted({literal[0] for literal in spelled})))
+        banned = " | ".join(map(quoted, spelled))
+        return f"/[^{firsts}]*/ (/[{firsts}][^{firsts}]*/ & ~(({banned}) {ANY_TEXT}))*"
+
     def until(self, literal: str, text: str = ANY_TEXT, padding: str = "") -> str:
         """Text that matches a terminal and does not hold the literal, then the padding and the literal."""
+        free = self.without([literal])
+        if text == ANY_TEXT:
+            return self.after(free, literal)
+        return self.after(text if free == ANY_TEXT else f"({text}) & ({free})", padding + literal)
+
+    def after(self, text: str, literal: str) -> str:
+        """The literal's beginning joins the terminal, which would otherwise swallow it."""
         head, *rest = SYMBOL.split(self._markers.mark(literal), maxsplit=1)
-        if rest:
-            return f"{self.terminal(f'({text}) {quoted(padding + head)}')} {self._marked(''.join(rest))}"
-        if text != ANY_TEXT:
-            text = f"(({text}) & ~({ANY_TEXT} {quoted(head)} {ANY_TEXT})) {quoted(padding)}"
-        return self.rule(self.terminal(f"{text} {quoted(head)}"), "lazy")
+        return f"{self.terminal(f'({text}) {quoted(head)}')} {self._marked(''.join(rest))}"
 
     def json(self, schema: Any, tool: Tool) -> str:
         """A part of the tool's parameters, as JSON."""

@@ -2,7 +2,9 @@ import pytest
 
 from tests.chat.families import SAMPLES, family
 
-_VARIANTS = {name: (name, True) for name in SAMPLES} | {f"{name} as text": (name, False) for name in ("qwen", "qwen3.5")}
+_VARIANTS = {name: (name, True) for name in SAMPLES} | {
+    f"{name} as text": (name, False) for name in ("qwen", "qwen3.5")
+}
 
 
 @pytest.fixture(scope="session", params=_VARIANTS)

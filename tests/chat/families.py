@@ -87,7 +87,10 @@ SAMPLES = {
             *_DEEPSEEK, _ARGUMENTS
         ),
     ),
-    "deepseek-v3.1": ([*_DEEPSEEK, *_THINK], "{0}{1}forecast{2}{5}{3}{1}clock{2}{{}}{3}{4}".format(*_DEEPSEEK, _ARGUMENTS)),
+    "deepseek-v3.1": (
+        [*_DEEPSEEK, *_THINK],
+        "{0}{1}forecast{2}{5}{3}{1}clock{2}{{}}{3}{4}".format(*_DEEPSEEK, _ARGUMENTS),
+    ),
     "deepseek-v3.2": _dsml("function_calls"),
     "deepseek-v4": _dsml("tool_calls"),
     "deepseek-v4.1": _dsml("calls", " "),

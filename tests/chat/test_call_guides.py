@@ -145,7 +145,8 @@ def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool(name, schema, 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
 @pytest.mark.parametrize(
-    ("pattern", "good", "bad"), [("b+", "abc", "ac"), ("^a/b", "a/bc", "ca/b"), ("^a$|^b$", "b", "ab"), ("a\\$", "a$x", "a")]
+    ("pattern", "good", "bad"),
+    [("b+", "abc", "ac"), ("^a/b", "a/bc", "ca/b"), ("^a$|^b$", "b", "ab"), ("a\\$", "a$x", "a")],
 )
 def test_a_pattern_is_anchored_only_where_it_says_so(name, pattern, good, bad):
     model = family(name, True)

@@ -24,7 +24,11 @@ def chain(length, link=lambda reference: reference):
 def test_a_model_that_favours_whitespace_still_ends_its_json(qwen, guide, space):
     matcher, (favourite,), ids = qwen.compiler.compile(guide).matcher, qwen.ids(space), []
     for wanted in qwen.spelled('{"a":1,"b":true}'):
-        while len(ids) < 1000 and matcher.compute_logit_bias()[favourite] and qwen.tokenizer.decode(ids).count('"') % 2 == 0:
+        while (
+            len(ids) < 1000
+            and matcher.compute_logit_bias()[favourite]
+            and qwen.tokenizer.decode(ids).count('"') % 2 == 0
+        ):
             ids.append(favourite)
             matcher.consume_token(favourite)
         assert matcher.consume_token(wanted)
@@ -76,7 +80,10 @@ def test_deep_and_recursive_schemas_are_served_up_to_the_limit(qwen):
         (Guide("json_schema", "[" * 100_000), "not a valid json_schema"),
         (Guide("ebnf_grammar", f"start: %json {json.dumps(chain(5000))}"), "nested too deeply"),
         (
-            Guide("ebnf_grammar", "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(20_000)) + 'r20000 ::= "b"'),
+            Guide(
+                "ebnf_grammar",
+                "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(20_000)) + 'r20000 ::= "b"',
+            ),
             "takes more than 1.5 s to compile",
         ),
         (Guide("ebnf_grammar", "root ::= missing"), "not a valid ebnf_grammar: .*missing"),

@@ -175,7 +175,12 @@ def damaged(model, draws):
     ids += model.ids(draws.choice(["", "Well \n", " \n"]) + model.sample + draws.choice(["", "\n", " Done"]))
     for _ in range(draws.randrange(4)):
         start, source = draws.randrange(len(ids) + 1), draws.randrange(len(ids) + 1)
-        noise = [[], ids[source : source + 9], model.ids(draws.choice([*AWKWARD, *model.tokens])), [draws.randrange(300)]]
+        noise = [
+            [],
+            ids[source : source + 9],
+            model.ids(draws.choice([*AWKWARD, *model.tokens])),
+            [draws.randrange(300)],
+        ]
         ids[start : start + draws.randrange(4)] = draws.choice(noise)
     return ids
 
@@ -191,7 +196,9 @@ def test_however_a_damaged_stream_is_cut_the_result_is_the_same(each):
         counts.add(len(whole.calls))
 
         # The same text from another vocabulary: one token for each letter, or one for all between two markers.
-        tokens = [(id_ if id_ in markers else -1, each.tokenizer.token_bytes[id_].decode(errors="replace")) for id_ in ids]
+        tokens = [
+            (id_ if id_ in markers else -1, each.tokenizer.token_bytes[id_].decode(errors="replace")) for id_ in ids
+        ]
         letters = [piece for id_, text in tokens for piece in ([(id_, text)] if id_ >= 0 else [(-1, c) for c in text])]
         runs = []
         for id_, text in tokens:

@@ -81,9 +81,15 @@ def test_the_template_gets_arguments_as_an_object_and_no_empty_calls(native):
 
 
 def test_system_turns_are_merged_only_for_a_template_that_needs_it(native, qwen):
-    chat = [{"role": "developer", "content": "A"}, *QUESTION, {"role": "system", "content": [{"type": "text", "text": "B"}]}]
+    chat = [
+        {"role": "developer", "content": "A"},
+        *QUESTION,
+        {"role": "system", "content": [{"type": "text", "text": "B"}]},
+    ]
     assert native.prompt(chat) == native.prompt([{"role": "system", "content": "A\n\nB"}, *QUESTION])
-    assert shown(qwen, chat).startswith("<|im_start|>system\nA<|im_end|>\n<|im_start|>user\nRain?<|im_end|>\n<|im_start|>system\nB")
+    assert shown(qwen, chat).startswith(
+        "<|im_start|>system\nA<|im_end|>\n<|im_start|>user\nRain?<|im_end|>\n<|im_start|>system\nB"
+    )
 
 
 def test_a_template_without_tools_has_them_described(each):
@@ -116,7 +122,7 @@ def test_so_does_one_with_reasoning_parsed_or_not(native, field):
 def structure(model, text):
     """The added tokens of a prompt that has the text in every place that a client fills."""
     chat = [{"role": "system", "content": text}, {"role": "user", "content": [{"type": "text", "text": text}] * 2}]
-    chat += called([("f", {f"k{text}": text})], content=f"x{text}", reasoning=f"x{text}")
+    chat += called([("f", {f"k|{text}": text})], content=f"x{text}", reasoning=f"x{text}")
     chat[-1]["content"] = text
     tools = [tool("f", {text: {"description": text}})]
     ids = model.prompt(chat, tools=tools, chat_template_kwargs={"note": text})
@@ -147,7 +153,9 @@ def test_the_format_is_told_from_how_the_template_writes_a_call(name):
 
 
 def test_a_template_that_only_tells_the_model_its_marker_is_known_by_that():
-    model = Family("granite", template="{{ tools | tojson }} Begin calls with <|tool_call|>." + CHATML, tool_format="auto")
+    model = Family(
+        "granite", template="{{ tools | tojson }} Begin calls with <|tool_call|>." + CHATML, tool_format="auto"
+    )
     assert model.chat.format_name == "granite"
     assert f"{model.sample}<|im_end|>\n<|im_start|>tool\nDry" in shown(model, [*QUESTION, *called(model.calls)])
 

@@ -37,7 +37,7 @@ def chat_guide(chat: ChatModel, options: ChatOptions, prompt_ids: np.ndarray, gu
         elif guide or not calls.opener:
             openers = [rules.literal(opener) for opener in (calls.opener, *calls.other_openers)]
         else:
-            openers = [rules.until(opener) for opener in calls.openers]
+            openers = [rules.after(rules.without(calls.openers), opener) for opener in calls.openers]
         answers += [f"{opener} {rest}" for opener in openers]
     if not is_required:
         answers.append(f"@{_ANSWER}" if guide else _free_text(rules, chat.calls if tools else None))
@@ -60,10 +60,10 @@ def _enforced(tool: Tool, is_required: bool) -> Tool:
 
 
 def _free_text(rules: Rules, calls: CallFormat | None) -> str:
-    """It does not begin as a call without a marker does."""
-    starts = calls.bare_starts if calls else ()
+    """It holds no opener, and does not begin as a call without one does."""
+    starts, text = (calls.bare_starts, rules.without(calls.openers)) if calls else ((), ANY_TEXT)
     spaced = [" ".join(rf"/\s*/ {quoted(letter)}" for letter in "".join(start.split())) for start in starts]
-    return rules.terminal(" & ".join([ANY_TEXT, *(f"~({start} {ANY_TEXT})" for start in spaced)]))
+    return rules.terminal(" & ".join([f"({text})", *(f"~({start} {ANY_TEXT})" for start in spaced)]))
 
 
 def _reasoning(rules: Rules, chat: ChatModel, start: Start, budget: int | None) -> str:

@@ -15,9 +15,10 @@ from draftline.engine.sampling.grammars import MatcherMaker
 from draftline.errors import InvalidRequest
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
-_SLICES = [r"[\x20\n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{count}' for count in ("{1,10}", "{1,14}", "{1,30}", "+"))]
+_SLICES = [r"[\x20\n\r\t]+", *(rf'[^<"\\\x00-\x1F\x7F]{count}' for count in ("{1,10}", "{1,14}", "{1,30}", "+"))]
 """Groups of tokens that can be allowed all at once. Beside llguidance's usual ones, those of up to 14 characters
-make masks several times quicker where a string nears its `maxLength`."""
+make masks several times quicker where a string nears its `maxLength`. None has "<", which may begin the tag that
+ends an argument."""
 _KEPT_GUIDES = 16
 _TOKENS_PER_COMPILATION = 8192
 """A lexer keeps every state that it meets, up to a limit that earlier answers must not use up."""
@@ -82,7 +83,9 @@ class GuideCompiler:
         for token in saved["added_tokens"]:
             token["special"] |= token["content"] in self._tokenizer.chat.markers.ids
         try:
-            vocabulary = (llguidance.LLTokenizer(json.dumps(saved), n_vocab=self.vocab_size, eos_token=ends, slices=_SLICES))
+            vocabulary = llguidance.LLTokenizer(
+                json.dumps(saved), n_vocab=self.vocab_size, eos_token=ends, slices=_SLICES
+            )
         except ValueError as error:
             raise InvalidRequest(f"guides cannot be used with this model's tokenizer: {error}") from error
         return MatcherMaker(vocabulary)
