@@ -9,9 +9,8 @@ from pathlib import Path
 from draftline.config import Settings
 from draftline.config.server import ServerSettings
 from draftline.errors import SetupError
+from draftline.launch.shared_memory import SHARED_MEMORY
 from draftline.serving.environment import check_numpy
-
-SHARED_MEMORY = Path("/dev/shm")
 
 
 def check_host(settings: Settings) -> None:

@@ -16,6 +16,8 @@ from draftline.serving.protocol.catalog import CALLS_PER_FRONT, MODELS, WORKERS
 _SPARE_THREADS = 16
 _LARGEST_FIRST_POOL_MIB = 8
 _MOST_CPU_THREADS_BESIDE_A_GPU = 8
+_CLIENT_SHM = "--allow-client-shm"
+"""From Triton 2.68 on, the client's `shared_memory` needs it. Earlier releases always allow that."""
 
 
 def model_repository() -> Path:
@@ -54,6 +56,7 @@ def triton_command(settings: Settings, triton: Installation, repository: Path, s
         f"--grpc-port={server.grpc_port}",
         f"--http-port={server.http_port}",
         f"--metrics-port={server.metrics_port}",
+        *([f"{_CLIENT_SHM}=true"] if triton.has_flag(_CLIENT_SHM) else []),
         *_gpu_arguments(settings),
         *_tls_arguments(server),
         *server.triton_args,

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from draftline.config import Settings
 from draftline.errors import SetupError
 
 _CONTAINER_BINARY = Path("/opt/tritonserver/bin/tritonserver")
-_STUB = "triton_python_backend_stub"
+STUB = "triton_python_backend_stub"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Installation:
             "LD_LIBRARY_PATH": _in_front(list(self.libraries), "LD_LIBRARY_PATH"),
         }
 
+    def has_flag(self, flag: str) -> bool:
+        """Triton refuses a flag that it does not know, and has none that prints its version."""
+        usage = subprocess.run([self.binary, "--help"], env=os.environ | self.environment(), capture_output=True)
+        return f"{flag} ".encode() in usage.stderr
+
 
 def find_triton(settings: Settings, scratch: Path) -> Installation:
     """The wheel's backend folder must be put together first, under `scratch`."""
@@ -42,7 +48,7 @@ def find_triton(settings: Settings, scratch: Path) -> Installation:
 
 def _installed(binary: Path) -> Installation:
     backends = binary.resolve().parents[1] / "backends"
-    if not (backends / "python" / _STUB).exists():
+    if not (backends / "python" / STUB).exists():
         raise SetupError(f"{binary} has no Python backend in {backends}; set server.tritonserver to one with it")
     return Installation(binary, backends)
 
@@ -53,7 +59,7 @@ def _from_wheel(scratch: Path) -> Installation:
         raise SetupError("no tritonserver is installed; run: pip install nvidia-pytriton==0.7.0")
     package = Path(spec.submodule_search_locations[0])
     root, python = package / "tritonserver", f"{sys.version_info.major}.{sys.version_info.minor}"
-    stub, binary = root / "python_backend_stubs" / python / _STUB, root / "bin" / "tritonserver"
+    stub, binary = root / "python_backend_stubs" / python / STUB, root / "bin" / "tritonserver"
     for program in (binary, stub):
         if not os.access(program, os.X_OK):
             raise SetupError(f"{program} is missing or not executable; reinstall nvidia-pytriton")

@@ -1,6 +1,5 @@
 """One life of the server: tritonserver, its models' processes and the gateway."""
 
-import os
 import shutil
 import socket
 import sys
@@ -8,10 +7,11 @@ import tempfile
 from pathlib import Path
 
 from draftline.config import Settings
-from draftline.launch.checks import SHARED_MEMORY
 from draftline.launch.command import child_environment, lay_out_repository, triton_command
 from draftline.launch.installation import find_triton
-from draftline.launch.process import ProcessGroup, is_alive
+from draftline.launch.process import ProcessGroup
+from draftline.launch.shared_memory import Regions
+from draftline.launch.watch import Watch
 from draftline.serving.environment import NOTICES_VARIABLE, Notice, Notices
 
 # What Triton says on every host without a GPU, and the hub's client in every process that finds its files cached.
@@ -29,10 +29,10 @@ class Instance:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._scratch = Path(tempfile.mkdtemp(prefix="draftline-"))
-        self._shm_prefix = f"draftline-{os.getpid()}-{self._scratch.name.removeprefix('draftline-')}-"
+        self._regions = Regions()
         self._notices = Notices(self._scratch)
         self._groups: dict[str, ProcessGroup] = {}
-        self._model_processes: dict[int, str] = {}
+        self._watch = Watch(settings.server.hang_seconds)
         self._is_muted = False
 
     def start(self) -> None:
@@ -40,11 +40,11 @@ class Instance:
         triton = find_triton(settings, self._scratch)
         repository = lay_out_repository(settings, self._scratch / "models")
         environment = child_environment(settings, triton) | {NOTICES_VARIABLE: str(self._scratch)}
-        commands = {"tritonserver": triton_command(settings, triton, repository, self._shm_prefix)}
+        commands = {"tritonserver": triton_command(settings, triton, repository, self._regions.prefix)}
         if settings.server.openai_port:
             commands["the OpenAI gateway"] = [sys.executable, "-m", "draftline.gateway"]
         for name, command in commands.items():
-            self._groups[name] = ProcessGroup(command, environment, self._shows)
+            self._groups[name] = ProcessGroup(command, environment, self._shows, self._regions.lock)
 
     def is_ready(self) -> bool:
         server = self._settings.server
@@ -56,11 +56,7 @@ class Instance:
 
     def watch_models(self) -> None:
         """From now on, the end of any model's process is a fault. Triton itself would not notice."""
-        self._model_processes = {
-            process_id: Path(model_file).parents[1].name
-            for process_id, arguments in self._groups["tritonserver"].children().items()
-            if (model_file := next((word for word in arguments if word.endswith(".py")), None))
-        }
+        self._watch.add({name: group.leader for name, group in self._groups.items()})
 
     def fault(self) -> str | None:
         if (failure := self._notices.read("failed")) is not None:
@@ -68,8 +64,7 @@ class Instance:
         for name, group in self._groups.items():
             if group.exit_status is not None:
                 return f"{name} ended with status {group.exit_status}; its last words are above"
-        dead = (name for process_id, name in self._model_processes.items() if not is_alive(process_id))
-        return next((f"the process of {name} died" for name in dead), None)
+        return self._watch.check()
 
     def begin_draining(self) -> None:
         """Triton's own shutdown would cut the calls between models that running requests still need."""
@@ -89,8 +84,8 @@ class Instance:
         """Leaves no process, shared memory or file behind."""
         for group in self._groups.values():
             group.kill()
-        for region in SHARED_MEMORY.glob(f"{self._shm_prefix}*"):
-            region.unlink(missing_ok=True)
+        self._watch.close()
+        self._regions.remove()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _shows(self, line: str) -> bool:

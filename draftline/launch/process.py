@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -18,7 +17,10 @@ _prctl = ctypes.CDLL(None).prctl
 class ProcessGroup:
     """Its output goes to our standard error, but for the lines that `shows` refuses."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], shows: Callable[[str], bool]) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], shows: Callable[[str], bool], lock: int
+    ) -> None:
+        """The program inherits the descriptor `lock`, and so holds it even if it outlives us."""
         # Orphans then fall to us, so `kill` can wait until they have given back their ports and GPU memory.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._process = subprocess.Popen(
@@ -28,25 +30,17 @@ class ProcessGroup:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
+            pass_fds=[lock],
             start_new_session=True,  # Ctrl-C reaches only the launcher, which decides the order of things.
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0),
         )
+        self.leader = self._process.pid
         self._relay = threading.Thread(target=self._relay_output, args=[shows], daemon=True)
         self._relay.start()
 
     @property
     def exit_status(self) -> int | None:
         return self._process.poll()
-
-    def children(self) -> dict[int, list[str]]:
-        """The command lines of the leader's live children, by process id."""
-        found = {}
-        for folder in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                state, parent = _state_and_parent(int(folder.name))
-                if parent == self._process.pid and state != "Z":
-                    found[int(folder.name)] = (folder / "cmdline").read_text(errors="replace").split("\0")
-        return found
 
     def terminate(self) -> None:
         self._process.terminate()
@@ -67,15 +61,3 @@ class ProcessGroup:
                 # Reading must go on even with no one to tell, or the pipe would fill and block the group.
                 with suppress(OSError):
                     print(line, end="", file=sys.stderr, flush=True)
-
-
-def is_alive(process_id: int) -> bool:
-    try:
-        return _state_and_parent(process_id)[0] not in "ZX"
-    except OSError:
-        return False
-
-
-def _state_and_parent(process_id: int) -> tuple[str, int]:
-    state, parent = Path(f"/proc/{process_id}/stat").read_bytes().rpartition(b")")[2].split()[:2]
-    return state.decode(), int(parent)

@@ -1,4 +1,4 @@
-"""Runs the server until it is told to stop, and starts it again when a part of it dies."""
+"""Runs the server until it is told to stop, and starts it again when a part of it dies or hangs."""
 
 import signal
 import sys
@@ -11,6 +11,7 @@ from draftline.errors import SetupError
 from draftline.launch.checks import check_host
 from draftline.launch.health import serve_health
 from draftline.launch.instance import Instance
+from draftline.launch.shared_memory import remove_abandoned_regions
 from draftline.models.downloads import download_checkpoints
 
 _SECONDS_BETWEEN_CHECKS = 0.05
@@ -28,6 +29,8 @@ class Supervisor:
 
     def run(self) -> None:
         """SIGTERM lets running requests finish; Ctrl-C, or a second signal, does not."""
+        if freed := remove_abandoned_regions():
+            _say(f"removed {freed / 2**20:.0f} MiB of shared memory that a killed server had left")
         check_host(self._settings)
         serve_health(self._settings.server, lambda: self._is_serving and not self._signals)
         download_checkpoints(self._settings)
@@ -56,10 +59,11 @@ class Supervisor:
             instance.start()
             if not self._await_readiness(instance):
                 return
-            self._wait(lambda: bool(self._signals or instance.fault()))
+            while not (self._signals or (fault := instance.fault())):
+                time.sleep(_SECONDS_BETWEEN_CHECKS)
             self._is_serving = False
             if not self._signals:
-                _say(f"{instance.fault()}; restarting")
+                _say(f"{fault}; restarting")
             elif self._may_drain():
                 self._drain(instance)
         finally:
@@ -108,7 +112,7 @@ class Supervisor:
                 signal.signal(number, handler)
 
     @staticmethod
-    def _wait(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:
+    def _wait(condition: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while not condition():
             if time.monotonic() >= deadline:
