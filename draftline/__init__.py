@@ -2,4 +2,6 @@
 
 from draftline import compat
 
+__version__ = "0.1.0"
+
 compat.install()

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from draftline import __version__
 from draftline.errors import DraftlineError
 from draftline_client import RequestError
 
@@ -21,6 +22,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(prog="draftline", description="Speculative decoding on Triton")
+    parser.add_argument("--version", action="version", version=f"draftline {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (module_name, purpose) in _COMMANDS.items():
         subparser = commands.add_parser(name, help=purpose, description=purpose)

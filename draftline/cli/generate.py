@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import sys
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import grpc
 
 from draftline.errors import InvalidRequest
-from draftline.textfiles import encoding_of, read_text
+from draftline.textfiles import read_text
 from draftline_client import Answer, Client
 
 _NUMBERS: dict[str, tuple[type, str]] = {
@@ -29,13 +30,15 @@ _NUMBERS: dict[str, tuple[type, str]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="a user's turn; - reads standard input")
     parser.add_argument("--image", action="append", metavar="FILE", help="may be repeated")
-    parser.add_argument("--url", default="127.0.0.1:8001", help="the server's gRPC address")
+    parser.add_argument("--url", default="127.0.0.1:8001", help="the server's gRPC address (default: %(default)s)")
     parser.add_argument("--tls-ca", type=Path, metavar="FILE", help="use TLS, trusting this PEM certificate")
     parser.add_argument("--wait", type=float, metavar="SECONDS", help="wait for a server that is starting")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system message")
     form.add_argument("--raw", action="store_true", help="continue PROMPT without the chat template")
-    parser.add_argument("--max-tokens", type=int, default=512, metavar="N", help="default: 512")
+    parser.add_argument(
+        "--max-tokens", type=int, default=512, metavar="N", help="new tokens at most (default: %(default)s)"
+    )
     for name, (kind, meaning) in _NUMBERS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=meaning)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="a stop word; may be repeated")
@@ -67,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
 def _standard_input() -> str:
     data = sys.stdin.buffer.read()
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeError as error:
         raise InvalidRequest(f"standard input is neither UTF-8 nor UTF-16 ({error})") from error
 

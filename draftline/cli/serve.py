@@ -3,45 +3,53 @@
 import argparse
 import os
 import tomllib
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from draftline.config import Settings, load_settings
+from draftline.errors import SetupError
 from draftline.launch.supervisor import Supervisor
 from draftline.serving.environment import CONFIG_VARIABLE
 
+_SPARE_HTTP_PORT = 8003
 _FLAGS: dict[str, tuple[type, str, str]] = {
-    "model": (str, "ID_OR_DIR", "the target model"),
-    "draft": (str, "mtp|ngram|none|ID_OR_DIR", "the drafter"),
-    "target_device": (str, "DEVICE", "cpu, cuda or cuda:N"),
-    "draft_device": (str, "DEVICE", "the target's, if not given"),
-    "dtype": (str, "DTYPE", "float32, bfloat16 or float16"),
+    "model": (str, "ID_OR_DIR", "the same as MODEL"),
+    "draft": (str, "mtp|ngram|none|ID_OR_DIR", "the drafter; auto is mtp if there is a head, else ngram"),
+    "target_device": (str, "DEVICE", "cpu, cuda or cuda:N; auto takes a GPU if there is one"),
+    "draft_device": (str, "DEVICE", "auto is the target's"),
+    "dtype": (str, "DTYPE", "float32, bfloat16 or float16; auto is bfloat16 on a GPU, else float32"),
     "image_size": (int, "PIXELS", "longest edge that images are resized to"),
     "speculation.num_draft_tokens": (int, "N", "draft length for requests that do not say"),
-    "server.host": (str, "ADDRESS", "address to listen on (default: loopback)"),
-    "server.grpc_port": (int, "PORT", "default: 8001"),
-    "server.http_port": (int, "PORT", "default: 8000"),
-    "server.metrics_port": (int, "PORT", "default: 8002"),
+    "server.host": (str, "ADDRESS", "address to listen on"),
+    "server.grpc_port": (int, "PORT", "Triton's gRPC port"),
+    "server.http_port": (int, "PORT", f"Triton's HTTP port; {_SPARE_HTTP_PORT} if --port takes the default"),
+    "server.metrics_port": (int, "PORT", "the Prometheus port"),
     "server.openai_port": (int, "PORT", "also serve the OpenAI API"),
     "server.health_port": (int, "PORT", "also answer GET /ready and GET /live"),
 }
+_ALIASES = {"server.openai_port": ["--port"]}
+_WHEN_UNSET = {"image_size": "the model's own", "speculation.num_draft_tokens": "chosen each round"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", nargs="?", metavar="MODEL", help="the target model: a Hugging Face id or a folder")
     parser.add_argument(
         "--config",
         type=Path,
         default=os.environ.get(CONFIG_VARIABLE) or None,
         metavar="FILE",
-        help="TOML settings, which flags override",
+        help=f"TOML settings, which flags override (default: ${CONFIG_VARIABLE})",
     )
     for setting, (kind, metavar, meaning) in _FLAGS.items():
         flag = "--" + setting.rpartition(".")[2].replace("_", "-")
-        parser.add_argument(flag, dest=setting, type=kind, metavar=metavar, help=meaning)
+        default = attrgetter(setting)(Settings()) or _WHEN_UNSET.get(setting, "off")
+        names, text = [flag, *_ALIASES.get(setting, [])], f"{meaning} (default: {default})"
+        parser.add_argument(*names, dest=setting, type=kind, metavar=metavar, help=text)
     parser.add_argument(
         "--colocate",
         action=argparse.BooleanOptionalAction,
-        help="run the target and the drafter in the orchestrator's process",
+        help="run the target and the drafter in the orchestrator's process (default: off)",
     )
     parser.add_argument(
         "--set",
@@ -59,7 +67,19 @@ def run(args: argparse.Namespace) -> None:
 
 def settings_from(args: argparse.Namespace) -> Settings:
     flags = {name: value for name in (*_FLAGS, "colocate") if (value := getattr(args, name)) is not None}
-    return load_settings(args.config, dict(args.set) | flags)
+    if args.target is not None and flags.setdefault("model", args.target) != args.target:
+        raise SetupError(f"give one model, not both {args.target} and --model {args.model}")
+    overrides = dict(args.set) | flags
+    return load_settings(args.config, overrides | _room_for_the_gateway(args.config, overrides))
+
+
+def _room_for_the_gateway(config: Path | None, overrides: dict[str, Any]) -> dict[str, int]:
+    """`--port 8000` is how `vllm serve` is run, so Triton's HTTP gives way, unless it was put there by name."""
+    port = overrides.get("server.openai_port")
+    if port != Settings().server.http_port:
+        return {}
+    server = load_settings(config, overrides | {"server.openai_port": None}).server
+    return {} if "http_port" in server.model_fields_set else {"server.http_port": _SPARE_HTTP_PORT}
 
 
 def _assignment(text: str) -> tuple[str, Any]:

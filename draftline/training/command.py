@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--output", required=True, type=Path, metavar="DIR", help="where the head goes")
     add("--data", type=Path, metavar="DIR", help="where the answers are kept and found again (default: OUTPUT/data)")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    add("--seed", type=_INDEX, default=0)
+    add("--seed", type=_INDEX, default=0, help="(default: %(default)s)")
 
     add = parser.add_argument_group("generating answers").add_argument
     add("--answers", type=_COUNT, help="stop after this many (default: two a prompt, unless a time is given)")
