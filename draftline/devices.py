@@ -1,15 +1,24 @@
 """Turns the device and dtype settings into torch's."""
 
+import ctypes
+import logging
+from functools import cache
+
 import torch
 
 import draftline_ops
 from draftline.config import Settings
 from draftline.errors import SetupError
 
+_OLDEST_DRIVERS = {12: 525, 13: 580}
+"""By the major version of CUDA."""
+_DRIVER_MISMATCHES = (803, 804)
+"""What `cuInit` returns when the driver's library is not the one for the kernel's module."""
+
 
 def target_device(settings: Settings) -> torch.device:
     if settings.target_device == "auto":
-        return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        return torch.device("cuda", 0) if _has_gpu() else torch.device("cpu")
     return _existing(settings.target_device, "target_device")
 
 
@@ -36,10 +45,41 @@ def use_device(device: torch.device) -> None:
             raise SetupError(str(error)) from error
 
 
+@cache
+def _has_gpu() -> bool:
+    """torch gives the same False for no GPU and for one that it cannot use, so the driver is asked which it is."""
+    if torch.cuda.is_available():
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    status, version = driver.cuInit(0), ctypes.c_int()
+    if status and status not in _DRIVER_MISMATCHES:
+        return False
+    if torch.version.cuda is None:
+        logging.getLogger(__name__).warning("this host has a GPU, but torch %s is built for CPUs", torch.__version__)
+        return False
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    needed, offered = int(torch.version.cuda.partition(".")[0]), f"{version.value // 1000}.{version.value % 1000 // 10}"
+    if status:
+        cause = f"the NVIDIA driver's library does not match its kernel module (CUDA error {status}); update or reboot"
+    elif version.value // 1000 < needed:
+        wanted = f"driver {_OLDEST_DRIVERS[needed]} or newer" if needed in _OLDEST_DRIVERS else "a newer driver"
+        cause = (
+            f"the NVIDIA driver is too old: it supports CUDA {offered}, and torch is built for {torch.version.cuda}; "
+            f"install {wanted}, or a torch for CUDA {offered}"
+        )
+    else:
+        cause = f"torch, built for CUDA {torch.version.cuda}, cannot use this host's GPU (driver for CUDA {offered})"
+    raise SetupError(f"{cause}. To do without the GPU, choose the device `cpu`")
+
+
 def _existing(name: str, setting: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cpu":
         return device
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise SetupError(f"{setting} is {name}, but torch sees {torch.cuda.device_count()} GPUs")
+    count = torch.cuda.device_count() if _has_gpu() else 0
+    if (device.index or 0) >= count:
+        raise SetupError(f"{setting} is {name}, but torch sees {count} GPUs")
     return torch.device("cuda", device.index or 0)
