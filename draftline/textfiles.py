@@ -1,6 +1,5 @@
 """Reads text files as editors and shells save them."""
 
-import codecs
 import io
 import json
 from collections.abc import Iterator
@@ -17,17 +16,7 @@ def open_text(path: Path) -> TextIO:
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
     # Peeks, because a pipe cannot be opened twice.
-    return io.TextIOWrapper(file, encoding_of(file.peek(4)))
-
-
-def encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -4,9 +4,11 @@ import re
 import struct
 import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from draftline.errors import SetupError
 
@@ -27,26 +29,32 @@ class ServerProcesses:
     def __init__(self, grpc_port: int, process_id: int | None) -> None:
         flag = f"--grpc-port={grpc_port}"
         leaders = (
-            int(folder.name)
-            for folder, command in _of_each_process("cmdline")
-            if (words := command.split("\0"))[0].endswith("tritonserver") and flag in words
+            process.pid
+            for process in psutil.process_iter(["cmdline"])
+            if flag in (words := process.info["cmdline"] or []) and words[0].endswith("tritonserver")
         )
         if (leader := process_id or next(leaders, None)) is None:
             raise SetupError(f"found no tritonserver that was started with {flag}; give its --pid")
-        children = [folder for folder, status in _of_each_process("status") if _field(status, "PPid") == leader]
-        self._folders = [Path("/proc", str(leader)), *children]
+        with _readable():
+            self._processes = [psutil.Process(leader), *psutil.Process(leader).children()]
 
     def footprint(self) -> Footprint:
-        try:
-            statuses = [(folder / "status").read_text() for folder in self._folders]
-            maps = "".join((folder / "maps").read_text() for folder in self._folders)
-        except OSError as error:
-            raise SetupError(f"a process of the server has ended, or belongs to another user: {error}") from error
-        # Mapped files come and go with the page cache, so they count only where the kernel cannot tell them apart.
-        memory_kib = sum(_field(status, "RssAnon") or _field(status, "VmRSS") for status in statuses)
+        with _readable():
+            usages = [process.memory_info() for process in self._processes]
+            # psutil leaves out a mapping's offset in its file.
+            maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in self._processes)
+        memory = sum(usage.rss - usage.shared for usage in usages)  # Mapped files come and go with the page cache.
         sizes = _shared_files(maps)
         held = sum(_held_bytes(file, size) for file, size in sizes.items())
-        return Footprint(memory_kib / 1024, sum(sizes.values()) / _MIB, _gpu_memory_mib(), held / _MIB)
+        return Footprint(memory / _MIB, sum(sizes.values()) / _MIB, _gpu_memory_mib(), held / _MIB)
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except (psutil.Error, OSError) as error:
+        raise SetupError(f"a process of the server has ended, or belongs to another user: {error}") from error
 
 
 def _gpu_memory_mib() -> float | None:
@@ -74,14 +82,3 @@ def _held_bytes(file: str, size: int) -> int:
         if capacity == size:
             return allocated
     return size
-
-
-def _of_each_process(name: str) -> Iterator[tuple[Path, str]]:
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            yield folder, (folder / name).read_text(errors="replace")
-
-
-def _field(status: str, name: str) -> int:
-    match = re.search(rf"^{name}:\s*(\d+)", status, re.MULTILINE)
-    return int(match[1]) if match else 0
