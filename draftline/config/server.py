@@ -34,6 +34,10 @@ class ServerSettings(Section):
     """Leave the prompt out of the answers to requests that do not say."""
     accumulate_tokens: bool = False
     """Make each streamed `text_output` the whole text so far, for requests that do not say."""
+    generation_defaults: bool = False
+    """Give chat completions and completions the sampling defaults in the checkpoint's `generation_config.json`."""
+    cors_origins: list[str] = []  # noqa: RUF012
+    """Origins that browsers may call the gateway from; `*` is any."""
 
     image_url_hosts: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
     """Hosts that image URLs may name: `host`, `host:port` or `*.domain`. Empty fetches nothing."""
@@ -44,6 +48,8 @@ class ServerSettings(Section):
 
     drain_seconds: NonNegativeFloat = 30
     """How long running requests may go on after SIGTERM."""
+    hang_seconds: PositiveFloat = 300
+    """The server restarts when a round takes longer than this, or one of its processes stays paused for as long."""
     min_shm_mib: NonNegativeInt = 512
     """Start-up stops if /dev/shm has less than this free."""
     cuda_pool_mib: NonNegativeInt = 512
