@@ -70,6 +70,9 @@ def settings_from(args: argparse.Namespace) -> Settings:
     if args.target is not None and flags.setdefault("model", args.target) != args.target:
         raise SetupError(f"give one model, not both {args.target} and --model {args.model}")
     overrides = dict(args.set) | flags
+    for name, value in overrides.items():
+        if isinstance(value, str) and value != value.encode(errors="replace").decode():
+            raise SetupError(f"{name!r} must be UTF-8, got {value!r}")
     return load_settings(args.config, overrides | _room_for_the_gateway(args.config, overrides))
 
 
@@ -88,5 +91,5 @@ def _assignment(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
     try:
         return name, tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:  # A string needs no quotes here.
+    except (ValueError, RecursionError):  # A string needs no quotes here.
         return name, value

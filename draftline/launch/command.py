@@ -17,7 +17,7 @@ _SPARE_THREADS = 16
 _LARGEST_FIRST_POOL_MIB = 8
 _MOST_CPU_THREADS_BESIDE_A_GPU = 8
 _CLIENT_SHM = "--allow-client-shm"
-"""From Triton 2.68 on, the client's `shared_memory` needs it. Earlier releases always allow that."""
+"""From Triton 2.69 on, the client's `shared_memory` needs it. A release without the flag always allows that."""
 
 
 def model_repository() -> Path:
