@@ -8,6 +8,9 @@ from typing import Any, TextIO
 
 from draftline.errors import SetupError
 
+_JSON_ERRORS = (ValueError, RecursionError)
+"""Besides bad syntax, Python refuses an integer of thousands of digits, and nesting as deep."""
+
 
 def open_text(path: Path) -> TextIO:
     """Opens UTF-8 or UTF-16, with or without a byte order mark, with any line ending."""
@@ -47,7 +50,9 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise SetupError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+        raise _bad_json(f"{path}, line {error.lineno}", error) from error
+    except _JSON_ERRORS as error:
+        raise _bad_json(str(path), error) from error
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
@@ -57,8 +62,8 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
             continue
         try:
             yield number, json.loads(line)
-        except json.JSONDecodeError as error:
-            raise SetupError(f"{path}, line {number}: not valid JSON: {error.msg}") from error
+        except _JSON_ERRORS as error:
+            raise _bad_json(f"{path}, line {number}", error) from error
 
 
 def read_json_records(path: Path) -> Iterator[tuple[str, Any]]:
@@ -79,7 +84,11 @@ def _indented_objects(path: Path) -> Iterator[tuple[str, Any]]:
         start = next(at for at in range(end, len(text)) if not text[at].isspace())
         try:
             row, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise SetupError(f"{path}, row {number}: not valid JSON: {error.msg}") from error
+        except _JSON_ERRORS as error:
+            raise _bad_json(f"{path}, row {number}", error) from error
         yield f"{path}, row {number}", row
         number += 1
+
+
+def _bad_json(origin: str, error: Exception) -> SetupError:
+    return SetupError(f"{origin}: not valid JSON: {error.msg if isinstance(error, json.JSONDecodeError) else error}")

@@ -81,6 +81,8 @@ def _images(row: dict[str, Any], origin: str, folder: Path) -> tuple[bytes, ...]
         return tuple((folder / name).read_bytes() for name in names)
     except OSError as error:
         raise SetupError(f"{origin}: cannot read image {error.filename}: {error.strerror}") from error
+    except ValueError as error:
+        raise SetupError(f"{origin}: images must be paths, got {json.dumps(given):.80}") from error
 
 
 def _estimated_tokens(text: str) -> int:

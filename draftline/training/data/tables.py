@@ -3,6 +3,7 @@
 import csv
 import logging
 import re
+import sys
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
@@ -17,6 +18,7 @@ _EXCEL_SEPARATOR = re.compile(r'"?sep=(.)"?[,;]*\s*', re.IGNORECASE)
 
 def table_prompts(path: Path) -> Iterator[str]:
     """The column headed `prompt`, or the only column."""
+    csv.field_size_limit(sys.maxsize)  # The default, 128 KiB, is less than a long prompt.
     skipped, delimiter = _find_table(path)
     reader = csv.reader(islice(read_lines(path), skipped, None), delimiter=delimiter, strict=True)
     rows = (row for row in reader if any(map(str.strip, row)))
@@ -51,24 +53,30 @@ def _find_table(path: Path) -> tuple[int, str]:
         start, delimiters = lines.pop(0)[0] + 1, stated[1]
     above: list[str] = []
     for index, line in lines:
-        delimiter = max(delimiters, key=line.count)
+        delimiter = _header_delimiter([text for _, text in lines[len(above) :]], delimiters)
         # After an odd number of quotes, the line is inside a cell.
-        if "prompt" in _cells(line, delimiter) and "".join(above).count('"') % 2 == 0:
-            if any(len(_cells(title, delimiter)) > 1 for title in above):
+        if delimiter and "".join(above).count('"') % 2 == 0:
+            if any(len(_cells([title], delimiter)) > 1 for title in above):
                 raise SetupError(
                     f'{path} does not start with a column headed "prompt"; '
                     f"if line {index + 1} is the header, remove the lines above it"
                 )
-            if titles := tuple(title.strip() for title in above if _cells(title, delimiter)):
+            if titles := tuple(title.strip() for title in above if _cells([title], delimiter)):
                 _report_title(path, titles)
             return index, delimiter
         above.append(line)
     return start, max(delimiters, key="".join(above[:1]).count)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    """Those that are not blank, in lower case."""
-    cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter))
+def _header_delimiter(lines: list[str], delimiters: str) -> str | None:
+    """The one under which the first row has a cell `prompt`. Its other cells may hold any of them, or line breaks."""
+    likeliest_first = sorted(delimiters, key=lines[0].count, reverse=True)
+    return next((delimiter for delimiter in likeliest_first if "prompt" in _cells(lines, delimiter)), None)
+
+
+def _cells(lines: list[str], delimiter: str) -> list[str]:
+    """Those of the first row that are not blank, in lower case."""
+    cells = next(csv.reader(lines, delimiter=delimiter))
     return [cell.strip().lower() for cell in cells if cell.strip()]
 
 
