@@ -16,7 +16,7 @@ def load_settings(path: Path | None = None, overrides: Mapping[str, Any] | None 
     """`overrides` has dotted names, such as `server.grpc_port`; a value of None overrides nothing."""
     try:
         values = tomllib.loads(read_text(path)) if path else {}
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:  # Python limits the digits of an integer, and nesting.
         raise SetupError(f"{path} is not valid TOML: {error}") from error
     # Two steps, because the file's paths are relative to the file and a flag's to the working folder.
     values = _validate(values, path).model_dump(exclude_unset=True)

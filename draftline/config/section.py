@@ -8,7 +8,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, Wrap
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, ser_json_inf_nan="constants"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -42,8 +44,11 @@ class Section(BaseModel):
 def _beside_settings_file(value: str, info: ValidationInfo) -> str:
     """Makes a local path absolute; hub ids, module names and keywords stay as they are."""
     file, colon, name = value.partition(":")
-    path = (info.context or {}).get("folder", Path()) / Path(file).expanduser()
-    is_local = bool(file) and path.exists() and (not colon or file.endswith(".py"))
+    try:
+        path = (info.context or {}).get("folder", Path()) / Path(file).expanduser()
+        is_local = bool(file) and path.exists() and (not colon or file.endswith(".py"))
+    except (OSError, RuntimeError) as error:  # Such as too long a name, or the home of an unknown user.
+        raise ValueError(f"cannot look for {file!r:.80}: {getattr(error, 'strerror', error)}") from error
     return f"{path.absolute()}{colon}{name}" if is_local else value
 
 
