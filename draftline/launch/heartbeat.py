@@ -23,7 +23,7 @@ class Heartbeat:
         self._region = os.open(SHARED_MEMORY / command_line[_REGION_ARGUMENT].lstrip("/"), os.O_RDWR)
         control = int(command_line[_CONTROL_ARGUMENT])
         references, *flags = _CONTROL_BLOCK.unpack(os.pread(self._region, _CONTROL_BLOCK.size, control))
-        if references != 2 or max(flags) > 1:  # Triton holds one, and the model's process the other.
+        if references != 1 or max(flags) > 1:  # Only Triton keeps a reference.
             self.close()
             raise SetupError("this Triton's Python backend has an unknown layout in shared memory")
         self._offset = control + _HEARTBEAT_OFFSET
