@@ -23,7 +23,7 @@ pytestmark = pytest.mark.deployment
 
 PLACES_IN_WHEEL = {
     "draftline/": "draftline/",
-    "client/": "",
+    "client/draftline_client/": "draftline_client/",
     "ops/draftline_ops/": "draftline_ops/",
     "ops/csrc/": "draftline_ops/csrc/",
     "model_repository/": "draftline/model_repository/",
@@ -128,6 +128,24 @@ def test_the_wheel_runs_the_main_job(home, wheel):
     assert "house" in output
     if BUNDLED_HEADS.is_dir():
         assert float(re.search(r"([\d.]+) tokens per round", output)[1]) > 1.2
+
+
+def test_the_two_packages_leave_each_other_whole(home, wheel):
+    def client_file():
+        return Path(home.run("python", "-c", "import draftline_client.client as c; print(c.__file__)").strip())
+
+    home.reinstall(wheel)
+    servers_own = client_file()
+
+    home.run("python", "-m", "pip", "install", ROOT / "client")
+    assert client_file() == servers_own
+    home.run("python", "-m", "pip", "uninstall", "--yes", "draftline-client")
+    assert client_file() == servers_own
+
+    home.run("python", "-m", "pip", "install", ROOT / "client")
+    home.run("python", "-m", "pip", "uninstall", "--yes", "draftline")
+    assert client_file() != servers_own
+    home.run("python", "-m", "pip", "uninstall", "--yes", "draftline-client")
 
 
 def test_a_git_url_installs_a_working_server(home):
