@@ -1,1 +1,1 @@
-"""The OpenAI API, as a thin layer over `draftline_client`."""
+"""The APIs of OpenAI and Anthropic, as a thin layer over `draftline_client`."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import ssl
 import sys
@@ -32,6 +33,7 @@ def main() -> None:
     server = settings.server
     if server.openai_port is None:
         sys.exit("server.openai_port is not set; start the gateway with: draftline serve --openai-port PORT")
+    logging.basicConfig(format="draftline: %(message)s")
     raise_open_files_limit()
     sys.setswitchinterval(0.0005)  # The event loop would wait 5 ms at a time for a thread that reads a large body.
     client = AsyncClient(server.address(server.grpc_port), credentials=_credentials(server))

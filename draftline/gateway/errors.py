@@ -1,4 +1,4 @@
-"""Failures in the shape that OpenAI's clients expect."""
+"""Failures in the shapes that OpenAI's and Anthropic's clients expect."""
 
 from http import HTTPStatus
 from typing import Any
@@ -7,6 +7,16 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from draftline_client import InvalidRequestError, UnavailableError
+
+_NOT_SUPPORTED = "this parameter is not supported"
+_ANTHROPIC_KINDS: dict[int, str] = {
+    HTTPStatus.BAD_REQUEST: "invalid_request_error",
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.METHOD_NOT_ALLOWED: "invalid_request_error",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
+    HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -24,9 +34,20 @@ class ApiError(Exception):
         return {"Retry-After": "1", "Connection": "close"} if self.status == HTTPStatus.SERVICE_UNAVAILABLE else {}
 
     @property
-    def body(self) -> dict[str, Any]:
+    def openai_body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        return {"type": "error", "error": {"type": _ANTHROPIC_KINDS.get(self.status, "api_error"), "message": str(self)}}
+
+
+class NotBuilt(ValueError):
+    """Raised while a body is validated, which adds the path to the field."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -48,5 +69,7 @@ def _first_problem(error: ValidationError) -> ApiError:
     # A union reports once for each of its members; the one that got furthest says most.
     problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
     path = [str(step) for step in problem["loc"] if step != "str" and "[" not in str(step)]
-    text = "this parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"]
+    text = _NOT_SUPPORTED if problem["type"] == "extra_forbidden" else problem["msg"]
+    if isinstance(cause := problem.get("ctx", {}).get("error"), NotBuilt):
+        path, text = [*path, cause.name], _NOT_SUPPORTED
     return ApiError(f"{'.'.join(path) or 'the body'}: {text}", ".".join(path) or None)

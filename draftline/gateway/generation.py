@@ -1,121 +1,83 @@
-"""A chat or a completion, from its body to its last event."""
+"""A request that generates, from its body to its last event, whatever its protocol."""
 
 import asyncio
-import json
 from collections.abc import Coroutine
 from contextlib import suppress
-from http import HTTPStatus
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from draftline.config import Settings
 from draftline.gateway.admission import Admission
-from draftline.gateway.errors import ApiError, as_api_error
-from draftline.gateway.prompts import Prompt, chat_prompt, check_model, completion_prompts
-from draftline.gateway.replies import ChatReply, CompletionReply, Json, Reply
-from draftline.gateway.requests import ChatRequest, CompletionRequest
-from draftline_client import AsyncClient, RequestError
+from draftline.gateway.bodies import parse_body, read_body
+from draftline.gateway.errors import as_api_error
+from draftline.gateway.protocols.base import Job, Keywords
+from draftline.gateway.protocols.request import GenerationRequest
+from draftline.gateway.served_model import ServedModel
+from draftline_client import RequestError
 
 Result = TypeVar("Result")
 
-_LARGEST_BODY_ON_THE_LOOP = 2**16
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-# Escaped, since some clients take U+2028 and its like for the end of a line.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class GenerationRoute:
-    """An ASGI application. What may take long for one request goes to a thread."""
+    """An ASGI application."""
 
-    def __init__(
-        self, kind: type[ChatRequest | CompletionRequest], client: AsyncClient, settings: Settings, admission: Admission
-    ) -> None:
+    def __init__(self, kind: type[GenerationRequest], model: ServedModel, admission: Admission) -> None:
         self._kind = kind
-        self._client = client
-        self._settings = settings
+        self._model = model
         self._admission = admission
-        limits = settings.limits
-        self._max_body = limits.max_prompt_bytes + max(limits.max_embedding_bytes, limits.max_image_bytes) * 4 // 3
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await self._read_body(Request(scope, receive))
+        body = await read_body(Request(scope, receive), self._model.settings)
         with suppress(TimeoutError):
             async with self._admission.admit(), asyncio.timeout(None) as lifetime:
                 watcher = asyncio.create_task(_end_on_disconnect(receive, lifetime))
                 try:
-                    prompts, reply = await self._parse(body)
-                    if reply.request.stream:
-                        await self._stream(prompts, reply, _Events(send))
+                    job = await self._job(body)
+                    if job.is_streamed:
+                        await self._stream(job, _Events(send))
                     else:
-                        await (await self._whole(prompts, reply))(scope, receive, send)
+                        await (await self._whole(job))(scope, receive, send)
                 finally:
                     watcher.cancel()
 
-    async def _read_body(self, http: Request) -> bytearray:
-        self._check_body_size(int(http.headers.get("content-length", 0)))
-        body = bytearray()
-        async for part in http.stream():
-            body += part
-            self._check_body_size(len(body))
-        if body.startswith(b"\xef\xbb\xbf"):
-            del body[:3]
-        return body
+    async def _job(self, body: bytearray) -> Job:
+        request = await parse_body(body, self._kind.model_validate_json)
+        self._model.check_name(request.model)
+        return await request.job(self._model)
 
-    def _check_body_size(self, size: int) -> None:
-        if size > self._max_body:
-            problem = f"the body is above {self._max_body} bytes, which follows from limits.max_embedding_bytes"
-            raise ApiError(problem, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-
-    async def _parse(self, body: bytearray) -> tuple[list[Prompt], Reply]:
-        parse, settings = self._kind.model_validate_json, self._settings
-        is_large = len(body) > _LARGEST_BODY_ON_THE_LOOP
-        request = await asyncio.to_thread(parse, body) if is_large else parse(body)
-        body.clear()
-        check_model(request.model, settings)
-        if isinstance(request, ChatRequest):
-            prompt = await asyncio.to_thread(chat_prompt, request) if is_large else chat_prompt(request)
-            return [prompt], ChatReply(request, settings.model)
-        assert isinstance(request, CompletionRequest)
-        if request.prompt_embeds:  # A small file may unpack to a large tensor.
-            prompts = await asyncio.to_thread(completion_prompts, request, settings)
-        else:
-            prompts = completion_prompts(request, settings)
-        echoes = [prompt["prompt"] if request.echo else "" for prompt in prompts]
-        return prompts, CompletionReply(request, settings.model, echoes)
-
-    async def _whole(self, prompts: list[Prompt], reply: Reply) -> JSONResponse:
-        options = reply.request.options()
-        answers = await _all([self._client.generate(**prompt, **options) for prompt in prompts])
+    async def _whole(self, job: Job) -> JSONResponse:
+        answers = await _all([self._model.client.generate(**prompt, **job.options) for prompt in job.prompts])
 
         def response() -> JSONResponse:
-            return JSONResponse(reply.whole(answers))
+            return JSONResponse(job.reply.whole(answers))
 
-        return response() if reply.request.top_log_probs is None else await asyncio.to_thread(response)
+        is_scored = job.options.keys() & {"return_log_probs", "prompt_logprobs"}
+        return await asyncio.to_thread(response) if is_scored else response()
 
-    async def _stream(self, prompts: list[Prompt], reply: Reply, events: "_Events") -> None:
-        options = reply.request.options()
+    async def _stream(self, job: Job, events: "_Events") -> None:
+        reply = job.reply
 
-        async def relay(number: int, prompt: Prompt) -> None:
-            async with await self._client.stream(**prompt, **options) as stream:
+        async def relay(number: int, prompt: Keywords) -> None:
+            async with await self._model.client.stream(**prompt, **job.options) as stream:
                 async for chunk in stream:
-                    await events.send(_event(reply.event(number, chunk)))
+                    await events.send(reply.events(number, chunk))
 
         try:
-            await _all([relay(number, prompt) for number, prompt in enumerate(prompts)])
+            await _all([relay(number, prompt) for number, prompt in enumerate(job.prompts)])
         except RequestError as error:
             if not events.have_begun:
                 raise
-            await events.send(_event(as_api_error(error).body), is_last=True)
+            await events.send(reply.failure(as_api_error(error)), is_last=True)
         else:
-            usage = _event(reply.usage_event()) if reply.request.stream_options.include_usage else ""
-            await events.send(f"{usage}data: [DONE]\n\n", is_last=True)
+            await events.send(reply.end(), is_last=True)
 
 
 class _Events:
@@ -132,10 +94,6 @@ class _Events:
                 self.have_begun = True
                 await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
             await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
-
-
-def _event(value: Json) -> str:
-    return f"data: {_encode(value)}\n\n"
 
 
 async def _end_on_disconnect(receive: Receive, lifetime: asyncio.Timeout) -> None:
