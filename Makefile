@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # For the kernels' interpreter tests beside a CPU build of torch. A CUDA build brings its own version.
 TRITON_BESIDE_CPU_TORCH := triton==3.6.0
 
-.PHONY: run test test-slow test-gpu test-deployment ops lint format
+.PHONY: run test test-slow test-agents test-gpu test-deployment ops lint format
 
 run: $(VENV)/.runtime
 	$(BIN)/python scripts/demo.py $(ARGS)
@@ -15,6 +15,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-agents: $(VENV)/.agent-tests
+	$(BIN)/python -m pytest -m agents tests/agents $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device")'
@@ -48,6 +51,10 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) $(TRITON_BESIDE_CPU_TORCH)
 	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+$(VENV)/.agent-tests: $(VENV)/.dev
+	$(INSTALL) --editable '.[agent-tests]'
 	@touch $@
 
 $(VENV)/.deployment-tests: $(VENV)/.dev

@@ -40,7 +40,10 @@ class ApiError(Exception):
 
     @property
     def anthropic_body(self) -> dict[str, Any]:
-        return {"type": "error", "error": {"type": _ANTHROPIC_KINDS.get(self.status, "api_error"), "message": str(self)}}
+        return {
+            "type": "error",
+            "error": {"type": _ANTHROPIC_KINDS.get(self.status, "api_error"), "message": str(self)},
+        }
 
 
 class NotBuilt(ValueError):

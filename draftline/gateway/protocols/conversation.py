@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from draftline.gateway.errors import ApiError
@@ -63,12 +62,18 @@ class TemplateFields(Fields):
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
 
-    @cached_property
+    _prompt: Keywords
+
+    @property
     def chat_prompt(self) -> Keywords:
+        return self._prompt
+
+    def model_post_init(self, _: Any) -> None:
+        """Here, so that a large body's thread does it."""
         own = self.conversation()
         shared = given(**{name: getattr(self, name) for name in TemplateFields.model_fields})
         variables = own.pop("chat_template_kwargs", {}) | shared.pop("chat_template_kwargs", {})
-        return own | shared | given(chat_template_kwargs=variables or None)
+        self._prompt = own | shared | given(chat_template_kwargs=variables or None)
 
     @abstractmethod
     def conversation(self) -> Keywords:

@@ -1,7 +1,6 @@
 """The body of a Responses request."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -115,7 +114,12 @@ class Text(Fields):
 
 
 class ResponsesRequest(BlocksRequest, TemplateFields):
-    without_effect = BlocksRequest.without_effect | {"client_metadata", "stream_options", "max_tool_calls", "truncation"}
+    without_effect = BlocksRequest.without_effect | {
+        "client_metadata",
+        "stream_options",
+        "max_tool_calls",
+        "truncation",
+    }
     not_built = {  # noqa: RUF012
         **BlocksRequest.not_built,
         "previous_response_id": (),
@@ -134,10 +138,6 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
     text: Text = Text()
     include: list[str] = Field(default_factory=list)
 
-    @cached_property
-    def toolbox(self) -> Toolbox:
-        return Toolbox(self.tools)
-
     def formats(self) -> dict[str, ResponseFormat | None]:
         return super().formats() | {"text.format": self.text.format}
 
@@ -150,7 +150,7 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
         choice: Any = self.tool_choice
         if isinstance(choice, NamedTool):
             choice = {"type": "function", "function": {"name": flat_name(choice.name, choice.namespace)}}
-        tools = tool_keywords(self.toolbox.functions, choice, self.parallel_tool_calls)
+        tools = tool_keywords(Toolbox(self.tools).functions, choice, self.parallel_tool_calls)
         return conversation.keywords() | tools | given(reasoning_effort=self.reasoning.effort)
 
     async def job(self, model: ServedModel) -> Job:
@@ -158,7 +158,7 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
             raise ApiError(f"include: {_LOG_PROBS} is not supported; chat completions give logprobs", "include")
         options = await self.options(model, max_tokens=self.max_output_tokens, parse_reasoning=True)
         echoed = {"model": model.name, **self._echoed(options)}
-        reply = ResponsesReply(echoed, self.toolbox.origins, opens_turn=not self.continue_final_message)
+        reply = ResponsesReply(echoed, Toolbox(self.tools).origins, opens_turn=not self.continue_final_message)
         return Job([self.chat_prompt], options, self.stream, reply)
 
     def _items(self) -> Iterable[AnyItem]:
