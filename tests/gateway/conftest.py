@@ -1,3 +1,4 @@
+import httpx2
 import openai
 import pytest
 
@@ -16,6 +17,13 @@ def server(gateway_server):
 def api(server):
     with openai.OpenAI(base_url=f"http://127.0.0.1:{server.openai_port}/v1", api_key=API_KEY, max_retries=0) as api:
         yield api
+
+
+@pytest.fixture
+def http(server):
+    url, headers = f"http://127.0.0.1:{server.openai_port}", {"x-api-key": API_KEY}
+    with httpx2.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as http:
+        yield http
 
 
 @pytest.fixture

@@ -83,7 +83,6 @@ class ChatRequest(ChoicesRequest, ChatFields):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    thinking_token_budget: int | None = None
     include_reasoning: bool = True
 
     @property
@@ -97,7 +96,6 @@ class ChatRequest(ChoicesRequest, ChatFields):
         options = await self.options(
             model,
             max_tokens=self.max_completion_tokens,
-            thinking_budget=self.thinking_token_budget,
             parse_reasoning=parses or None,
             **self.choice_options(),
         )

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from pydantic import Field
+
 from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.base import Json, Keywords, given
 from draftline.gateway.protocols.fields import Fields
@@ -23,11 +25,11 @@ class Conversation:
 
     def add(self, role: str, content: Content | None, fields: Json | None = None) -> None:
         parts = content if content is None or isinstance(content, str) else self._parts(content)
-        self.messages.append((fields or {}) | {"role": _usual_name(role), "content": parts})
+        self.messages.append((fields or {}) | {"role": role, "content": parts})
 
     def extend(self, role: str, content: Content) -> Json:
         """Goes on with the last turn if it has this role, since many templates want the roles to alternate."""
-        if not self.messages or self.messages[-1]["role"] != _usual_name(role):
+        if not self.messages or self.messages[-1]["role"] != role:
             self.add(role, [])
         turn = self.messages[-1]
         turn["content"] += self._parts([content] if isinstance(content, str) else content)
@@ -61,6 +63,7 @@ class TemplateFields(Fields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
+    thinking_budget: int | None = Field(None, alias="thinking_token_budget")
 
     _prompt: Keywords
 
@@ -92,11 +95,6 @@ def tool_keywords(tools: list[Json], choice: Any, allows_several: bool | None) -
     if not tools:
         raise ApiError("tool_choice asks for a call, but the request has no function tools", "tool_choice")
     return given(tools=tools, tool_choice=choice, parallel_tool_calls=allows_several)
-
-
-def _usual_name(role: str) -> str:
-    """Few chat templates know OpenAI's newer name for the system role."""
-    return "system" if role == "developer" else role
 
 
 def _checked_url(url: str) -> str:

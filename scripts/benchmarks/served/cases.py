@@ -35,6 +35,11 @@ _CONTROLS: dict[str, dict[str, Any]] = {
         "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": _SCHEMA}},
     },
 }
+_TOOL = {"name": "answer", "description": "Gives the user the answer.", "parameters": _SCHEMA}
+_FORCED_CALL: dict[str, Any] = {
+    "tools": [{"type": "function", "function": _TOOL}],
+    "tool_choice": {"type": "function", "function": {"name": _TOOL["name"]}},
+}
 _FIRST_CHATS: dict[str, dict[str, Any]] = {"sampled": {"temperature": 1}, "top-p": _TOP_P, **_CONTROLS}
 
 
@@ -45,7 +50,7 @@ class Case:
     group: str
     """The servers that it runs on."""
     loads: Mapping[str, MakeLoad]
-    """By title. Two are timed in turn, and the second's throughput is also given over the first's."""
+    """By title. Two are timed in turn, and the second's speeds are also given over the first's."""
     measures: Sequence[Callable[[Replies], Figures]] = (throughput,)
     is_default: bool = True
     is_for_vllm: bool = True
@@ -120,6 +125,13 @@ CASES = (
         is_for_vllm=False,
     ),
     Case("schema", "small", {"JSON schema, 1 client": _chats(1, 8, **_CONTROLS["schema"])}, _ALONE),
+    Case(
+        "tool",
+        "small",
+        {"Free text": _chats(1, 8), "Forced tool call": _chats(1, 8, **_FORCED_CALL)},
+        _ALONE,
+        is_for_vllm=False,
+    ),
     Case(
         "controls",
         "small",

@@ -71,7 +71,9 @@ class Recording:
             if "error" in event:
                 raise LoadError(f"a stream ended with {event['error']}")
             for choice in event["choices"]:
-                texts.append(choice.get("text") or choice.get("delta", {}).get("content") or "")
+                delta = choice.get("delta", {})
+                texts.append(choice.get("text") or delta.get("content") or "")
+                texts += [call["function"].get("arguments", "") for call in delta.get("tool_calls") or ()]
                 if arrivals[-1:] != [arrival]:
                     arrivals.append(arrival)
             tokens = (event.get("usage") or {}).get("completion_tokens", tokens)

@@ -52,6 +52,8 @@ class Outcome:
         if len(self.runs) == 2:
             first, second = self.runs
             medians[f"{second}, over {first}"] = medians[f"{second}, tok/s"] / medians[f"{first}, tok/s"]
+            if all(speeds := [medians.get(f"{title}, decoding, tok/s", 0) for title in self.runs]):
+                medians[f"{second}, decoding, over {first}"] = speeds[1] / speeds[0]
         return medians | self.derived
 
 

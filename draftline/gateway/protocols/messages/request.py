@@ -166,14 +166,15 @@ class CountRequest(BlocksRequest, TemplateFields):
         # In this protocol, a last turn of the assistant's is the beginning of the answer.
         is_prefilled = bool(self.messages) and self.messages[-1].role == "assistant"
         template = given(
-            chat_template_kwargs={"enable_thinking": thinks},
+            chat_template_kwargs={"enable_thinking": thinks, "thinking": thinks},  # Templates read one or the other.
             reasoning_effort=self.output_config.effort if thinks else None,
+            thinking_budget=self.thinking.budget_tokens,
             continue_final_message=is_prefilled or None,
         )
         return conversation.keywords() | tools | template
 
     async def job(self, model: ServedModel) -> Job:
-        options = await self.options(model, thinking_budget=self.thinking.budget_tokens, parse_reasoning=True)
+        options = await self.options(model, parse_reasoning=True)
         reply = MessagesReply(model.name, opens_turn=not self.chat_prompt.get("continue_final_message"))
         return Job([self.chat_prompt], options, self.stream, reply)
 
