@@ -48,10 +48,12 @@ def test_the_prompt_is_echoed_only_on_request(complete, server):
 def test_log_probabilities_have_the_older_shape(complete, server):
     expected = server.client.generate(input_ids=IDS, max_tokens=8, return_log_probs=True)
 
-    scores = complete(IDS, logprobs=2).choices[0].logprobs
+    (choice,) = complete(IDS, logprobs=2).choices
 
+    scores = choice.logprobs
     assert scores.token_logprobs == pytest.approx(expected.log_probs, abs=1e-4)
-    assert scores.text_offset == [len("".join(scores.tokens[:count])) for count in range(len(scores.tokens))]
+    words = [pair for pair in zip(scores.tokens, scores.text_offset, strict=True) if not pair[0].startswith("bytes:")]
+    assert words and all(choice.text.startswith(*word) for word in words)
     assert all(token in top for token, top in zip(scores.tokens, scores.top_logprobs, strict=True))
 
 

@@ -2,9 +2,10 @@
 
 import json
 from itertools import groupby
+from typing import Annotated
 
 from openai.types.responses import ResponseStreamEvent
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 CITY = {
     "type": "object",
@@ -15,7 +16,7 @@ CITY = {
 """Few answers fit it, so even a random model ends a forced call."""
 WEATHER = {"name": "weather", "description": "The weather now.", "parameters": CITY}
 
-_RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
+_RESPONSE_EVENT = TypeAdapter(Annotated[ResponseStreamEvent, Field(discriminator="type")])
 
 
 def codex_request(**changes):

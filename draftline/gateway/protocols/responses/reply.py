@@ -66,7 +66,7 @@ class ResponsesReply(BlocksReply):
     def _finish(self, last: Chunk) -> Json:
         usage = {
             "input_tokens": last.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": last.cached_tokens},
+            "input_tokens_details": {"cached_tokens": last.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": self._tokens,
             "output_tokens_details": {
                 "reasoning_tokens": last.reasoning_tokens,
