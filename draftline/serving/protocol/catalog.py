@@ -19,6 +19,7 @@ _LAYER_FEATURES = Tensor("layer_features", "FP32", "n rows H", "Image rows for t
 _IDS = (INPUTS["input_ids"], INPUTS["input_lengths"], INPUTS["position_ids"])
 _ENCODED = (*_IDS, INPUTS["input_embeds"], INPUTS["layer_embeds"])
 _GIVEN_ROWS = tuple(tensor for tensor in tensors.PROMPT if "embeds" in tensor.name)
+_ONLY_COUNTED = replace(INPUTS["tokenize"], meaning="The prompt may be longer than the context")
 
 _QUERY_INPUTS = (
     scalar("QUERY", "BYTES", "`text_input`, for TensorRT-LLM's clients; it selects the upper-case outputs"),
@@ -83,7 +84,7 @@ def _given(items: Iterable[Tensor]) -> dict[str, str]:
 _ALL_INPUTS, _ALL_OUTPUTS = tuple(INPUTS.values()), tuple(OUTPUTS.values())
 # Triton fails a step that gets no input at all, before its model can say that the prompt is missing.
 _ANY_INPUT = replace(INPUTS["max_tokens"], aliases=())
-_SOURCES = (*tensors.PROMPT, tensors.FROM_MESSAGES, *tensors.TEMPLATING, *tensors.IMAGES, _ANY_INPUT)
+_SOURCES = (*tensors.PROMPT, tensors.FROM_MESSAGES, *tensors.CHAT, *tensors.IMAGES, _ANY_INPUT)
 _ENCODE_INPUTS = (*_SOURCES, *tensors.FUSING, *tensors.EDITS)
 _ENCODE_OUTPUTS = (*_ENCODED, tensors.FROM_MESSAGES)
 _ANSWER = tuple(tensor for tensor in _ALL_OUTPUTS if tensor.name not in ("status", "model_info", "previews"))
@@ -112,7 +113,7 @@ _ENCODE_STEPS = (
 )
 _ENSEMBLE_STEPS = (
     Step("encode", {theirs: ours for ours, theirs in _given(_ENCODE_INPUTS).items()}, _ENCODED_NAMES),
-    Step("orchestrator", _ENCODED_NAMES | _same((*tensors.EDITS, *tensors.DECODING)), _same(_ANSWER)),
+    Step("orchestrator", _ENCODED_NAMES | _same((*tensors.CHAT, *tensors.EDITS, *tensors.DECODING)), _same(_ANSWER)),
 )
 
 
@@ -139,7 +140,7 @@ _MODELS = (
     Model(
         "ensemble",
         "The declared pipeline: `encode`, then the orchestrator",
-        tuple(tensor for tensor in _ALL_INPUTS if tensor not in (*tensors.CONTROL, *tensors.TOOLS_AND_REASONING)),
+        tuple(tensor for tensor in _ALL_INPUTS if tensor not in tensors.CONTROL),
         _ANSWER,
         steps=_ENSEMBLE_STEPS,
     ),
@@ -162,7 +163,7 @@ _MODELS = (
     Model(
         "preprocessing",
         "Text and images to ids and pixels",
-        (*_SOURCES, *_QUERY_INPUTS),
+        (*_SOURCES, _ONLY_COUNTED, *_QUERY_INPUTS),
         (*_IDS, _PIXELS, _LAYOUT, tensors.FROM_MESSAGES, *_QUERY_OUTPUTS),
     ),
     Model(
