@@ -1,6 +1,5 @@
 """Reads text files as editors and shells save them."""
 
-import codecs
 import io
 import json
 from collections.abc import Iterator
@@ -8,6 +7,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from draftline.errors import SetupError
+
+_JSON_ERRORS = (ValueError, RecursionError)
+"""Besides bad syntax, Python refuses an integer of thousands of digits, and nesting as deep."""
 
 
 def open_text(path: Path) -> TextIO:
@@ -17,17 +19,7 @@ def open_text(path: Path) -> TextIO:
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
     # Peeks, because a pipe cannot be opened twice.
-    return io.TextIOWrapper(file, encoding_of(file.peek(4)))
-
-
-def encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -58,7 +50,9 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise SetupError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+        raise _bad_json(f"{path}, line {error.lineno}", error) from error
+    except _JSON_ERRORS as error:
+        raise _bad_json(str(path), error) from error
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
@@ -68,8 +62,8 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
             continue
         try:
             yield number, json.loads(line)
-        except json.JSONDecodeError as error:
-            raise SetupError(f"{path}, line {number}: not valid JSON: {error.msg}") from error
+        except _JSON_ERRORS as error:
+            raise _bad_json(f"{path}, line {number}", error) from error
 
 
 def read_json_records(path: Path) -> Iterator[tuple[str, Any]]:
@@ -90,7 +84,11 @@ def _indented_objects(path: Path) -> Iterator[tuple[str, Any]]:
         start = next(at for at in range(end, len(text)) if not text[at].isspace())
         try:
             row, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise SetupError(f"{path}, row {number}: not valid JSON: {error.msg}") from error
+        except _JSON_ERRORS as error:
+            raise _bad_json(f"{path}, row {number}", error) from error
         yield f"{path}, row {number}", row
         number += 1
+
+
+def _bad_json(origin: str, error: Exception) -> SetupError:
+    return SetupError(f"{origin}: not valid JSON: {error.msg if isinstance(error, json.JSONDecodeError) else error}")
