@@ -48,7 +48,7 @@ def test_the_prompt_is_echoed_only_on_request(complete, server):
 def test_log_probabilities_have_the_older_shape(complete, server):
     expected = server.client.generate(input_ids=IDS, max_tokens=8, return_log_probs=True)
 
-    (choice,) = complete(IDS, logprobs=2).choices
+    (choice,) = complete(IDS, logprobs=2, extra_body={"skip_special_tokens": False}).choices
 
     scores = choice.logprobs
     assert scores.token_logprobs == pytest.approx(expected.log_probs, abs=1e-4)

@@ -13,7 +13,7 @@ from draftline.gateway.health import Health
 from draftline_client import AsyncClient
 from tests.support.agent_requests import streamed_message, streamed_response
 from tests.support.server import Server
-from tests.support.tiny_tokenizers import CHATML
+from tests.support.tiny_tokenizers import CHATML, sentencepiece_tokenizer
 from tests.support.tiny_vision import tiny
 
 pytestmark = pytest.mark.slow
@@ -27,11 +27,17 @@ MESSAGES = [{"role": "user", "content": "Why?"}]
 CHAT = {"messages": MESSAGES, "max_tokens": 12}
 
 
+def tokenizer():
+    made = sentencepiece_tokenizer(chat_template=TEMPLATE)
+    made.add_tokens(["<think>", "</think>"])
+    return made
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("thinking")
     shutil.copytree(tiny("sentencepiece").folder, folder, dirs_exist_ok=True)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    tokenizer().save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
     with Server(folder, openai=True, colocate=True) as server:
         yield server
@@ -57,7 +63,9 @@ async def _without_state(client):
 
 
 def message(http, **fields):
-    return http.post("/v1/chat/completions", json=CHAT | fields).json()["choices"][0]["message"]
+    reply = http.post("/v1/chat/completions", json=CHAT | fields)
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"][0]["message"]
 
 
 def test_every_route_gives_the_same_reasoning_and_then_the_answer(http):
@@ -104,8 +112,8 @@ def test_messages_think_only_on_request(http):
     ],
 )
 def test_variables_reach_the_template(http, fields, variables):
-    options = {"chat_template": TEMPLATE, "add_generation_prompt": True, "return_dict": False}
-    expected = tiny("sentencepiece").processor.apply_chat_template(MESSAGES, **options, **variables)
+    options = {"add_generation_prompt": True, "return_dict": False}
+    expected = tokenizer().apply_chat_template(MESSAGES, **options, **variables)
 
     assert http.post("/tokenize", json={"messages": MESSAGES} | fields).json()["tokens"] == expected
 
