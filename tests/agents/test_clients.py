@@ -123,7 +123,11 @@ def test_the_agents_sdk(url, model, kind, is_streamed):
 
     result = asyncio.run(run())
 
-    assert [item.type for item in result.new_items] == ["tool_call_item", "tool_call_output_item", "message_output_item"]
+    assert [item.type for item in result.new_items] == [
+        "tool_call_item",
+        "tool_call_output_item",
+        "message_output_item",
+    ]
     assert DEGREES in result.final_output
 
 
