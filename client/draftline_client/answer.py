@@ -131,7 +131,7 @@ def _read_details(chunk: Chunk, outputs: Mapping[str, np.ndarray], beam: int, is
     if "finish_reason" in outputs:
         chunk.finish_reason = outputs["finish_reason"][0, beam].decode()
         chunk.prompt_tokens = outputs["num_input_tokens"].item()
-        chunk.cached_tokens = outputs["num_cached_tokens"].item()
+        chunk.cached_tokens = outputs["num_cached_tokens"].item() if "num_cached_tokens" in outputs else 0
         for attribute, name in _COUNTS.items():
             setattr(chunk, attribute, int(outputs[name][0, beam]))
     if "stop_reason" in outputs:

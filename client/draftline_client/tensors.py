@@ -209,7 +209,7 @@ ON_REQUEST = (
     Tensor("context_logits", "FP32", "L V", "Logits at each prompt position"),
     Tensor("generation_logits", "FP32", "beams T V", "Logits at each new token"),
     scalar("num_input_tokens", "INT32", "Prompt length, image rows included"),
-    scalar("num_cached_tokens", "INT32", "Those found in the prefix cache; comes with `num_input_tokens`"),
+    scalar("num_cached_tokens", "INT32", "With `num_input_tokens`: those found in the prefix cache, if any were"),
     Tensor("num_output_tokens", "INT32", "beams", "New tokens in the whole answer"),
     scalar("status", "BYTES", "JSON: the model, its sizes, requests in flight and the engine's counters"),
     scalar("model_info", "BYTES", "JSON: the context length, tokenizer, formats and sampling defaults"),

@@ -108,6 +108,18 @@ def test_a_batch_pads_its_prompt_scores(server):
     assert (outputs["prompt_ranks"] > 0).tolist() == [[False, True, True], [False, True, False]]
 
 
+def test_cached_tokens_are_counted_for_each_row_that_has_some(server):
+    def cached(*first_ids):
+        inputs = {"input_ids": [range(first, first + 20) for first in first_ids]}
+        inputs |= {"max_tokens": [[1]] * len(first_ids), "num_return_sequences": [[2]] * len(first_ids)}
+        arrays = {name: np.array(rows, np.int32) for name, rows in inputs.items()}
+        asked = np.ones((len(first_ids), 1), bool)
+        return server.infer("orchestrator_unary", **arrays, return_num_input_tokens=asked).get("num_cached_tokens")
+
+    assert cached(101) is None
+    assert cached(102, 101).tolist() == [[0], [16]]
+
+
 def test_tokenize_gives_the_ids_that_are_read(client, target, photo):
     assert client.tokenize("Łódź <|im_end|>") == target.tokenizer.encode("Łódź <|im_end|>")
     assert client.tokenize("") == []

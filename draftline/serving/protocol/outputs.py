@@ -26,6 +26,7 @@ def pack(
         return {name: _lone(name, value) for name, value in values.items() if name in wanted}
     grid = [[_values(answer, is_labelled, arrival_ns) for answer in entry] for entry in entries]
     names = {name for entry in grid for values in entry for name in values if name in wanted}
+    names -= _ONE_PER_ENTRY.difference(*(entry[0] for entry in grid))
     return {name: _stacked(name, [[values.get(name) for values in entry] for entry in grid]) for name in names}
 
 
@@ -105,7 +106,8 @@ def _totals(answer: SequenceAnswer, part: Part) -> dict[str, Any]:
         values["num_reasoning_tokens"] = answer.parser.reasoning_tokens
     if answer.delivery.num_input_tokens:
         values["num_input_tokens"] = len(answer.request.prompt)
-        values["num_cached_tokens"] = answer.usage.reused_blocks * PAGE
+        if answer.usage.reused_blocks:  # Each tensor costs the loop's interpreter time.
+            values["num_cached_tokens"] = answer.usage.reused_blocks * PAGE
     if answer.delivery.num_output_tokens:
         values["num_output_tokens"] = answer.token_count
     return values

@@ -14,10 +14,11 @@ from draftline.serving.answers import Delivery
 from draftline.serving.protocol.chat_inputs import read_json
 from draftline.serving.protocol.entries import Entry
 from draftline.serving.protocol.words import WordReader, weights_for
-from draftline_client.tensors import REFUSED
+from draftline_client.tensors import REFUSED, SAMPLING
 
 _NO_END_ID = -1
 _LONGEST_SALT = 1024
+_BIASES = frozenset(tensor.name for tensor in SAMPLING if "_bias" in tensor.name)
 _GUIDE_KINDS = (*get_args(GuideKind), "choice")
 
 
@@ -83,7 +84,7 @@ class RequestParser:
             stop_words=self._words.words(entry, "stop_words"),
             keeps_stop_word=entry.scalar("include_stop_str_in_output"),
             skips_special_tokens=entry.scalar("skip_special_tokens"),
-            is_parsed="tools" in entry or "thinking_budget" in entry or entry.scalar("parse_reasoning"),
+            is_parsed=bool(entry.scalar("tools")) or "thinking_budget" in entry or entry.scalar("parse_reasoning"),
             token_bytes=entry.scalar("return_token_bytes"),
             num_input_tokens=entry.scalar("return_num_input_tokens"),
             num_output_tokens=entry.scalar("return_num_output_tokens"),
@@ -97,6 +98,8 @@ class RequestParser:
         return count
 
     def _logit_bias(self, entry: Entry, vocab_size: int) -> dict[int, float]:
+        if _BIASES.isdisjoint(entry):
+            return {}
         bias: dict[int, float] = defaultdict(float)
         if "embedding_bias" in entry:
             dense = entry["embedding_bias"]

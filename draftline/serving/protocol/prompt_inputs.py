@@ -13,6 +13,7 @@ from draftline.serving.protocol.entries import Entry
 from draftline.serving.protocol.image_urls import ImageFetcher
 from draftline_client.tensors import EDITS
 
+_EDITS = frozenset(tensor.name for tensor in EDITS)
 _EMBEDS = ("input_embeds", "input_embeds_fp16", "input_embeds_bf16")
 _LENGTH_AXES = dict.fromkeys(("input_ids", *_EMBEDS, "text_weights", "feature_weights"), 0) | {
     "position_ids": 1,
@@ -59,7 +60,7 @@ class PromptReader:
         return self._fetcher.fetch_all([url for url in entry["image_url_input"] if url])
 
     def _read_edits(self, entry: Entry) -> EmbeddingEdits | None:
-        if not any(tensor.name in entry for tensor in EDITS):
+        if _EDITS.isdisjoint(entry):
             return None
         return self._edits.resolve(
             entry.text("embedding_overlay"),

@@ -18,6 +18,8 @@ class WordReader:
 
     def words(self, entry: Entry, name: str) -> list[str]:
         """Empty strings pad a batch, and are skipped."""
+        if name not in entry:
+            return []
         words = [word for word in entry.texts(name) if word]
         self._check(words, name)
         return words
