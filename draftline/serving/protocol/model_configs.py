@@ -15,6 +15,8 @@ def render_config(model: Model) -> str:
     ]
     if model.decoupled:
         lines.append("model_transaction_policy { decoupled: true }")
+        # Each `execute` waits for the GIL and for Triton's reply, so requests that have piled up share one.
+        lines.append("dynamic_batching {}")
     if not model.steps:
         # One process whatever the GPU count: the settings choose devices.
         lines.append("instance_group { kind: KIND_CPU count: 1 }")
