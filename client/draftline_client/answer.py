@@ -66,9 +66,9 @@ class Chunk:
     tool_calls: list[ToolCall] = field(default_factory=list)
     """Whole calls only."""
     stop_reason: str | int | None = None
-    """The stop word, or the id from `stop_token_ids`, that ended the sequence."""
+    """With `include_stop_str_in_output` or `stop_token_ids`: the stop word or id that ended the sequence."""
     cached_tokens: int = field(default=0, compare=False)
-    """Those of `prompt_tokens` that came from the prefix cache. A repeated answer is equal all the same."""
+    """With `return_cached_tokens`: those of `prompt_tokens` that came from the prefix cache."""
     reasoning_tokens: int = 0
     prompt_scores: list[TokenScore] | None = None
     """With `prompt_logprobs`, in the sequence's first chunk."""
@@ -90,14 +90,19 @@ class Answer(Chunk):
         return 1 + self.accepted_draft_tokens / self.rounds if self.rounds else 1.0
 
 
-def wanted_outputs(inputs: Mapping[str, np.ndarray]) -> list[str]:
-    """Naming the outputs spares the server the ones that only older clients read."""
+def wanted_outputs(inputs: Mapping[str, np.ndarray], options: Mapping[str, Any]) -> list[str]:
+    """Naming the outputs spares the server the ones that only older clients read.
+
+    An older server refuses a name that it lacks, so a newer output is named only with a newer option.
+    """
 
     def asked(name: str) -> bool:
         return name in inputs and bool(inputs[name].item())
 
-    names = ["text_output", "output_ids", "finish_reason", "num_input_tokens", "num_cached_tokens", *_COUNTS.values()]
-    if "stop_words" in inputs or "stop_token_ids" in inputs:
+    names = ["text_output", "output_ids", "finish_reason", "num_input_tokens", *_COUNTS.values()]
+    if options.get("return_cached_tokens"):
+        names.append("num_cached_tokens")
+    if "include_stop_str_in_output" in inputs or "stop_token_ids" in inputs:
         names.append("stop_reason")
     if "tools" in inputs or "thinking_budget" in inputs or asked("parse_reasoning"):
         names += [tensor.name for tensor in PARSED]

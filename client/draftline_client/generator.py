@@ -68,12 +68,12 @@ class Generator(ABC):
     """Thread-safe. `prompt` is raw text; `messages=` applies the chat template instead."""
 
     def generate(self, prompt: str | None = None, **options: Unpack[Options]) -> Answer:
-        with self._start(generation_inputs(prompt, options, stream=False)) as stream:
+        with self._start(prompt, options, is_streamed=False) as stream:
             return stream.answer()
 
     def stream(self, prompt: str | None = None, **options: Unpack[Options]) -> Stream:
         """Sends the request at once; errors from the server are raised while iterating."""
-        return self._start(generation_inputs(prompt, options, stream=True))
+        return self._start(prompt, options, is_streamed=True)
 
     def tokenize(self, prompt: str | None = None, **options: Unpack[PromptOptions]) -> list[int]:
         """The ids that `generate` would read, even if the context could not hold them."""
@@ -90,8 +90,9 @@ class Generator(ABC):
         (outputs,) = self._exchange(query.inputs, [query.output])
         return query.read(outputs[query.output])
 
-    def _start(self, inputs: Arrays) -> Stream:
-        return Stream(self._exchange(inputs, wanted_outputs(inputs)))
+    def _start(self, prompt: str | None, options: Options, is_streamed: bool) -> Stream:
+        inputs = generation_inputs(prompt, options, is_streamed)
+        return Stream(self._exchange(inputs, wanted_outputs(inputs, options)))
 
     @abstractmethod
     def _exchange(self, inputs: Arrays, outputs: list[str]) -> Exchange: ...

@@ -44,6 +44,7 @@ def generation_inputs(prompt: str | None, options: Mapping[str, Any], stream: bo
     values = _prompt_values(prompt, options)
     _settle_sampling(values)
     _settle_guide(values)
+    values.pop("return_cached_tokens", None)  # It only names an output.
     if values.pop("ignore_eos", False):
         values["end_id"] = -1
     for option, name in (("stop_ids", "stop_words_list"), ("bad_ids", "bad_words_list")):

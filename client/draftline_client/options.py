@@ -81,6 +81,7 @@ class Options(PromptOptions, total=False):
     skip_special_tokens: bool | None
     return_end_token: bool | None
     prompt_logprobs: int | None
+    return_cached_tokens: bool | None
     return_log_probs: bool | None
     num_top_log_probs: int | None
     return_token_bytes: bool | None

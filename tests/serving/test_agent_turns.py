@@ -23,16 +23,17 @@ def converse(engine, drafts):
     chat, answers = [], []
 
     def ask(**options):
+        options |= {"return_cached_tokens": True, "cache_salt": str(drafts)}
         answers.append(engine.generate(messages=chat, tools=TOOLS, num_draft_tokens=drafts, **options))
         return answers[-1]
 
     for degrees, city in enumerate(CITIES):
         chat.append({"role": "user", "content": f"What is the weather in {city}?"})
-        (call,) = ask(tool_choice="required", parallel_tool_calls=False, cache_salt=str(drafts)).tool_calls
+        (call,) = ask(tool_choice="required", parallel_tool_calls=False).tool_calls
         function = {"name": call.name, "arguments": call.arguments}
         chat.append({"role": "assistant", "tool_calls": [{"id": call.id, "type": "function", "function": function}]})
         chat.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps({"degrees": degrees})})
-        reply = ask(tool_choice="none", max_tokens=24, cache_salt=str(drafts))
+        reply = ask(tool_choice="none", max_tokens=24)
         chat.append({"role": "assistant", "content": reply.text})
     return answers
 

@@ -18,7 +18,8 @@ def special(target):
 
 
 def test_a_special_token_matches_as_a_stop_word(client, special):
-    answer = client.generate("Go", max_tokens=9, logit_bias={special: 100}, stop_words=[SPECIAL])
+    options = {"stop_words": [SPECIAL], "include_stop_str_in_output": True}
+    answer = client.generate("Go", max_tokens=9, logit_bias={special: 100}, **options)
     assert (answer.token_ids, answer.finish_reason, answer.stop_reason) == ([special], "stop", SPECIAL)
 
 
@@ -87,13 +88,13 @@ def test_a_prediction_changes_no_token(client):
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_prompt_scores_equal_transformers(server, target, model, max_tokens):
     ids = list(range(40, 80))
-    cached = [server.client.generate(input_ids=ids, max_tokens=1).cached_tokens for _ in range(2)]
+    warm = [server.client.generate(input_ids=ids, max_tokens=1, return_cached_tokens=True) for _ in range(2)]
     with Client(server.url, model=model) as client:
         answer = client.generate(input_ids=ids, max_tokens=max_tokens, prompt_logprobs=2, echo=True, ignore_eos=True)
     expected = target.text(torch.tensor([ids])).logits[0, :-1, : len(target.tokenizer)].log_softmax(dim=1)
     first, *rest = answer.prompt_scores
 
-    assert cached[1] == 32 and len(answer.token_ids) == len(ids) + max_tokens
+    assert warm[1].cached_tokens == 32 and len(answer.token_ids) == len(ids) + max_tokens
     assert (first.id, first.log_prob, first.top) == (40, None, [])
     assert [score.log_prob for score in rest] == pytest.approx(expected[range(39), ids[1:]].tolist(), abs=1e-3)
     assert [[other.id for other in score.top] for score in rest] == expected.topk(2).indices.tolist()

@@ -122,7 +122,7 @@ class AsyncClient(Connection):
 
         def pack() -> Packed:
             inputs = generation_inputs(prompt, options, is_streamed) | ({"feed": feed.id} if feed else {})
-            return self._pack(self._model, inputs, wanted_outputs(inputs), request_id)
+            return self._pack(self._model, inputs, wanted_outputs(inputs, options), request_id)
 
         request, inbox = await self._packed(pack, options), Inbox()
         task = self._spawn(request, self._timeout, inbox)
