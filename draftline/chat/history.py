@@ -10,13 +10,14 @@ from draftline.chat.messages import parts
 from draftline.chat.template import ChatTemplate, Message
 from draftline.errors import InvalidRequest
 
-_TOOLS_PROMPT = """You can call these tools, each given with a JSON schema of its arguments:
+_TOOLS_PROMPT = """You have these tools, each with a JSON schema of its arguments:
 {tools}
 
-To call a tool, write this, with the tool's own name and arguments:
+Only if the request needs a tool, call it like this:
 {example}
 
-The result comes in the next turn. If no tool is needed, just answer."""
+Otherwise, and once you have the tool's result, reply to the user in plain words."""
+_PERSONA = {"role": "system", "content": "You are a helpful assistant."}
 _EXAMPLE = Call("tool_name", {"argument_name": "value"})
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
@@ -44,7 +45,7 @@ def with_tools_described(
     if first["role"] == "system":
         return [_joined([first, prompt], "\n\n"), *rest]
     if template.takes_system:
-        return [prompt, *messages]
+        return [_joined([_PERSONA, prompt], " "), *messages]
     return [_joined([first | {"content": prompt["content"]}, first], "\n\n"), *rest]
 
 

@@ -61,6 +61,10 @@ SAMPLES = {
         "</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
     ),
     "granite": (["<|tool_call|>"], "<|tool_call|>[{}, {}]".format(*_OBJECTS)),
+    "granite3.1": (
+        ["<|tool_call|>"],
+        f'<tool_call>[{{"arguments": {_ARGUMENTS}, "name": "forecast"}}, {{"arguments": {{}}, "name": "clock"}}]',
+    ),
     "llama3": (["<|python_tag|>"], f'{{"name": "forecast", "parameters": {_ARGUMENTS}}}'),
     "mistral-json": (["[TOOL_CALLS]"], "[TOOL_CALLS][{}, {}]".format(*_OBJECTS)),
     "mistral": (
@@ -96,7 +100,7 @@ SAMPLES = {
     "deepseek-v4.1": _dsml("calls", " "),
 }
 _NUMBERS = count()
-_SPECIAL = ("granite", "llama3", "mistral", "mistral-json", "gemma4")
+_SPECIAL = ("granite", "granite3.1", "llama3", "mistral", "mistral-json", "gemma4")
 """These flag their markers as special, so that decoding skips them."""
 
 

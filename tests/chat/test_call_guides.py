@@ -154,12 +154,15 @@ def test_a_pattern_is_anchored_only_where_it_says_so(name, pattern, good, bad):
     assert [model.allows(matcher, written(model, ("f", {"a": text}))) for text in (good, bad)] == [True, False]
 
 
-@pytest.mark.parametrize("name", ["qwen", "qwen3.5", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen", "qwen3.5", "gemma4", "granite3.1"])
 def test_a_long_tool_list_is_within_the_limits(name):
     model = family(name, True)
     tools = [{**RICH, "function": RICH["function"] | {"name": f"tool_{n}"}} for n in range(256)]
     call = "tool_255", {"code": "AB1", "tree": {"n": 3}}
-    assert model.allows(model.matcher(tools=tools, tool_choice="required"), written(model, call))
+    answer = written(model, call)
+    if name == "granite3.1":  # Among so many, the name comes first.
+        answer = f"<tool_call>[{json.dumps({'name': call[0], 'arguments': call[1]})}]"
+    assert model.allows(model.matcher(tools=tools, tool_choice="required"), answer)
 
 
 def test_llamas_json_answer_may_begin_as_a_call_does():

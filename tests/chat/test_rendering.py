@@ -160,6 +160,11 @@ def test_a_template_that_only_tells_the_model_its_marker_is_known_by_that():
     assert f"{model.sample}<|im_end|>\n<|im_start|>tool\nDry" in shown(model, [*QUESTION, *called(model.calls)])
 
 
+def test_granite_3_1_is_known_by_its_tools_turn():
+    source = "<|start_of_role|>tools<|end_of_role|>{{ tools | tojson }} Begin calls with <|tool_call|>." + CHATML
+    assert find_format(ChatTemplate(source, {})) == "granite3.1"
+
+
 def test_an_unknown_format_refuses_tools_but_not_chats():
     model = Family("qwen", template="{{ tools | tojson }}" + CHATML, tool_format="auto")
     assert "Rain?" in shown(model, QUESTION)

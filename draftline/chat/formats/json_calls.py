@@ -1,7 +1,7 @@
 """Formats whose arguments are JSON."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from draftline.chat.formats.base import Call, CallFormat, read_name
@@ -10,23 +10,32 @@ from draftline.chat.options import NAME, Tool
 from draftline.chat.reader import MalformedCall, Reader, Reading, load_json
 from draftline.chat.rules import Rules
 
+_MOST_OPEN_SCHEMAS = 32
+"""Until the name comes, llguidance follows every tool's schema at once, and it has a limit on that."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class JsonCalls(CallFormat):
     """`{"name": "add", "arguments": {"a": 1}}`"""
 
     key: str = "arguments"
+    is_name_last: bool = False
 
     def read(self, reader: Reader, tools: Mapping[str, Tool]) -> Reading[list[Call]]:
         value = yield from reader.json()
         return [self._call(item) for item in (value if value and isinstance(value, list) else [value])]
 
     def write(self, call: Call) -> str:
-        return to_json({"name": call.name, self.key: call.arguments})
+        name, arguments = {"name": call.name}, {self.key: call.arguments}
+        return to_json(arguments | name if self.is_name_last else name | arguments)
 
     def rule(self, rules: Rules, tool: Tool) -> str:
-        head = f'{{"name": "{tool.name}", "{self.key}": '
-        return f'{rules.json_text(head)} {rules.arguments(tool)} "}}"'
+        head, _, tail = self.write(Call(tool.name, {})).partition("{}")
+        return f"{rules.json_text(head)} {rules.arguments(tool)} {rules.json_text(tail)}"
+
+    def rule_after_opener(self, rules: Rules, tools: Sequence[Tool], is_parallel: bool) -> str:
+        calls = replace(self, is_name_last=False) if len(tools) > _MOST_OPEN_SCHEMAS else self
+        return CallFormat.rule_after_opener(calls, rules, tools, is_parallel)
 
     def _call(self, value: Any) -> Call:
         match value:

@@ -99,6 +99,16 @@ FORMATS: dict[str, CallFormat] = {
     "deepseek-v3.2": _dsml("function_calls"),
     "deepseek-v4": _dsml("tool_calls"),
     "deepseek-v4.1": _dsml("calls", " "),
+    # Its template asks for <|tool_call|>, but the model spells another marker and sorts the keys.
+    "granite3.1": JsonCalls(
+        opener="<tool_call>",
+        other_openers=("<|tool_call|>",),
+        first="[",
+        between=", ",
+        last="]",
+        is_name_last=True,
+        clue="<|start_of_role|>tools<|end_of_role|>",
+    ),
     "granite": JsonCalls(
         opener="<|tool_call|>", other_openers=("<tool_call>",), first="[", between=", ", last="]", clue="<|tool_call|>"
     ),

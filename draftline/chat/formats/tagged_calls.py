@@ -117,7 +117,7 @@ class TaggedCalls(CallFormat):
 
     def _words(self, schema: Schema) -> list[str]:
         """The spellings of a schema's few values, if it has few. Qwen's template writes them as Python does."""
-        few = {"boolean": [True, False], "null": [None]}.get(schema["type"], [])
+        few = [value for value in _PYTHON_WORDS.values() if kind_of(value) == schema["type"]]
         values = [schema["const"]] if "const" in schema else few
         return [to_json(value) for value in values] + [str(value) for value in values if few and self.padding]
 

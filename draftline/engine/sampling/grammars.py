@@ -106,6 +106,8 @@ def _invalid(part: Part, error: Exception) -> InvalidRequest:
 
 
 def _reason(error: Exception) -> str:
+    if "symbols.len() <" in str(error):  # llguidance has only an assertion for this limit.
+        return "the grammar needs more than 65,525 symbols"
     return " ".join(str(error)[:_LONGEST_REASON].split())
 
 
