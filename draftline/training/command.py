@@ -5,6 +5,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
+from draftline.config import Settings
+
 
 def _number(kind: type, expected: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
     def parse(text: str) -> float:
@@ -28,14 +30,14 @@ _SHARE = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", metavar="ID_OR_DIR", help="the target")
+    add("--model", metavar="ID_OR_DIR", help=f"the target (default: that of --config, or {Settings().model})")
     add("--config", type=Path, metavar="FILE", help="the server's settings, for their model, [vision] and [limits]")
     add("--prompts", required=True, type=Path, metavar="FILE", help='JSON or CSV with "prompt", or one prompt a line')
     add("--images", nargs="+", default=[], type=Path, metavar="PATH", help="folders or files; repeats count again")
     add("--output", required=True, type=Path, metavar="DIR", help="where the head goes")
     add("--data", type=Path, metavar="DIR", help="where the answers are kept and found again (default: OUTPUT/data)")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    add("--seed", type=_INDEX, default=0)
+    add("--seed", type=_INDEX, default=0, help="(default: %(default)s)")
 
     add = parser.add_argument_group("generating answers").add_argument
     add("--answers", type=_COUNT, help="stop after this many (default: two a prompt, unless a time is given)")
