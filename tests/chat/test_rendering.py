@@ -175,7 +175,10 @@ def test_an_unknown_format_refuses_tools_but_not_chats():
 
 
 def test_mistrals_template_gets_ids_of_nine_letters():
-    source = "{% for m in messages %}{{ m.content }}({{ m.tool_call_id }}{{ m.tool_calls | default([]) | tojson }}){% endfor %}"
+    source = (
+        "{% for m in messages %}{{ m.content }}"
+        "({{ m.tool_call_id }}{{ m.tool_calls | default([]) | tojson }}){% endfor %}"
+    )
     text = shown(Family("mistral-json", template=source), [*QUESTION, *called([("clock", {})])])
     id_ = text.partition("Dry(")[2].partition("[")[0]
     assert (len(id_), id_.isalnum(), text.count(id_)) == (9, True, 2)
