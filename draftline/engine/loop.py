@@ -129,9 +129,10 @@ class Loop:
     def _emit(self, launched: Launched, entry: int, accepted: list[int], drafted: int | None, now_ns: int) -> None:
         """`drafted` is None after a prefill."""
         sequence, totals = launched.plan.sequences[entry], self._totals
-        usage = sequence.usage
+        usage, opening = sequence.usage, None
         if not usage.first_token_ns:
-            usage.first_token_ns = now_ns
+            usage.first_token_ns, opening = now_ns, sequence.opening
+            totals.generated_tokens += len(opening)
             totals.prompt_tokens += sequence.prompt_length
             totals.cached_prompt_tokens += usage.reused_blocks * PAGE
         usage.last_token_ns = now_ns
@@ -145,7 +146,7 @@ class Loop:
             usage.draft_tokens += drafted
             usage.accepted_draft_tokens += passed
             self._verdicts[drafted, passed] += 1
-        update = Update(sequence.index, tokens, usage, reason)
+        update = Update(sequence.index, opening + tokens if opening else tokens, usage, reason)
         if reason:
             sequence.note_end(update)
         if launched.logprobs and sequence.is_scored:

@@ -43,7 +43,18 @@ class Sequence:
         self.given_length = 0 if request.prompt.rows is None else len(request.prompt.rows)
         self.is_scored = request.returns != Returns()
         self.is_controlled = bool(self.processors or self.guide or self.is_scored)
+        self.opening = self._forced_opening()
+        """It is prefilled with the prompt, and handed out with the first token that the model chooses."""
+        self.tokens += self.opening
         self.rewind()
+
+    def _forced_opening(self) -> list[int]:
+        """None where the request needs the model's opinion of each token."""
+        request = self.request
+        if not self.guide or self.is_scored or self.processors or request.client_drafts or request.beam_width > 1:
+            return []
+        stoppers = self.end_ids.union(word[-1] for word in request.stop_ids)
+        return self.guide.take_forced(max(self.max_tokens - 1, 0), stoppers)
 
     def rewind(self) -> None:
         """Forgets all that a slot and its blocks held. The next prefill reads the prompt and the answer so far."""

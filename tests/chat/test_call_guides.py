@@ -171,3 +171,10 @@ def test_llamas_json_answer_may_begin_as_a_call_does():
     matcher = model.matcher(guide=person, tools=STRICT)
     assert all(model.allows(matcher, answer) for answer in ('{"name": "Ada"}', '{\n"name":"for"}', model.sample))
     assert model.allows(model.matcher(tools=STRICT), '{"city": "Ely"}')
+
+
+def test_a_named_calls_forced_opening_is_what_the_masks_allow_one_by_one(each):
+    matcher = each.matcher("</think>", tools=[RICH], tool_choice={"type": "function", "function": {"name": "rich"}})
+    for token in matcher.compute_ff_tokens():
+        assert int.from_bytes(matcher.compute_bitmask(), "little") == 1 << token
+        assert matcher.consume_token(token)

@@ -25,7 +25,7 @@ class KVCacheManager:
         sequence.draft_pages = [page for page, block in enumerate(cached) if block not in self.pool.undrafted]
         sequence.num_computed_tokens = sequence.num_cached_tokens = len(cached) * PAGE
         if not usage.first_scheduled_ns:
-            usage.reused_blocks = len(cached)
+            usage.reused_blocks = min(len(cached), sequence.prompt_length // PAGE)
         self.grow(sequence, self._first_blocks(sequence) - len(cached))
 
     def blocks_to_decode(self, sequence: Sequence, rounds: int = 1) -> int:

@@ -3,9 +3,10 @@
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 import llguidance
@@ -36,6 +37,14 @@ class GuideState:
     def next_mask(self) -> bytes:
         """A bit for each token that may come next."""
         return self._mask or self.matcher.compute_bitmask()
+
+    def take_forced(self, most: int, stoppers: Container[int]) -> list[int]:
+        """Passes the next tokens that leave the model no choice, such as a call's name, short of any stopper."""
+        forced = list(takewhile(lambda token: token not in stoppers, self.matcher.compute_ff_tokens()[:most]))
+        if forced:
+            self.advance(forced, has_ended=False)
+            self._mask = self.matcher.compute_bitmask()
+        return forced
 
     def advance(self, tokens: list[int], has_ended: bool) -> None:
         self._mask, self._length, matcher = None, self._length + len(tokens), self.matcher

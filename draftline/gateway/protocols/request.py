@@ -80,7 +80,7 @@ class GenerationRequest(GuideFields):
 
     async def options(self, model: ServedModel, usual: Keywords | None = None, **own: object) -> Keywords:
         """The protocol's `own` fields go before the shared ones, those before the model's, and those before `usual`."""
-        options: Keywords = {"temperature": 1} | (usual or {})
+        options: Keywords = {"temperature": 1, "return_cached_tokens": True} | (usual or {})
         if self.takes_model_defaults or model.settings.server.generation_defaults:
             options |= (await model.info())["sampling_defaults"]
         options |= {name: getattr(self, name) for name in _SAME_NAME & self.model_fields_set}
