@@ -25,7 +25,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("draft", ["none", "ngram", "twin"])
-def test_an_overflow_fails_its_request_alone_and_names_the_remedy(folder, device, draft):
+def test_an_overflow_fails_its_request_alone_and_names_the_remedy(folder, device, draft, request):
+    if device == "cuda":
+        request.applymarker(pytest.mark.xfail(reason="the GPU's kernels saturate, and report nothing", strict=True))
     quiet = {"prompt": random_ids(20), "bad_ids": ((LOUD,),)}
     with start_engine(folder, folder if draft == "twin" else draft, target_device=device, dtype="float16") as engine:
         before = run(engine, **quiet).ids

@@ -135,6 +135,9 @@ def test_launches_grow_while_they_find_the_device_idle_and_shrink_again():
     assert after(500, found_idle=False) == (1, 1)
     assert after(2, found_idle=True) == (1, 2)
     assert after(500, found_idle=True) == (1, 4)
+    pacer.round_seconds = 0.005
+    assert pacer.rounds(128) == 2
+    pacer.round_seconds = 0.002
     assert after(200, found_idle=False) == (1, 1)
 
 

@@ -3,6 +3,8 @@
 import math
 
 _LEAST_SECONDS_PER_SEQUENCE, _MOST_SECONDS_PER_SEQUENCE = 50e-6, 300e-6
+_LONGEST_TURN = 0.007
+"""Longer launches would show as gaps in the streams."""
 _RISE, _FALL = 1.25, 0.99
 """They balance where one launch in 23 finds the device idle."""
 
@@ -19,7 +21,7 @@ class Pacer:
         """Of the latest decode round."""
 
     def rounds(self, sequences: int) -> int:
-        turn = self._launch_seconds + self._seconds_per_sequence * sequences
+        turn = min(self._launch_seconds + self._seconds_per_sequence * sequences, _LONGEST_TURN)
         return max(min(math.ceil(turn / self.round_seconds), self._most_rounds), 1)
 
     def note_launch(self, found_idle: bool) -> None:
