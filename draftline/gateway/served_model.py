@@ -7,7 +7,7 @@ from typing import Any
 
 from draftline.config import Settings
 from draftline.gateway.errors import ApiError
-from draftline_client import AsyncClient
+from draftline_client import AsyncClient, UnavailableError
 
 
 class ServedModel:
@@ -30,4 +30,7 @@ class ServedModel:
 
     async def card(self) -> dict[str, Any]:
         card = {"id": self.name, "object": "model", "created": self._created, "owned_by": "draftline"}
-        return card | {"max_model_len": (await self.info())["max_context"]}
+        try:
+            return card | {"max_model_len": (await self.info())["max_context"]}
+        except UnavailableError:  # The model is listed before it has loaded, too.
+            return card | {"max_model_len": None}
