@@ -53,7 +53,7 @@ def test_original_llava_takes_a_developer_for_the_system_and_has_no_tools(tmp_pa
     template = ChatTokenizer(settings(write_original_llava(tmp_path))).template
     chat = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     assert template.render(chat) == "Be brief. USER: Hi ASSISTANT:"
-    with pytest.raises(InvalidRequest, match="no tool role"):
+    with pytest.raises(InvalidRequest, match=r"messages\[2\] would be lost: .* a tool turn only after tool_calls"):
         template.render([*chat, {"role": "tool", "content": "3"}])
 
 
