@@ -7,7 +7,6 @@ import pytest
 
 from draftline.engine.engine import Engine
 from draftline.engine.kv_cache import sizing
-from draftline.engine.placement import Colocated
 from draftline.engine.request import Penalties, Sampling
 from draftline.engine.scheduling.draft_length import DraftLengthPolicy
 from draftline.engine.scheduling.pacing import Pacer
@@ -111,7 +110,7 @@ def test_rounds_launched_together_change_no_answer(engines, monkeypatch, drafter
     ]
     expected, counts = run_together(single, [*requests, request(random_ids(9), 7)]), []
     monkeypatch.setattr(sizing, "most_rounds_per_launch", lambda *_: 4)
-    monkeypatch.setattr(Colocated, "launch_seconds", 1e3)
+    monkeypatch.setattr(Pacer, "rounds", lambda *_: 4)
     with Engine(single.settings) as engine:
         engine.parts.loop.runner.max_in_flight = 2
         answers, launch = run_together(engine, requests), engine.parts.loop.runner.launch
