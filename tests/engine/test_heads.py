@@ -16,7 +16,7 @@ from draftline_ops.tree import DraftTree
 from tests.engine.conftest import TREE
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.tiny_heads import TinyHead
-from tests.support.tiny_models import save_tiny_model
+from tests.support.tiny_models import oracle_ids, save_blurred_copy, save_tiny_model
 
 DRAFTS = 3
 # Hot enough that a random head is right about half the time, and cool enough that its logits matter.
@@ -127,7 +127,8 @@ def test_vanilla_modules_draft_as_their_plain_forward_does(
     ("style", "other", "mismatch"),
     [
         ("draftline", {"hidden_size": 32}, "hidden_size is 32, not 64"),
-        ("draftline", {"num_hidden_layers": 6, "seed": 1}, "embedding table differs"),
+        ("draftline", {"num_hidden_layers": 6, "vocab_size": 576}, "vocab_size is 576, not"),
+        ("draftline", {}, "num_hidden_layers is 2, not 6"),
         ("eagle", {"hidden_size": 32}, "hidden_size 64, but the target's is 32"),
         ("eagle3", {}, r"reads layers \[2, 1, -1\], but the target has 2"),
     ],
@@ -137,6 +138,22 @@ def test_a_head_for_another_target_is_refused(target, tmp_path, style, other, mi
     save_tiny_model(tmp_path / "other", **other)
     with pytest.raises(SetupError, match=mismatch):
         start_engine(tmp_path / "other", draft)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_fine_tune_keeps_its_head_and_the_log_says_so(target, tmp_path, monkeypatch, caplog, is_named):
+    monkeypatch.setattr("draftline.models.heads.spec.BUNDLED_HEADS", tmp_path / "bundled")
+    (tmp_path / "bundled").mkdir()
+    folder = TinyHead("draftline", target).save(tmp_path / "target", tmp_path / "bundled" / "head")
+    assert find_head(LanguageCheckpoint(str(tmp_path / "target")))
+    assert not caplog.messages
+
+    tuned, ids = save_blurred_copy(target, tmp_path / "tuned"), random_ids(9)
+    with start_engine(tmp_path / "tuned", folder if is_named else "auto") as engine:
+        assert engine.parts.choice.kind == "eagle"
+        assert run(engine, ids, num_draft_tokens=DRAFTS).ids == oracle_ids(tuned, ids)
+    (line,) = [message for message in caplog.messages if "another embedding table" in message]
+    assert f"trained for {tmp_path / 'target'}, and {tmp_path / 'tuned'} has its sizes" in line
 
 
 def test_a_module_of_the_wrong_size_is_refused(target, tmp_path):

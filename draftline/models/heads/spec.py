@@ -1,6 +1,7 @@
 """What kind of head a checkpoint holds, and whether it fits a target. Reads no weights."""
 
 import copy
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from transformers import LlamaConfig
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.language import LanguageCheckpoint
+
+log = logging.getLogger(__name__)
 
 HEAD_FORMAT = "draftline-head"
 HEAD_VERSION = 1
@@ -68,7 +71,7 @@ class HeadSpec:
 
 
 def find_head(language: LanguageCheckpoint) -> HeadSpec | None:
-    """The head in the target's own checkpoint, else one bundled for it."""
+    """The head in the target's own checkpoint, else a bundled one of its sizes."""
     if not language.is_native:
         return None
     if spec := _mtp_spec(language.checkpoint, language):
@@ -114,9 +117,6 @@ def _mismatch(trained_for: HeadTarget, language: LanguageCheckpoint) -> str | No
     for name, size in sizes.items():
         if getattr(trained_for, name) != size:
             return f"{name} is {size}, not {getattr(trained_for, name)}"
-    # Random weights only time a shape, so any head of that shape will do.
-    if not language.random_weights and trained_for.fingerprint != language.fingerprint:
-        return "embedding table differs"
     return None
 
 
@@ -126,6 +126,15 @@ def _own_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec:
         raise SetupError(
             f"head {checkpoint.name} was trained for {head.target.name}, but this target's {mismatch}; "
             "train one with `draftline train-head`"
+        )
+    # Random weights only time a shape, so nobody expects good drafts of them.
+    if not language.random_weights and head.target.fingerprint != language.fingerprint:
+        log.warning(
+            "head %s was trained for %s, and %s has its sizes but another embedding table. Using it: it cannot "
+            "change an answer, though one from `draftline train-head` may draft better",
+            checkpoint.name,
+            head.target.name,
+            language.checkpoint.name,
         )
     config = copy.copy(language.config)
     config.intermediate_size = head.intermediate_size
