@@ -3,13 +3,15 @@
 import torch
 
 from draftline.drafters.network import NetworkDrafter
+from draftline.drafters.sliding_window import within_window
+from draftline.kernels.records import Layout, Rows, Runs, TreeRows
 from draftline.models.heads.head import DraftHead
 from draftline.rounds.spec import RoundSpec
 
 
 class EagleDrafter(NetworkDrafter):
     def __init__(self, head: DraftHead, hook: str | None) -> None:
-        super().__init__(head.table, head.cache_shape(1), head.make_rope, hook)
+        super().__init__(head.table, head.cache_shape(len(head.windows)), head.make_rope, hook)
         self._head, self._module = head, head.modules[0]
 
     def _propose(self, spec: RoundSpec) -> None:
@@ -18,13 +20,15 @@ class EagleDrafter(NetworkDrafter):
         packing = state.packing(spec, after_commit=True)
         rows = inputs.locate(packing.chain_rows, before_commit=True, id_shift=1)
         given, given_next = state.given_index[:, : spec.num_tokens] if spec.given else (None, None)
-        layout = inputs.layout(spec, rows, packing.chain_runs, given)
+        if given_next is not None and self._head.embeds_placeholders:
+            given_next = torch.where(rows.ids >= 0, -1, given_next)
+        layouts = self._layouts(spec, rows, packing.chain_runs, given)
         embedded = inputs.embed(spec, rows, given_next, id_shift=1)
         hidden = self._head.fuse(state.features[: spec.num_tokens])
         if not spec.proposals:
-            self._module.remember(embedded, hidden, layout, self.cache.layers[0])
+            self._module.remember(embedded, hidden, layouts, self.cache.layers)
             return
-        output = self._module.forward(embedded, hidden, layout, self.cache.layers[0])
+        output = self._module.forward(embedded, hidden, layouts, self.cache.layers)
         self._draft(spec, output.index_select(0, packing.newest_tokens(state.report)))
 
     def _draft(self, spec: RoundSpec, output: torch.Tensor) -> None:
@@ -34,7 +38,17 @@ class EagleDrafter(NetworkDrafter):
             self._pick(spec, self._head.logits(0, readout), self._head.token_ids, step)
             if step + 1 != spec.proposals:
                 rows = inputs.locate(index.drafting_index([step - 1]), id_shift=1)
-                layout = inputs.layout(spec, rows, index.runs([1] * len(hidden)))
-                output = self._module.forward(
-                    inputs.embed(spec, rows, id_shift=1), hidden, layout, self.cache.layers[0]
-                )
+                layouts = self._layouts(spec, rows, index.runs([1] * len(hidden)))
+                output = self._module.forward(inputs.embed(spec, rows, id_shift=1), hidden, layouts, self.cache.layers)
+
+    def _layouts(
+        self, spec: RoundSpec, rows: Rows, runs: Runs, given: torch.Tensor | None = None, tree: TreeRows | None = None
+    ) -> list[Layout]:
+        """One for each layer. Like `Inputs.layout`, it must come before `embed`."""
+        state, full = self._state, self._inputs.layout(spec, rows, runs, given, tree)
+        sliding: dict[int | None, Layout] = {
+            window: within_window(full, window, state.index(spec).runs([1] * len(rows.ids)))
+            for window in set(self._head.windows)
+            if window and window < state.config.max_context
+        }
+        return [sliding.get(window, full) for window in self._head.windows]

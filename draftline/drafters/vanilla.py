@@ -51,7 +51,7 @@ class VanillaDrafter(NetworkDrafter):
         for step in range(self._window):
             number = step % len(head.modules)
             module = head.modules[number]
-            outputs = module.forward(embedded, hidden, layout, self.cache.layers[step])
+            outputs = module.forward(embedded, hidden, [layout], [self.cache.layers[step]])
             output, readout = module.finish(outputs.index_select(0, runs.last_tokens))
             self._pick(spec, head.logits(number, readout), head.token_ids, step)
             if step + 1 < self._window:

@@ -2,68 +2,18 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 
-from draftline.engine.request import Sampling
 from draftline.errors import SetupError
-from draftline.kernels.noise import gumbel, noise_key
 from draftline.models.heads.spec import find_head
 from draftline.models.language import LanguageCheckpoint
-from draftline.prompts.prompt import Prompt
 from draftline_ops.tree import DraftTree
 from tests.engine.conftest import TREE
 from tests.support.engine import random_ids, run, start_engine
+from tests.support.recorded_drafts import DRAFTS, Recorded
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import oracle_ids, save_blurred_copy, save_tiny_model
-
-DRAFTS = 3
-# Hot enough that a random head is right about half the time, and cool enough that its logits matter.
-TEMPERATURE = 4.0
-
-
-class Recorded:
-    """One seeded answer, with the text's length and the drafts after every round."""
-
-    def __init__(self, head, tmp_path, device, prompt_length, as_rows=False, drafts=DRAFTS, **settings):
-        draft = head.save(tmp_path / "target", tmp_path / "head")
-        ids = random_ids(prompt_length)
-        torch.manual_seed(0)
-        rows = torch.randn(prompt_length, 64) / 4 if as_rows else head.embed(ids)
-        prompt = Prompt(np.full(prompt_length, -1, dtype=np.int32), rows) if as_rows else ids
-        self.head, self.rounds = head, []
-        settings |= {"target_device": device, "dtype": "float32", "engine__cuda_graphs": False}
-        with start_engine(tmp_path / "target", draft, **settings) as engine:
-            for stage in (engine.parts.target, engine.parts.drafter):
-                stage.cache.entries.fill_(float("nan"))
-            self._watch(engine.parts.drafter, engine.parts.state, drafts)
-            answer = run(engine, prompt, 60, sampling=Sampling(TEMPERATURE), num_draft_tokens=DRAFTS)
-        self.embedded = torch.cat([rows, head.embed(answer.ids)])
-        self.hidden = head.features(self.embedded)
-        self.rounds = [(length, drafts) for length, drafts in self.rounds if length <= len(self.embedded)]
-        self.steps = set(np.diff([length for length, _ in self.rounds]).tolist())
-
-    def _watch(self, drafter, state, count):
-        def propose(spec, original=drafter.propose):
-            original(spec)
-            if state.batch[0] != state.padding_slot:
-                length = int(state.history.lengths[0])
-                self.rounds.append((length, state.tokens[0, length : length + count].tolist()))
-
-        drafter.propose = propose
-
-    def ranked(self, logits, position):
-        noise = gumbel(torch.tensor([noise_key(0, 0)]), torch.tensor([position]), torch.arange(len(logits)))[0]
-        return (logits / TEMPERATURE + noise).topk(3).indices.tolist()
-
-    def after(self, length, path):
-        """The reused module's best tokens after the text's first `length` tokens and then `path`."""
-        embedded, hidden = self.embedded[1:length], self.hidden[: length - 1]
-        for token in path:
-            carried, _ = self.head.step(0, embedded, hidden)
-            embedded, hidden = torch.cat([embedded, self.head.embed([token])]), torch.cat([hidden, carried[None]])
-        return self.ranked(self.head.step(0, embedded, hidden)[1], length + len(path))
 
 
 @pytest.fixture
@@ -82,21 +32,14 @@ def target(tmp_path):
 @pytest.mark.parametrize("as_rows", [False, True])
 def test_a_reused_module_drafts_as_its_plain_forward_does(target, tmp_path, device, style, options, as_rows):
     recorded = Recorded(TinyHead(style, target, **options), tmp_path, device, 21, as_rows, engine__max_batch_tokens=8)
-    assert min(recorded.steps) == 1 < max(recorded.steps)
-    for length, drafts in recorded.rounds:
-        assert drafts == [recorded.after(length, drafts[:step])[0] for step in range(DRAFTS)]
+    recorded.check_chains()
 
 
 @pytest.mark.parametrize("style", ["eagle3", "draftline"])
 def test_a_tree_holds_each_nodes_best_children(target, tmp_path, device, style):
     tree = DraftTree.from_choices(TREE)
     recorded = Recorded(TinyHead(style, target), tmp_path, device, 21, drafts=tree.size, speculation__tree=TREE)
-    assert {1, 2, 3} <= recorded.steps
-    for length, drafts in recorded.rounds[:12]:
-        token_at = dict(zip(tree.choices, drafts, strict=True))
-        for choice, token in token_at.items():
-            path = [token_at[choice[:depth]] for depth in range(1, len(choice))]
-            assert token == recorded.after(length, path)[choice[-1]]
+    recorded.check_trees(tree)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +104,23 @@ def test_a_module_of_the_wrong_size_is_refused(target, tmp_path):
     TinyHead("mimo", target).save(tmp_path / "other", None)
     with pytest.raises(SetupError, match=r"does not fit .*gate_proj.* \[96, 64\], expected \[128, 64\]"):
         start_engine(tmp_path / "other", "mtp")
+
+
+@pytest.mark.parametrize(
+    ("style", "stray"),
+    [
+        ("draftline", "modules.1.projection.weight"),
+        ("deepseek", "model.layers.6.self_attn.sinks"),
+        ("qwen", "mtp.gate.weight"),
+        ("eagle", "norm.weight"),
+        ("eagle3", "input_norm.weight"),
+    ],
+)
+def test_a_tensor_that_nothing_reads_is_refused_by_name(target, tmp_path, style, stray):
+    head = TinyHead(style, target)
+    head.weights[stray] = torch.ones(64)
+    with pytest.raises(SetupError, match=f"do not use: {stray};"):
+        start_engine(tmp_path / "target", head.save(tmp_path / "target", tmp_path / "head"))
 
 
 def test_a_later_format_version_is_refused(target, tmp_path):

@@ -34,6 +34,7 @@ class TinyHead:
         self.kept = torch.randperm(config.vocab_size)[:200].sort().values
         if self.style == "eagle":
             self._add({"fc.weight": (width, 2 * width), "fc.bias": (width,)})
+            self.weights["embed_tokens.weight"] = self.target.get_input_embeddings().weight.clone()
             self._add_block("layers.0.", width)
         elif self.style == "eagle3":
             norms = ["norm", "midlayer.input_layernorm", "midlayer.hidden_norm"]
@@ -51,6 +52,7 @@ class TinyHead:
                 self._add_block(block, width)
                 if self.style == "deepseek":
                     self._add({f"{prefix}shared_head.head.weight": (config.vocab_size, width)})
+                    self.weights[f"{prefix}embed_tokens.weight"] = self.target.get_input_embeddings().weight.clone()
         if self.style == "draftline":
             self._add({"fuse.weight": (width, 2 * width)})
             self.weights["token_ids"] = self.kept
@@ -62,7 +64,7 @@ class TinyHead:
             merged = {name: value.clone() for name, value in load_file(file).items()} | self.weights
             save_file(merged, file)
             return "mtp"
-        config = self.config.to_dict() | {"num_hidden_layers": 1, "norm_before_residual": self.normed_residual}
+        config = self.config.to_diff_dict() | {"num_hidden_layers": 1, "norm_before_residual": self.normed_residual}
         if self.style == "draftline":
             config = HeadConfig(
                 target=HeadTarget.of(LanguageCheckpoint(str(target_folder))),

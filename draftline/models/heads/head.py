@@ -1,13 +1,17 @@
 """Loads a head of any format into one shape."""
 
+import re
+
 import torch
 
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
-from draftline.kernels.records import Linear, Norm
+from draftline.kernels.records import Linear
 from draftline.models.cache import CacheShape
 from draftline.models.decoder import padding_mask
+from draftline.models.heads.fusion import Fusion
 from draftline.models.heads.modules import Eagle3Module, EagleModule, Module, MtpModule, MtpNames
+from draftline.models.heads.partial_rope import PartialRope, with_turning_pairs_first
 from draftline.models.heads.spec import HeadSpec
 from draftline.models.mixers.attention import head_size_of
 from draftline.models.rope import Rope
@@ -20,6 +24,8 @@ _MTP_NAMES = {
     "mimo": MtpNames("token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm", hidden_first=True),
     "qwen": MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
 }
+_TURNED = re.compile(r"self_attn\.[qk]_(proj|norm)\.")
+_SHOWN_NAMES = 5
 
 
 class DraftHead:
@@ -28,7 +34,15 @@ class DraftHead:
     ) -> None:
         """`table` and `target_output` are the target's, which a head uses unless it stores its own."""
         self._spec, self._random_weights = spec, random_weights
-        config, device = spec.config, table.device
+        config, eagle, device = spec.config, spec.eagle, table.device
+        self._head_size = head_size_of(config)
+        self._rotary_size = eagle.rotary_size if eagle else self._head_size
+        self.windows = eagle.windows if eagle else (None,)
+        """For each layer of a module, how many of the latest positions it attends to; None is all."""
+        self.embeds_placeholders = bool(eagle and eagle.is_angelslim_vlm)
+        """Whether it learnt images from their placeholder's embedding, and not from their rows."""
+        # t2d is the inverse of d2t, and serves training alone.
+        self._unread = {name for name in spec.checkpoint.keys() if name.startswith(spec.own_prefixes)} - {"t2d"}  # noqa: SIM118
         self._loader = WeightLoader(self._read, spec.checkpoint.__contains__, config, device, table.dtype)
         self._kernels = kernels_for(device)
         self.modules = [self._module(prefix) for prefix in spec.prefixes]
@@ -36,58 +50,66 @@ class DraftHead:
         self.token_ids = self._token_ids(live_vocab, len(table))
         """The target's id for each column of the logits; None if they are the same."""
         self._outputs = [self._kernels.prepare(self._output(p, target_output, live_vocab)) for p in spec.prefixes]
-        width, features = config.hidden_size, len(spec.feature_layers)
-        fuse_name = "fc" if spec.format == "eagle3" else "fuse"
-        self._fuse = self._loader.dense(fuse_name, width, features * width) if features > 1 else None
-        # Layers differ in scale by orders of magnitude, so our own heads level them before mixing.
-        ones = torch.ones(width, device=device)
-        self._feature_norm = Norm(ones, config.rms_norm_eps) if spec.format == "draftline" else None
+        self.fuse = Fusion(spec, self._loader)
+        self._refuse_unread()
 
     def cache_shape(self, layers: int) -> CacheShape:
-        config = self._spec.config
-        return CacheShape(layers, config.num_key_value_heads, head_size_of(config), self.table.dtype)
+        return CacheShape(layers, self._spec.config.num_key_value_heads, self._head_size, self.table.dtype)
 
     def make_rope(self, positions: int) -> Rope:
-        return Rope(self._spec.config, head_size_of(self._spec.config), positions, self.table.device)
-
-    def fuse(self, features: torch.Tensor) -> torch.Tensor:
-        """One hidden state from the target's features, which stand side by side."""
-        if self._fuse is None:
-            return features
-        levelled = self._kernels.rms_norm(features.view(-1, self.table.shape[1]), self._feature_norm, features.dtype)
-        return self._kernels.linear(levelled.view(features.shape), self._fuse)
+        if self._rotary_size == self._head_size:
+            return Rope(self._spec.config, self._head_size, positions, self.table.device)
+        return PartialRope(self._spec.config, self._head_size, self._rotary_size, positions, self.table.device)
 
     def logits(self, module: int, rows: torch.Tensor) -> torch.Tensor:
         output = self._outputs[module]
         return self._kernels.linear(rows, output, rows.new_empty(len(rows), output.outputs, dtype=torch.float32))
 
+    def _stored(self, name: str) -> torch.Tensor:
+        self._unread.discard(name)
+        return self._spec.checkpoint[name]
+
     def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if self._random_weights:
             return random_weight(name, shape, self._loader.device)
-        tensor = checked(self._spec.checkpoint[name], shape, f"the head does not fit its target: {name}")
+        tensor = checked(self._stored(name), shape, f"the head does not fit its target: {name}")
+        if self._rotary_size < self._head_size and _TURNED.search(name):
+            return with_turning_pairs_first(tensor, self._head_size, self._rotary_size)
         is_offset_gain = self._spec.format == "qwen" and "norm" in name
         return tensor.float() + 1 if is_offset_gain else tensor
 
+    def _refuse_unread(self) -> None:
+        """Without a part of it a head would still run, and only be accepted less."""
+        if self._unread and not self._random_weights:
+            names, more = sorted(self._unread)[:_SHOWN_NAMES], len(self._unread) - _SHOWN_NAMES
+            raise SetupError(
+                f"head {self._spec.checkpoint.name} has tensors that its format ({self._spec.format}) and config do "
+                f"not use: {', '.join(names)}{f' and {more} more' if more > 0 else ''}; choose another with --draft"
+            )
+
     def _module(self, prefix: str) -> Module:
-        match self._spec.format:
-            case "eagle":
-                return EagleModule(self._loader, prefix)
-            case "eagle3":
-                return Eagle3Module(self._loader, prefix)
-            case name:
-                return MtpModule(self._loader, "mtp." if name == "qwen" else prefix, prefix, _MTP_NAMES[name])
+        spec = self._spec
+        if spec.eagle:
+            return (EagleModule if spec.format == "eagle" else Eagle3Module)(self._loader, prefix, spec.eagle)
+        return MtpModule(self._loader, "mtp." if spec.format == "qwen" else prefix, prefix, _MTP_NAMES[spec.format])
 
     def _own_table(self, table: torch.Tensor) -> torch.Tensor:
-        names = {"eagle3": "embed_tokens.weight", "deepseek": f"{self._spec.prefixes[0]}embed_tokens.weight"}
-        name = names.get(self._spec.format, "")
-        return self._loader.matrix(self._read(name, tuple(table.shape))) if self._loader.has(name) else table
+        prefixes = ("",) if self._spec.eagle else self._spec.prefixes
+        names = [name for prefix in prefixes if self._loader.has(name := f"{prefix}embed_tokens.weight")]
+        if not names:
+            return table
+        own = self._read(names[0], tuple(table.shape))
+        # Each MTP module may store a copy.
+        self._unread -= {name for name in names[1:] if torch.equal(self._spec.checkpoint[name], own.cpu())}
+        own = self._loader.matrix(own)
+        return table if torch.equal(own, table) else own
 
     def _token_ids(self, live_vocab: int, vocab_size: int) -> torch.Tensor | None:
-        checkpoint = self._spec.checkpoint
-        if "token_ids" in checkpoint:
-            ids = checkpoint["token_ids"]
-        elif "d2t" in checkpoint:
-            ids = checkpoint["d2t"] + torch.arange(len(checkpoint["d2t"]))
+        if self._loader.has("token_ids"):
+            ids = self._stored("token_ids")
+        elif self._loader.has("d2t"):
+            offsets = self._stored("d2t")
+            ids = offsets + torch.arange(len(offsets))
         else:
             return None
         if ids.min() < 0 or ids.max() >= vocab_size:
@@ -96,7 +118,7 @@ class DraftHead:
 
     def _output(self, prefix: str, target: Linear, live_vocab: int) -> Linear:
         vocab_size, width = target.weight.shape
-        name = "lm_head" if self._spec.format == "eagle3" else f"{prefix}shared_head.head"
+        name = "lm_head" if self._spec.eagle else f"{prefix}shared_head.head"
         if not self._loader.has(f"{name}.weight"):
             return target if self.token_ids is None else Linear(target.weight[self.token_ids])
         if self.token_ids is not None:

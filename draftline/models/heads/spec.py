@@ -3,15 +3,16 @@
 import copy
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError
-from transformers import LlamaConfig
 
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.heads.eagle_config import EagleConfig, read_eagle_config
+from draftline.models.heads.unbuilt import refuse_unbuilt_design
 from draftline.models.language import LanguageCheckpoint
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,9 @@ class HeadSpec:
     config: Any
     """Of the head's decoder layer."""
     feature_layers: tuple[int, ...]
+    eagle: EagleConfig | None = None
+    own_prefixes: tuple[str, ...] = ("",)
+    """The tensors under these are the head's. Any others are the target's, whose checkpoint it shares."""
 
 
 def find_head(language: LanguageCheckpoint) -> HeadSpec | None:
@@ -85,9 +89,10 @@ def find_head(language: LanguageCheckpoint) -> HeadSpec | None:
 
 def describe_head(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec | None:
     """None if the checkpoint is a whole model rather than a head."""
+    refuse_unbuilt_design(checkpoint)
     if checkpoint.config.get("format") == HEAD_FORMAT:
         spec: HeadSpec | None = _own_spec(checkpoint, language)
-    elif "fc.weight" in checkpoint:
+    elif "fc.weight" in checkpoint or "midlayer.hidden_norm.weight" in checkpoint:
         spec = _eagle_spec(checkpoint, language)
     elif any(name.endswith("layers.0.mlp.down_proj.weight") and "mtp" not in name for name in checkpoint.keys()):  # noqa: SIM118
         return None
@@ -148,22 +153,26 @@ def _mtp_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec 
         if prefixes:
             prefixes.sort(key=lambda prefix: int(prefix.split(".")[-2]))
             final = (language.config.num_hidden_layers,)
-            return HeadSpec(checkpoint, head_format, tuple(prefixes), language.config, final)
+            spec = HeadSpec(checkpoint, head_format, tuple(prefixes), language.config, final)
+            if checkpoint is not language.checkpoint:
+                return spec
+            return replace(spec, own_prefixes=("mtp.",) if head_format == "qwen" else spec.prefixes)
     return None
 
 
 def _eagle_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec:
-    config = LlamaConfig(**{name: value for name, value in checkpoint.config.items() if name != "model_type"})
-    if config.hidden_size != language.hidden_size:
+    eagle = read_eagle_config(checkpoint.name, checkpoint.config)
+    if eagle.hidden_size != language.hidden_size:
         raise SetupError(
-            f"head {checkpoint.name} has hidden_size {config.hidden_size}, but the target's is {language.hidden_size}"
+            f"head {checkpoint.name} has hidden_size {eagle.hidden_size}, but the target's is {language.hidden_size}"
         )
-    prefix = "midlayer." if "midlayer.hidden_norm.weight" in checkpoint else "layers.0."
+    prefix = "layers.0."
+    if "midlayer.hidden_norm.weight" in checkpoint:  # One layer, whatever the config copied from the target's.
+        prefix, eagle = "midlayer.", eagle.model_copy(update={"num_hidden_layers": 1})
     layers = language.config.num_hidden_layers
     if f"{prefix}hidden_norm.weight" not in checkpoint:
-        return HeadSpec(checkpoint, "eagle", (prefix,), config, (layers,))
-    stated = checkpoint.config.get("eagle_config", checkpoint.config).get("eagle_aux_hidden_state_layer_ids")
-    features = tuple(stated or (2, layers // 2, layers - 3))
+        return HeadSpec(checkpoint, "eagle", (prefix,), eagle.layer_config(), (layers,), eagle)
+    features = eagle.feature_layers or (2, layers // 2, layers - 3)
     if not all(0 <= layer < layers for layer in features):
         raise SetupError(f"head {checkpoint.name} reads layers {list(features)}, but the target has {layers}")
-    return HeadSpec(checkpoint, "eagle3", (prefix,), config, features)
+    return HeadSpec(checkpoint, "eagle3", (prefix,), eagle.layer_config(), features, eagle)
