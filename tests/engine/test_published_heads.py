@@ -44,7 +44,7 @@ def test_each_variant_drafts_as_its_plain_forward_does(target, tmp_path, device,
 
 def test_a_tree_node_slides_its_window_by_its_depth(target, tmp_path, device):
     head, tree = PublishedHead(VARIANTS["speculators, three layers"], target), DraftTree.from_choices(TREE)
-    Recorded(head, tmp_path, device, 21, drafts=tree.size, tokens=20, speculation__tree=TREE).check_trees(tree)
+    Recorded(head, tmp_path, device, 21, drafts=tree.size, speculation__tree=TREE).check_trees(tree)
 
 
 @pytest.mark.parametrize("name", PICTURE_VARIANTS)

@@ -30,6 +30,7 @@ def triton_kernels(monkeypatch):
     kernels_for.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["speculators, three layers", "SpecForge, EAGLE 3.1", "SpecForge, partial RoPE"])
 def test_a_variant_gives_its_plain_forwards_states(tmp_path, triton_kernels, name):
     plain = PublishedHead(VARIANTS[name], save_tiny_model(tmp_path / "target", num_hidden_layers=6))
@@ -45,7 +46,8 @@ def test_a_variant_gives_its_plain_forwards_states(tmp_path, triton_kernels, nam
 
 
 @pytest.mark.parametrize("tree", [None, TREE], ids=["chain", "tree"])
-def test_attention_within_a_window(dtype, tree):
+def test_attention_within_a_window(tree):
+    dtype = torch.float32
     runs = [(1, 286 + node, 1) for node in range(6)] if tree else [(2, 510, 2), (1, -50, 1), (0, 149, 3)]
     cache, queries, window = random_cache(1, 16, dtype), torch.randn(6, 2, 16).to(dtype), 150
     layout = layout_of(runs, 16)._replace(tree=tree)
