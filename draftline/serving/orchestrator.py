@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import asdict
 
 from draftline.config import Settings
@@ -16,6 +16,7 @@ from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.answers import SequenceAnswer
 from draftline.serving.cancellations import CancellationWatcher
 from draftline.serving.job import Job
+from draftline.serving.lanes import Lanes
 from draftline.serving.model_info import model_info
 from draftline.serving.output_processor import OutputProcessor
 from draftline.serving.protocol.channel import Cancelled, Channel
@@ -23,11 +24,7 @@ from draftline.serving.protocol.entries import Entry, Values, empty_answer, spli
 from draftline.serving.protocol.parsing import RequestParser
 from draftline.serving.protocol.prompt_inputs import PromptReader
 from draftline.serving.text_queries import detokenize, tokenize
-from draftline_client.tensors import FUSING, IMAGES
 
-_SLOW_INPUTS = frozenset(
-    {tensor.name for tensor in (*IMAGES, *FUSING)} | {"guided_decoding_guide_type", "tools", "use_draft_model"}
-)
 _QUERIES = frozenset({"tokenize", "detokenize", "return_model_info"})
 _FEED_ID_LENGTHS = range(16, 65)
 
@@ -46,9 +43,7 @@ class Orchestrator:
         self._model_info = model_info(settings, self.tokenizer)
         self._reader = PromptReader(settings)
         self._parser = RequestParser(settings, self.tokenizer)
-        # Two pools, so that a text prompt never waits behind someone else's pictures.
-        self._quick_pool = ThreadPoolExecutor(6, "prompt")
-        self._slow_pool = ThreadPoolExecutor(4, "slow-prompt")
+        self._lanes = Lanes()
         self._lock = threading.Lock()
         self._jobs: set[Job] = set()
         self._output_processor = OutputProcessor(self._forget, self._jobs, max_feeds=settings.limits.max_queue_depth)
@@ -97,8 +92,7 @@ class Orchestrator:
             job.abort(Overloaded("the server is stopping"))
         self._cancellations.close()
         self._output_processor.close()
-        for pool in (self._quick_pool, self._slow_pool):
-            pool.shutdown(cancel_futures=True)
+        self._lanes.close(cancel_waiting=True)
         if not self.engine.cancelled() and not self.engine.exception():
             self.engine.result().close()
 
@@ -117,7 +111,7 @@ class Orchestrator:
             self._count_in()
             self._jobs.add(job)
             self._cancellations.add(job)
-        self._pool_for(entries).submit(self._prepare, job, entries)
+        self._lanes.of(entries).submit(self._prepare, job, entries)
 
     def _accept_query(self, entries: list[Entry], channel: Channel) -> None:
         def respond(done: Future[Values]) -> None:
@@ -130,7 +124,7 @@ class Orchestrator:
 
         with self._lock:
             self._count_in()
-        self._pool_for(entries).submit(self._answer_query, entries).add_done_callback(respond)
+        self._lanes.of(entries).submit(self._answer_query, entries).add_done_callback(respond)
 
     def _answer_query(self, entries: list[Entry]) -> Values:
         engine = self.engine.result()
@@ -147,9 +141,6 @@ class Orchestrator:
         if self._unprepared >= (depth := self._settings.limits.max_queue_depth):
             raise Overloaded(f"the queue is full: limits.max_queue_depth is {depth}; try again later")
         self._unprepared += 1
-
-    def _pool_for(self, entries: list[Entry]) -> ThreadPoolExecutor:
-        return self._quick_pool if _SLOW_INPUTS.isdisjoint(entries[0]) else self._slow_pool
 
     def _prepare(self, job: Job, entries: list[Entry]) -> None:
         try:

@@ -12,6 +12,7 @@ from draftline.prompts.inputs import PromptInput
 from draftline.prompts.preprocessor import Preprocessed, Preprocessor
 from draftline.prompts.prompt import EmbeddingEdits, Prompt
 from draftline.serving import bls
+from draftline.serving.lanes import LONG_TEXT_BYTES
 from draftline.serving.protocol.catalog import MODELS
 from draftline.serving.protocol.entries import Entry, Values, as_torch, split_entries, strings
 
@@ -37,8 +38,8 @@ class RemoteStages:
         return Stages(self._preprocess, self._encode_images, self._project, self._fuse)
 
     def _preprocess(self, given: PromptInput) -> Preprocessed:
-        if not len(given.pictures):
-            # Tokenising takes less time than a call, which might also queue behind pictures.
+        if not len(given.pictures) and _text_length(given) <= LONG_TEXT_BYTES:
+            # Short text takes less time than a call. A long chat's template would keep the GIL from the loop.
             return self._text_preprocessor(given)
         texts = {"text_input": given.text, "messages": given.messages}
         inputs = {name: strings(text) for name, text in texts.items() if text is not None} | {
@@ -74,6 +75,11 @@ class RemoteStages:
             entry.get("position_ids"),
             None if layers is None else layers.to(self._dtype),
         )
+
+
+def _text_length(given: PromptInput) -> int:
+    options = (value[0] for value in given.chat_tensors.values() if value.dtype == object)
+    return len(given.text or given.messages or "") + sum(map(len, options))
 
 
 def _call(stage: str, inputs: Values, outputs: list[str], replacement: str | None = None) -> Entry:

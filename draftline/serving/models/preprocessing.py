@@ -1,6 +1,5 @@
 """`preprocessing`."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from draftline.errors import InvalidRequest
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.preprocessor import Preprocessor
 from draftline.prompts.text.tokenizer import ChatTokenizer
+from draftline.serving.lanes import Lanes
 from draftline.serving.models.base import ChannelModel
 from draftline.serving.protocol.entries import Entry, Values, split_entries, stack_entries
 from draftline.serving.protocol.prompt_inputs import PromptReader
@@ -18,11 +18,9 @@ from draftline.serving.protocol.wire import TritonChannel, read_tensors
 from draftline.serving.protocol.words import WordReader
 from draftline_client.inputs import word_list
 
-_THREADS = 4
-
 
 class PreprocessingModel(ChannelModel):
-    """Decoding and resizing release the GIL, so a few threads serve several requests at once."""
+    """Tokenising, decoding and resizing release the GIL, so a few threads serve several requests at once."""
 
     def load(self, settings: Settings) -> None:
         self._preprocessor = Preprocessor(settings)
@@ -31,18 +29,18 @@ class PreprocessingModel(ChannelModel):
         self._words = WordReader(self._tokenizer, settings.limits)
         self._vocab_size = LanguageCheckpoint(settings.model).vocab_size
         self._pixel_device = target_device(settings) if settings.server.cuda_pool_mib else "cpu"
-        self._pool = ThreadPoolExecutor(_THREADS, "preprocess")
+        self._lanes = Lanes()
 
     def accept(self, request: Any, channel: TritonChannel) -> None:
-        self._pool.submit(self._respond, request, channel)
+        entries = split_entries(read_tensors(request.inputs()))
+        self._lanes.of(entries).submit(self._respond, entries, channel)
 
     def finalize(self) -> None:
-        self._pool.shutdown()
+        self._lanes.close(cancel_waiting=False)
         super().finalize()
 
-    def _respond(self, request: Any, channel: TritonChannel) -> None:
+    def _respond(self, entries: list[Entry], channel: TritonChannel) -> None:
         try:
-            entries = split_entries(read_tensors(request.inputs()))
             channel.send(self._query(entries) if "QUERY" in entries[0] else self._prompts(entries), is_last=True)
         except Exception as error:
             channel.fail(error)
