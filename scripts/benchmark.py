@@ -21,6 +21,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from draftline.cli.flags import positive
 from draftline.errors import DraftlineError
 from scripts.benchmarks.comparison import Comparison
 from scripts.benchmarks.grpc_suite import GrpcSuite
@@ -28,7 +29,6 @@ from scripts.benchmarks.served.cases import CASES
 from scripts.benchmarks.served.endpoint import Endpoint
 from scripts.benchmarks.served.groups import GROUPS
 from scripts.benchmarks.served.suite import ServedSuite
-from scripts.checking.flags import positive
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:

@@ -20,10 +20,11 @@ from tqdm import tqdm
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # An installed Draftline has no `scripts`.
 
+from draftline.cli.flags import positive
 from draftline.errors import DraftlineError
 from draftline.serving.heap import SECONDS_TO_REST
 from draftline_client import Answer, Client, InvalidRequestError, RequestError
-from scripts.checking.flags import loopback_address, positive
+from scripts.checking.flags import loopback_address
 from scripts.checking.footprint import Footprint, ServerProcesses
 from scripts.checking.traffic import Call, Case, Options, Traffic
 

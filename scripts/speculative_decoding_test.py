@@ -14,12 +14,13 @@ from typing import Any
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # An installed Draftline has no `scripts`.
 
+from draftline.bench.datasets import load_conversations
+from draftline.bench.passes import Pass, Workload
+from draftline.cli.flags import draft_length, positive
 from draftline.errors import DraftlineError
 from draftline_client import Client, RequestError
-from scripts.checking.datasets import load_conversations
-from scripts.checking.flags import draft_length, positive
+from scripts.checking.faults import find_fault
 from scripts.checking.modes import Mode, choose_mode
-from scripts.checking.passes import Pass, Workload, find_fault
 
 _HEADER = "drafts  failed  tokens  acceptance  tokens/round     tok/s  speed-up"
 _ROW = (

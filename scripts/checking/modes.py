@@ -1,18 +1,16 @@
 """The three ways to reach speculation, each with the plain decoding that it is compared with."""
 
 import argparse
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from draftline_client import Answer, Client
+from draftline.bench.passes import Generate
+from draftline_client import Client
 from draftline_client.inputs import Arrays
 from scripts.checking.client_driven import ClientDrivenLoop, TextModels
-
-Generate = Callable[..., Answer]
 
 _CONTROLS = (
     *("temperature", "top_k", "top_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty"),

@@ -3,11 +3,12 @@ import json
 import pytest
 from PIL import Image
 
+from draftline.bench import measures
+from draftline.bench.http_load import LoadError, Recording, Request
+from draftline.bench.measures import Reply
 from draftline.errors import SetupError
 from scripts.benchmarks.comparison import time_in_turn
-from scripts.benchmarks.served import measures
 from scripts.benchmarks.served.groups import plan_waves
-from scripts.benchmarks.served.load import LoadError, Recording, Reply, Request
 from scripts.benchmarks.served.workload import Material, Workload
 
 USAGE = b'data: {"choices": [], "usage": {"completion_tokens": 7}}\n\n'

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from draftline.bench.datasets import load_conversations
 from draftline.errors import SetupError
-from scripts.checking.datasets import load_conversations
 
 ROWS = [{"turns": ["Où?", "Why?"]}, {"prompt": "Hello"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

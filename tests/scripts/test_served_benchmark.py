@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
+from draftline.bench.http_load import Load, LoadError, Request, send
 from scripts import benchmark
 from scripts.benchmarks.served import timing
 from scripts.benchmarks.served.cases import CASES
-from scripts.benchmarks.served.load import Load, LoadError, Request, send
 from scripts.benchmarks.served.workload import Material, Workload
 from tests.support.gateway_server import API_KEY
 from tests.support.server import wait_for

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from draftline.bench.datasets import load_conversations
 from draftline.errors import SetupError
 from draftline.training.data.sources import PromptFile
 from draftline.training.data.tables import table_prompts
-from scripts.checking.datasets import load_conversations
 
 QUICK = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scripts.benchmarks.method import Figures
-from scripts.benchmarks.served.load import Load, Request
-from scripts.benchmarks.served.measures import (
+from draftline.bench.http_load import Load, Request
+from draftline.bench.measures import (
     Replies,
     decoding,
     first_token,
@@ -15,6 +14,7 @@ from scripts.benchmarks.served.measures import (
     throughput,
     worst_first_token,
 )
+from scripts.benchmarks.method import Figures
 from scripts.benchmarks.served.workload import Workload
 
 MakeLoad = Callable[[Workload], Load]

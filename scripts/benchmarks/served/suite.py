@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from draftline.bench.datasets import load_conversations
 from draftline.errors import SetupError
 from draftline.models.checkpoint import locate
 from draftline.training.data.sources import find_images
@@ -24,7 +25,6 @@ from scripts.benchmarks.served.tables import tables
 from scripts.benchmarks.served.timing import Effort, Outcome, Timing
 from scripts.benchmarks.served.workload import Material
 from scripts.benchmarks.shapes import LLAMA_8B
-from scripts.checking.datasets import load_conversations
 
 VLLM, OTHER = "vLLM", "other "
 _SPARE_GIB = 6

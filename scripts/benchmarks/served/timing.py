@@ -5,11 +5,11 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from draftline.bench.http_load import LoadError, send
+from draftline.bench.measures import Run, decoding_seconds
 from scripts.benchmarks.method import Figures
 from scripts.benchmarks.served.cases import Case
 from scripts.benchmarks.served.endpoint import Endpoint
-from scripts.benchmarks.served.load import LoadError, Run, send
-from scripts.benchmarks.served.measures import decoding_seconds
 from scripts.benchmarks.served.workload import Material, Workload
 
 _SECONDS_TO_PUBLISH = 0.6

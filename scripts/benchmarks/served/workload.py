@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from PIL import Image
 
+from draftline.bench.http_load import Request
 from scripts.benchmarks.method import QUESTIONS, stamped_jpeg
-from scripts.benchmarks.served.load import Request
 
 Item = TypeVar("Item")
 

@@ -12,8 +12,11 @@ from itertools import cycle, takewhile
 
 import aiohttp
 
+from draftline.bench.measures import Reply, Run
+from draftline.errors import DraftlineError
 
-class LoadError(RuntimeError):
+
+class LoadError(DraftlineError):
     """A request was refused, or its answer is not whole."""
 
 
@@ -34,24 +37,6 @@ class Load:
     """Each client hangs up this many seconds after its first token."""
     bystanders: Sequence[Sequence[Request]] = ()
     """Further clients, each with its own list. They send for as long as the others do, and are not measured."""
-
-
-@dataclass(frozen=True)
-class Reply:
-    sent: float
-    arrivals: list[float]
-    """When chunks came. Those that came in one read count once, as a user would see them."""
-    text: str
-    tokens: int
-    """As the server's `usage` counts them; 0 if the client left before it came."""
-
-
-@dataclass(frozen=True)
-class Run:
-    replies: list[Reply]
-    """In the order of the requests."""
-    cpu_share: float
-    """Of one core. Near 1, this process and not the server set the pace."""
 
 
 @dataclass

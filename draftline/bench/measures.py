@@ -2,12 +2,30 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from scripts.benchmarks.method import Figures
-from scripts.benchmarks.served.load import Reply
 
+@dataclass(frozen=True)
+class Reply:
+    sent: float
+    arrivals: list[float]
+    """When chunks came. Those that came in one read count once, as a user would see them."""
+    text: str
+    tokens: int
+    """As the server's `usage` counts them; 0 if the client left before it came."""
+
+
+@dataclass(frozen=True)
+class Run:
+    replies: list[Reply]
+    """In the order of the requests."""
+    cpu_share: float
+    """Of one core. Near 1, this process and not the server set the pace."""
+
+
+Figures = dict[str, float]
 Replies = Sequence[Reply]
 
 

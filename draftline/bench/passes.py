@@ -1,20 +1,19 @@
 """One pass over a data set, and what it says about a draft length."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from tqdm import tqdm
 
+from draftline.bench.datasets import Conversation
 from draftline_client import Answer, RequestError
-from scripts.checking.datasets import Conversation
-from scripts.checking.modes import Generate
 
 _USUAL_MAX_TOKENS = 128
-_SHOWN_IDS = 8
 
+Generate = Callable[..., Answer]
 Outcome = Answer | RequestError
 
 
@@ -78,25 +77,6 @@ class Workload:
                 break
             replies.append(reply.text.strip())
         return outcomes
-
-
-def find_fault(expected: Outcome, got: Outcome, compares: bool) -> str | None:
-    if not isinstance(expected, Answer):
-        return f"Received an error from server, for the control: {expected}"
-    if not isinstance(got, Answer):
-        return f"Received an error from server: {got}"
-    if not compares:
-        return None if got.text else "The answer is empty"
-    wanted, ids = expected.token_ids, got.token_ids
-    if ids == wanted:
-        return None
-    pairs = enumerate(zip(wanted, ids, strict=False))
-    position = next((index for index, (left, right) in pairs if left != right), min(len(wanted), len(ids)))
-    shown = slice(position, position + _SHOWN_IDS)
-    return (
-        f"Outputs don't match, first at token {position}: {wanted[shown]} became {ids[shown]}\n"
-        f"  control: {expected.text!r}\n  got:     {got.text!r}"
-    )
 
 
 def _prompt(conversation: Conversation, replies: list[str]) -> dict[str, Any]:
