@@ -14,6 +14,7 @@ from draftline_client import RequestError
 _COMMANDS = {
     "serve": ("draftline.cli.serve", "Start the server"),
     "generate": ("draftline.cli.generate", "Stream an answer from a running server"),
+    "bench": ("draftline.cli.bench", "Measure what speculation gains on your prompts"),
     "train-head": ("draftline.training.command", "Train a draft head for a model"),
 }
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
