@@ -34,7 +34,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--url", "--url-target", dest="url_target", default="127.0.0.1:8001", help="the server's gRPC address")
     add("--url-control", help="the server that decodes plainly (default: the same)")
-    add("--dataset", type=Path, nargs="+", required=True, help="JSON lines, a JSON array, or a folder of images")
+    add("--dataset", type=Path, nargs="+", required=True, help="files of prompts or chats, or folders of images")
     add("--num-draft-tokens", type=draft_length, nargs="+", default=[5], help="lengths; auto is the server's choice")
     add("--limit", type=positive, help="rows to take from each data set, evenly spread")
     add("--max-input-len", type=positive, help="skip prompts of more tokens, estimated as 1.3 a word")
@@ -107,6 +107,9 @@ def check(args: argparse.Namespace) -> bool:
     if args.report:
         args.report.write_text(json.dumps({"model": status["model"], "mode": mode.name, "lengths": rows}, indent=2))
     unchecked = [row["drafts"] for row in rows[1:] if not row["drafted"] and not row["failed"]]
+    if "auto" in unchecked and status["draft"] != "none":
+        unchecked.remove("auto")
+        print("Nothing was drafted at length auto: the server found that it would not pay. A number forces drafts.")
     for length in unchecked:
         print(f"Nothing was drafted at length {length}, so speculation went unchecked; has the server a drafter?")
     failed = sum(row["failed"] for row in rows)

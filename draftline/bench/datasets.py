@@ -1,14 +1,17 @@
 """Reads data sets of several layouts into conversations."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from draftline.errors import SetupError
-from draftline.textfiles import read_json_records
-from draftline.training.data.sources import find_images
+from draftline.training.data.chat_rows import Message, chat_request, chat_tools, is_chat_row, parts_of, text_of
+from draftline.training.data.sources import find_images, prompt_rows
+
+Item = TypeVar("Item")
 
 _TOKENS_PER_WORD = 1.3
 """TensorRT-LLM's estimate, kept so that its data sets give the same requests here."""
@@ -28,28 +31,41 @@ _QUESTIONS = (
 class Conversation:
     origin: str
     turns: tuple[str, ...]
-    images: tuple[bytes, ...] = ()
-    """They belong to the first turn."""
+    images: tuple[bytes | str, ...] = ()
+    """Files or URLs. They belong to the first turn."""
     is_raw: bool = False
     """Sent without the chat template."""
     max_tokens: int | None = None
+    messages: tuple[Message, ...] = ()
+    """A recorded chat, with a part for each image. It is sent as the first turn, which holds its last text."""
+    tools: list[Any] | None = None
+
+    @property
+    def estimated_tokens(self) -> int:
+        return _estimated_tokens(" ".join(map(text_of, self.messages)) or self.turns[0])
 
 
 def load_conversations(paths: Sequence[Path], limit: int | None, max_input_len: int | None) -> list[Conversation]:
     """`limit` takes rows evenly from each path, since data sets tend to be sorted by kind."""
     conversations = []
     for path in paths:
-        rows = list(_image_rows(path) if path.is_dir() else read_json_records(path))
+        stored = list(_image_rows(path) if path.is_dir() else prompt_rows(path))
+        rows = [(origin, row) for origin, row in stored if not is_chat_row(row) or chat_request(row, origin)]
         if not rows:
-            raise SetupError(f"{path} has no rows")
-        count = min(limit or len(rows), len(rows))
-        chosen = (rows[index * len(rows) // count] for index in range(count))
-        conversations += [_conversation(row, origin, path.parent) for origin, row in chosen]
+            raise SetupError(f"{path} has no rows{' in which a user speaks' if stored else ''}")
+        if skipped := len(stored) - len(rows):
+            logging.getLogger(__name__).warning("%s: skipped %d rows in which no user speaks", path, skipped)
+        conversations += [_conversation(row, origin, path.parent) for origin, row in spread(rows, limit or len(rows))]
     if max_input_len:
-        conversations = [item for item in conversations if _estimated_tokens(item.turns[0]) <= max_input_len]
+        conversations = [item for item in conversations if item.estimated_tokens <= max_input_len]
         if not conversations:
             raise SetupError(f"every prompt is longer than --max-input-len ({max_input_len})")
     return conversations
+
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    count = min(most, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def _image_rows(folder: Path) -> Iterator[tuple[str, Any]]:
@@ -59,6 +75,8 @@ def _image_rows(folder: Path) -> Iterator[tuple[str, Any]]:
 
 def _conversation(row: Any, origin: str, folder: Path) -> Conversation:
     match row:
+        case str(text):
+            return Conversation(origin, (text,))
         case {"turns": [_, *_] as turns} if all(isinstance(turn, str) for turn in turns):
             return Conversation(origin, tuple(turns), _images(row, origin, folder))
         case {"prompt": str(text)} | {"question": str(text)}:
@@ -66,10 +84,50 @@ def _conversation(row: Any, origin: str, folder: Path) -> Conversation:
         case {"input": str(text), "instruction": str(instruction), "output": str(output)}:
             prompt, images = f"{text} {instruction}", _images(row, origin, folder)
             return Conversation(origin, (prompt,), images, is_raw=True, max_tokens=_estimated_tokens(output))
+    if is_chat_row(row):
+        return _recorded_chat(row, origin, folder)
     raise SetupError(
-        f'{origin}: expected an object with "turns" (a list of texts), "prompt", "question", '
-        f'or "input", "instruction" and "output"; got {json.dumps(row):.80}'
+        f'{origin}: expected an object with "turns" (a list of texts), "prompt", "question", "messages", '
+        f'"conversations", or "input", "instruction" and "output"; got {json.dumps(row):.80}'
     )
+
+
+def _recorded_chat(row: dict[str, Any], origin: str, folder: Path) -> Conversation:
+    messages, files = chat_request(row, origin), list(_images(row, origin, folder))
+    places = sum(part["type"] == "image" for message in messages for part in parts_of(message))
+    if files and not places:
+        _add_image_parts(messages, len(files))
+    elif places != len(files):
+        raise SetupError(f'{origin}: has {places} parts of type "image", but names {len(files)} images')
+    images: list[bytes | str] = []
+
+    def placed(part: dict[str, Any]) -> dict[str, Any]:
+        match part:
+            case {"type": "image"}:
+                images.append(files.pop(0))
+            case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+                is_url = url.startswith(("data:", "http://", "https://"))
+                images.extend([url] if is_url else _images({"images": [url]}, origin, folder))
+            case _:
+                return part
+        return {"type": "image"}
+
+    for message in messages:
+        if isinstance(message.get("content"), list):
+            message["content"] = list(map(placed, message["content"]))
+    limit = row.get("max_completion_tokens") or row.get("max_tokens")
+    if not isinstance(limit, int | None):
+        raise SetupError(f"{origin}: max_tokens must be a whole number, got {json.dumps(limit):.80}")
+    turns, tools = (text_of(messages[-1]),), chat_tools(row, origin)
+    return Conversation(origin, turns, tuple(images), max_tokens=limit, messages=tuple(messages), tools=tools)
+
+
+def _add_image_parts(messages: list[Message], count: int) -> None:
+    """Before the first question, where LLaVA's rows mark them with `<image>`."""
+    first = next(message for message in messages if message["role"] == "user")
+    if isinstance(text := first.get("content"), str):
+        first["content"] = text.replace("<image>", "", count).strip()
+    first["content"] = [{"type": "image"}] * count + parts_of(first)
 
 
 def _images(row: dict[str, Any], origin: str, folder: Path) -> tuple[bytes, ...]:

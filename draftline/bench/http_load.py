@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import cycle, takewhile
+from typing import Any
 
 import aiohttp
 
@@ -18,6 +19,10 @@ from draftline.errors import DraftlineError
 
 class LoadError(DraftlineError):
     """A request was refused, or its answer is not whole."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ class Recording:
 
     def reply(self) -> Reply:
         arrivals: list[float] = []
-        texts, tokens, is_done = [], 0, False
+        usage: dict[str, Any] = {}
+        texts, is_done = [], False
         for arrival, data in self._events():
             if is_done := data == b"[DONE]":
                 break
@@ -61,12 +67,13 @@ class Recording:
                 texts += [call["function"].get("arguments", "") for call in delta.get("tool_calls") or ()]
                 if arrivals[-1:] != [arrival]:
                     arrivals.append(arrival)
-            tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
-        if not arrivals or not (self.has_left or (is_done and tokens)):
+            usage = event.get("usage") or usage
+        if not arrivals or not (self.has_left or (is_done and usage)):
             raise LoadError("a stream ended without its tokens, its usage or [DONE]")
+        tokens, details = usage.get("completion_tokens", 0), usage.get("completion_tokens_details") or {}
         if self.request.tokens not in (None, tokens):
             raise LoadError(f"an answer has {tokens} tokens instead of {self.request.tokens}")
-        return Reply(self.sent, arrivals, "".join(texts), tokens)
+        return Reply(self.sent, arrivals, "".join(texts), tokens, details.get("accepted_prediction_tokens") or 0)
 
     def _events(self) -> Iterator[tuple[float, bytes]]:
         unfinished = b""
@@ -84,7 +91,7 @@ def send(url: str, load: Load, patience: float) -> Run:
         error = errors.exceptions[0]
     finally:
         gc.enable()
-    raise LoadError(str(error) or type(error).__name__) from error
+    raise LoadError(str(error) or type(error).__name__, getattr(error, "status", None)) from error
 
 
 async def _send(url: str, load: Load, patience: float) -> Run:
@@ -120,7 +127,7 @@ async def _record(session: aiohttp.ClientSession, recording: Recording, leave_af
     recording.sent = time.perf_counter()
     async with session.post(recording.request.path, data=recording.request.body) as response:
         if response.status != HTTPStatus.OK:
-            raise LoadError(f"HTTP {response.status}: {await response.text():.300}")
+            raise LoadError(f"HTTP {response.status}: {await response.text():.300}", response.status)
         reads = recording.reads
         while data := await response.content.readany():
             reads.append((now := time.perf_counter(), data))

@@ -14,7 +14,10 @@ class Reply:
     """When chunks came. Those that came in one read count once, as a user would see them."""
     text: str
     tokens: int
-    """As the server's `usage` counts them; 0 if the client left before it came."""
+    """As the server counts them; 0 if the client left before the count came."""
+    accepted_drafts: int = 0
+    rounds: int | None = None
+    """Those after the prompt's. Only the gRPC port reports them."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Run:
 
 Figures = dict[str, float]
 Replies = Sequence[Reply]
+
+PERCENTILES = {"p50": 50, "p90": 90, "p99": 99}
 
 
 def throughput(replies: Replies) -> Figures:
@@ -55,6 +60,24 @@ def gaps(replies: Replies) -> Figures:
         return {}
     median, high, longest = map(float, np.percentile(pauses, [50, 95, 100]))
     return {"median gap, ms": median, "95th percentile gap, ms": high, "longest gap, ms": longest}
+
+
+def tokens_per_round(replies: Replies) -> float:
+    """1 without speculation. Where rounds are not reported, each token that was no draft is taken to end one."""
+    rounds = sum(
+        max(reply.tokens - 1 - reply.accepted_drafts, 0) if reply.rounds is None else reply.rounds for reply in replies
+    )
+    return 1 + sum(reply.accepted_drafts for reply in replies) / max(rounds, 1)
+
+
+def percentiles(values: Sequence[float]) -> Figures:
+    return {name: float(np.percentile(values, rank)) for name, rank in PERCENTILES.items()} if values else {}
+
+
+def per_token_ms(replies: Replies) -> list[float]:
+    """Each answer's mean after its first token. Single gaps would mislead, since a round's tokens come together."""
+    timed = (reply for reply in replies if len(reply.arrivals) > 1 and reply.tokens > 1)
+    return [1000 * decoding_seconds([reply]) / (reply.tokens - 1) for reply in timed]
 
 
 def first_token_ms(reply: Reply) -> float:

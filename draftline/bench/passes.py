@@ -13,6 +13,8 @@ from draftline_client import Answer, RequestError
 
 _USUAL_MAX_TOKENS = 128
 
+Keywords = dict[str, Any]
+"""A request, as the client's `generate` takes it."""
 Generate = Callable[..., Answer]
 Outcome = Answer | RequestError
 
@@ -64,28 +66,33 @@ class Workload:
             for number, turn in enumerate(zip(conversation.turns, expected, got, strict=False), start=1):
                 yield f"{conversation.origin}, turn {number}", *turn
 
+    def asked(self, done: Pass) -> Iterator[tuple[str, Keywords, Outcome]]:
+        """The requests of a pass that followed no reference, each with its row's name and its outcome."""
+        for conversation, outcomes in zip(self.conversations, done.outcomes, strict=True):
+            for turn, outcome in enumerate(outcomes):
+                yield conversation.origin, self._request(conversation, outcomes[:turn]), outcome
+
     def _converse(self, generate: Generate, conversation: Conversation, script: list[Outcome] | None) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        replies: list[str] = []
-        max_tokens = self.max_tokens or conversation.max_tokens or _USUAL_MAX_TOKENS
+        followed = script or outcomes
         for turn in range(len(conversation.turns)):
             try:
-                outcomes.append(generate(max_tokens=max_tokens, **_prompt(conversation, replies)))
+                outcomes.append(generate(**self._request(conversation, followed[:turn])))
             except RequestError as error:
                 outcomes.append(error)
-            if not isinstance(reply := (script or outcomes)[turn], Answer):
+            if not isinstance(followed[turn], Answer):
                 break
-            replies.append(reply.text.strip())
         return outcomes
 
-
-def _prompt(conversation: Conversation, replies: list[str]) -> dict[str, Any]:
-    first, *later = conversation.turns
-    images = conversation.images or None
-    if conversation.is_raw:
-        return {"prompt": first, "images": images}
-    parts = [{"type": "image"}] * len(conversation.images) + [{"type": "text", "text": first}]
-    messages = [{"role": "user", "content": parts if images else first}]
-    for reply, text in zip(replies, later, strict=False):
-        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": text}]
-    return {"messages": messages, "images": images}
+    def _request(self, conversation: Conversation, earlier: Sequence[Outcome]) -> Keywords:
+        first, *later = conversation.turns
+        max_tokens = self.max_tokens or conversation.max_tokens or _USUAL_MAX_TOKENS
+        request = {"images": conversation.images or None, "max_tokens": max_tokens}
+        if conversation.is_raw:
+            return request | {"prompt": first}
+        parts = [{"type": "image"}] * len(conversation.images) + [{"type": "text", "text": first}]
+        messages = [*conversation.messages] or [{"role": "user", "content": parts if conversation.images else first}]
+        replies = [answer.text.strip() for answer in earlier if isinstance(answer, Answer)]
+        for reply, text in zip(replies, later, strict=False):
+            messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": text}]
+        return request | {"messages": messages, "tools": conversation.tools}

@@ -45,6 +45,14 @@ def test_figures_follow_their_definitions():
     assert list(measures.gaps(replies).values()) == pytest.approx([1000, 1900, 2000])
 
 
+def test_per_token_times_and_tokens_per_round_follow_their_definitions():
+    counted, estimated = Reply(0, [1, 2, 4], "", 7, 4, rounds=2), Reply(2, [5, 6], "", 5, 3)
+
+    assert measures.per_token_ms([counted, estimated, Reply(6, [8], "", 2)]) == [500, 250]
+    assert measures.tokens_per_round([counted, estimated]) == pytest.approx((6 + 4) / (2 + 1))
+    assert measures.percentiles(range(101)) == {"p50": 50, "p90": 90, "p99": 99}
+
+
 def test_a_seed_repeats_its_requests_and_another_shares_none(tmp_path):
     Image.new("L", (40, 30)).save(photo := tmp_path / "black.png")
 

@@ -103,6 +103,26 @@ def test_requests_that_all_fail_do_not_match(run):
     assert "temperature must be" in output
 
 
+def test_a_server_that_chooses_to_draft_nothing_passes_unless_it_has_no_drafter(run, gateway_server, monkeypatch):
+    status, output, (_, auto) = run("--max-tokens", 1, "--num-draft-tokens", "auto")
+    assert (status, auto["drafted"]) == (0, 0), output
+
+    without_drafter = gateway_server.client.status() | {"draft": "none"}
+    monkeypatch.setattr("draftline_client.Client.status", lambda *_: without_drafter)
+    assert run("--max-tokens", 1, "--num-draft-tokens", "auto")[0] == 1
+
+
+def test_recorded_chats_are_compared(run):
+    rows = [
+        {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a river."}]},
+        {"conversations": [{"from": "human", "value": "Name a lake."}, {"from": "gpt", "value": "Baikal."}]},
+    ]
+
+    status, output, _ = run("--max-tokens", 6, rows=rows)
+
+    assert (status, output.splitlines()[-1]) == (0, "failed/total: 0/6")
+
+
 def test_a_run_without_drafts_proves_nothing_and_fails(run):
     status, output, _ = run("--max-tokens", 1)
 

@@ -21,7 +21,16 @@ PROMPTS = st.lists(TEXTS.map("".join).map(str.strip).filter(bool), min_size=1, m
 PIECES = [*'[]{},;:"\n\r\t\0 1', "prompt", '"prompt"', "sep=", "\ufeff", '"\\ud800"', "9" * 5000, "[" * 5000]
 KEYS = st.sampled_from(["prompt", "turns", "question", "input", "instruction", "output", "image", "images"])
 VALUES = st.sampled_from(["Hi", "", "\0", "\ud800", ".", "x" * 5000, 0, 1, None, {}])
-ROWS = st.lists(st.dictionaries(KEYS, VALUES | st.lists(VALUES, max_size=2), max_size=4) | VALUES, max_size=3)
+PARTS = st.fixed_dictionaries(
+    {"type": st.sampled_from(["text", "image", "image_url", 0])}, optional={"text": VALUES, "image_url": VALUES}
+)
+MESSAGES = st.fixed_dictionaries(
+    {"role": st.sampled_from(["user", "assistant", 0])}, optional={"content": VALUES | st.lists(PARTS, max_size=2)}
+)
+CHATS = st.fixed_dictionaries(
+    {"messages": st.lists(MESSAGES, max_size=2)}, optional=dict.fromkeys(["tools", "image", "max_tokens"], VALUES)
+)
+ROWS = st.lists(st.dictionaries(KEYS, VALUES | st.lists(VALUES, max_size=2), max_size=4) | VALUES | CHATS, max_size=3)
 CONTENTS = st.one_of(
     st.binary(max_size=20),
     st.builds(str.encode, st.lists(st.sampled_from(PIECES), max_size=10).map("".join), ENCODINGS),

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -37,24 +38,26 @@ class PromptFile:
             raise SetupError(f"{path} has too few different prompts to hold some out and train on the rest")
 
     def __iter__(self) -> Iterator[str]:
-        suffix = self._path.suffix.lower()
-        if suffix in (".csv", ".tsv"):
-            return table_prompts(self._path)
-        if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(first_line(self._path)):
-            return _json_prompts(self._path)
-        return filter(None, map(str.strip, read_lines(self._path)))
+        for origin, record in prompt_rows(self._path):
+            prompt = record.get("prompt") if isinstance(record, dict) else record
+            if not isinstance(prompt, str) or not prompt.strip():
+                raise SetupError(f'{origin}: expected an object with a "prompt" text')
+            yield prompt
 
     def is_held_out(self, prompt: str) -> bool:
         """The first prompt always is, so that even a short file gets a score."""
         return _bucket(prompt) == self._held_out_bucket
 
 
-def _json_prompts(path: Path) -> Iterator[str]:
-    for origin, record in read_json_records(path):
-        prompt = record.get("prompt") if isinstance(record, dict) else record
-        if not isinstance(prompt, str) or not prompt.strip():
-            raise SetupError(f'{origin}: expected an object with a "prompt" text')
-        yield prompt
+def prompt_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yields (where it stands, row): a JSON value, or the text of a line or of a table's cell."""
+    suffix = require_file(path).suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return ((f"{path}, prompt {number}", text) for number, text in enumerate(table_prompts(path), start=1))
+    if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(first_line(path)):
+        return read_json_records(path)
+    lines = enumerate(map(str.strip, read_lines(path)), start=1)
+    return ((f"{path}, line {number}", text) for number, text in lines if text)
 
 
 def find_images(paths: Iterable[Path]) -> tuple[Path, ...]:
