@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from draftline.chat.formats.base import Call, CallFormat
 from draftline.chat.json_values import to_json
@@ -51,7 +50,7 @@ def with_tools_described(
 
 def with_calls(messages: list[Message], calls: CallFormat | None, template: ChatTemplate) -> list[Message]:
     """Calls that the template cannot write go into the text, as the model wrote them, and results into user turns."""
-    turns: list[Message] = []
+    turns: list[list[Message]] = []
     names: dict[str, str] = {}
     follows_result = False
     for message in messages:
@@ -65,17 +64,18 @@ def with_calls(messages: list[Message], calls: CallFormat | None, template: Chat
         if is_result and message.get("tool_call_id") in names:
             message = {"name": names[message["tool_call_id"]]} | message
         if template.takes_results:
-            turns.append(message)
+            turns.append([message])
             continue
         if is_result:
             wrapped = [{"role": "user", "content": RESULT_OPEN}, message, {"content": RESULT_CLOSE}]
             message = _joined(wrapped, "\n")
         # Many templates insist that user and assistant take turns.
-        if (is_result or follows_result) and turns and turns[-1]["role"] == message["role"] == "user":
-            message = _joined([turns.pop(), message], "\n")
-        turns.append(message)
+        if (is_result or follows_result) and turns and turns[-1][0]["role"] == message["role"] == "user":
+            turns[-1].append(message)
+        else:
+            turns.append([message])
         follows_result = is_result
-    return turns
+    return [turn[0] if len(turn) == 1 else _joined(turn, "\n") for turn in turns]
 
 
 def _with_calls_as_text(message: Message, calls: CallFormat | None) -> Message:
@@ -104,11 +104,15 @@ def _short_id(id_: str, length: int | None) -> str:
 
 def _joined(messages: list[Message], separator: str) -> Message:
     """One turn, with the first one's role."""
-    content: list[Any] = []
+    runs: list[list[Message]] = []
     for message in messages:
-        new = list(parts(message))
-        if content and new and content[-1]["type"] == new[0]["type"] == "text":
-            new[0] = {"type": "text", "text": content.pop()["text"] + separator + new[0]["text"]}
-        content += new
+        for index, part in enumerate(parts(message)):
+            if index == 0 and runs and runs[-1][0]["type"] == part["type"] == "text":
+                runs[-1].append(part)
+            else:
+                runs.append([part])
+    content = [
+        run[0] | {"text": separator.join(part["text"] for part in run)} if len(run) > 1 else run[0] for run in runs
+    ]
     is_text = len(content) == 1 and content[0]["type"] == "text"
     return messages[0] | {"content": content[0]["text"] if is_text else content}

@@ -3,6 +3,9 @@
 import json
 from typing import Any
 
+from draftline.config.limits import Limits
+from draftline.errors import InvalidRequest
+
 
 def to_json(value: Any) -> str:
     """Spaced as chat templates write it. A lone surrogate stays an escape, so that the text can be encoded."""
@@ -14,11 +17,27 @@ def short(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def is_deeper(value: Any, limit: int) -> bool:
-    level = [value]
-    for _ in range(limit):
-        level = [child for item in level for child in children(item)]
-    return any(isinstance(item, dict | list) for item in level)
+class JsonBudget:
+    """Bounds the nesting of each value that it is given, and their size together. A template visits every value."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._count = 0
+
+    def spend(self, value: Any, name: str) -> None:
+        level, most = [value], self._limits.max_json_values
+        for _ in range(self._limits.max_message_depth + 1):
+            if not (containers := [item for item in level if isinstance(item, dict | list)]):
+                return
+            self._count += sum(map(len, containers))
+            if self._count > most:
+                raise InvalidRequest(f"{name} brings more JSON values than limits.max_json_values ({most})")
+            level = [child for item in containers for child in children(item)]
+        raise self.too_deep(name)
+
+    def too_deep(self, name: str) -> InvalidRequest:
+        depth = self._limits.max_message_depth
+        return InvalidRequest(f"{name} is nested deeper than limits.max_message_depth ({depth})")
 
 
 def children(value: Any) -> list[Any]:

@@ -3,9 +3,10 @@
 import json
 from typing import Any
 
-from draftline.chat.json_values import is_deeper, short, to_json
+from draftline.chat.json_values import JsonBudget, short, to_json
 from draftline.chat.options import tool_name
 from draftline.chat.template import Message
+from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
 
 # Templates splice the role into control tokens, so it cannot be free text.
@@ -14,20 +15,21 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipyth
 _TURN_FIELDS = ("tool_calls", "tool_call_id", "reasoning", "reasoning_content")
 
 
-def parse_messages(text: str, image_count: int, max_depth: int) -> list[Message]:
+def parse_messages(text: str, image_count: int, limits: Limits) -> list[Message]:
     """Images that no part asks for go before the last user turn's text."""
-    too_deep = InvalidRequest(f"messages is nested deeper than limits.max_message_depth ({max_depth})")
+    budget = JsonBudget(limits)
     try:
         parsed = json.loads(text.removeprefix("\ufeff"))
     except RecursionError as error:
-        raise too_deep from error
+        raise budget.too_deep("messages") from error
     except ValueError as error:
         raise InvalidRequest(f"messages must be a JSON list of chat messages, got invalid JSON: {error}") from error
-    if is_deeper(parsed, max_depth):
-        raise too_deep
+    budget.spend(parsed, "messages")
     if not isinstance(parsed, list) or not parsed:
         raise InvalidRequest(f"messages must be a JSON list of one or more messages, got {short(parsed)}")
-    messages = [_message(message, f"messages[{index}]", max_depth) for index, message in enumerate(parsed)]
+    if len(parsed) > limits.max_messages:
+        raise InvalidRequest(f"messages has {len(parsed)} turns, above limits.max_messages ({limits.max_messages})")
+    messages = [_message(message, f"messages[{index}]", budget) for index, message in enumerate(parsed)]
     image_parts = sum(part["type"] == "image" for message in messages for part in parts(message))
     if image_count and not image_parts:
         _add_images(messages, image_count)
@@ -54,7 +56,7 @@ def parts(message: Message) -> list[Message]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _message(message: Any, name: str, max_depth: int) -> Message:
+def _message(message: Any, name: str, budget: JsonBudget) -> Message:
     if not isinstance(message, dict):
         raise InvalidRequest(f"{name} must be an object with role and content, got {short(message)}")
     if message.get("role") not in _ROLES:
@@ -75,11 +77,11 @@ def _message(message: Any, name: str, max_depth: int) -> Message:
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list) or message["role"] != "assistant":
             raise InvalidRequest(f"{name}.tool_calls must be a list in an assistant turn, got {short(calls)}")
-        checked["tool_calls"] = [_call(call, f"{name}.tool_calls[{n}]", max_depth) for n, call in enumerate(calls)]
+        checked["tool_calls"] = [_call(call, f"{name}.tool_calls[{n}]", budget) for n, call in enumerate(calls)]
     return checked
 
 
-def _call(call: Any, name: str, max_depth: int) -> Message:
+def _call(call: Any, name: str, budget: JsonBudget) -> Message:
     """Clients send the arguments as JSON text, and templates want an object."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(call.get("id"), str | None):
@@ -92,8 +94,8 @@ def _call(call: Any, name: str, max_depth: int) -> Message:
         arguments = None
     if not isinstance(arguments, dict):
         raise InvalidRequest(f"{name}.function.arguments must be a JSON object, got {short(given)}")
-    if is_deeper(arguments, max_depth):
-        raise InvalidRequest(f"{name}.function.arguments is nested deeper than limits.max_message_depth ({max_depth})")
+    if isinstance(given, str):
+        budget.spend(arguments, f"{name}.function.arguments")
     function = {"name": tool_name(function.get("name"), f"{name}.function.name"), "arguments": arguments}
     return ({"id": call["id"]} if call.get("id") is not None else {}) | {"type": "function", "function": function}
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from draftline.chat.json_values import is_deeper, short
+from draftline.chat.json_values import JsonBudget, short
+from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
 
 NAME = re.compile(r"[\w.:/-]*")
@@ -45,25 +46,24 @@ class ChatOptions:
 NO_OPTIONS = ChatOptions()
 
 
-def parse_options(given: Mapping[str, Any], max_depth: int) -> ChatOptions:
+def parse_options(given: Mapping[str, Any], limits: Limits) -> ChatOptions:
     """`given` has OpenAI's and vLLM's field names. None counts as absent."""
-    given = _without_nulls(given)
+    given, budget = _without_nulls(given), JsonBudget(limits)
     for name, value in given.items():
-        if is_deeper(value, max_depth):
-            raise InvalidRequest(f"{name} is nested deeper than limits.max_message_depth ({max_depth})")
+        budget.spend(value, name)
     tools = _tools(given.get("tools", []))
     choice, named_tool = _choice(given.get("tool_choice", "auto"), tools)
     continues = bool(given.get("continue_final_message"))
     if continues and given.get("add_generation_prompt"):
         raise InvalidRequest("give continue_final_message or add_generation_prompt, got both")
-    if (budget := given.get("thinking_token_budget")) is not None and budget < 0:
-        raise InvalidRequest(f"thinking_budget must be 0 or more, got {budget}")
+    if (thinking_budget := given.get("thinking_token_budget")) is not None and thinking_budget < 0:
+        raise InvalidRequest(f"thinking_budget must be 0 or more, got {thinking_budget}")
     return ChatOptions(
         tools,
         choice,
         named_tool,
         parallel_tool_calls=bool(given.get("parallel_tool_calls", True)) and not named_tool,
-        thinking_budget=budget,
+        thinking_budget=thinking_budget,
         variables=_variables(given.get("chat_template_kwargs", {}), given.get("reasoning_effort")),
         add_generation_prompt=bool(given.get("add_generation_prompt", not continues)),
         continue_final_message=continues,

@@ -20,8 +20,12 @@ class Limits(Section):
     """Size of `text_input`, `messages`, `tools`, a guide or a prediction."""
     max_embedding_bytes: PositiveInt = 2**30
     """Size of one tensor of embedding rows."""
+    max_messages: PositiveInt = 8192
+    """Turns in `messages`."""
     max_message_depth: PositiveInt = 32
     """Nesting of the JSON in `messages` and `tools`."""
+    max_json_values: PositiveInt = 2**17
+    """Values at all levels of the JSON in `messages`, and in `tools`."""
     max_words: PositiveInt = 1024
     """Stop words, and bad words, in one request."""
     max_word_length: PositiveInt = 256

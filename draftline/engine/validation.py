@@ -13,6 +13,7 @@ from draftline.prompts.prompt import NO_ID, Prompt
 from draftline.rounds.batch_state import BatchConfig
 
 _LARGEST = 1e9
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Validator:
@@ -128,9 +129,7 @@ class Validator:
         self._check_ids("stop_token_ids", request.stop_token_ids)
         self._check_ids("logit_bias_ids", request.logit_bias)
         for weight in request.logit_bias.values():
-            _require(
-                weight <= np.finfo(np.float32).max, "embedding_bias and logit_bias_weights", "finite or -inf", weight
-            )
+            _require(weight <= _FLOAT32_MAX, "embedding_bias and logit_bias_weights", "finite or -inf", weight)
         banned = {token for token, weight in request.logit_bias.items() if weight == -math.inf}
         banned.update(word[0] for word in request.bad_ids if len(word) == 1)
         if sum(token < self._live_vocab for token in banned) == self._live_vocab:

@@ -1,6 +1,7 @@
 """Turns text, messages or ids into ids with room for each image."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -13,6 +14,7 @@ from draftline.models.vision.family import Family, ImageLayout
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.prompt import NO_ID
 from draftline.prompts.text.control_tokens import ControlTokens
+from draftline.prompts.text.length import refuse_if_far_too_long
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
 _ONE_ROW = ImageLayout(slices=1, rows=1, height=0, width=0)
@@ -36,7 +38,7 @@ class PromptLayout:
         """The text before, between and after the images, and whether the tokenizer adds its special tokens."""
         image_count = len(given.pictures)
         if given.messages is not None:
-            messages = parse_messages(given.messages, image_count, self._settings.limits.max_message_depth)
+            messages = parse_messages(given.messages, image_count, self._settings.limits)
             if self._family is None and _has_image_part(messages):
                 raise InvalidRequest(f"messages has an image part, but {self._settings.model} takes no images")
             text, is_chat = self._chat(messages, given.chat_options), True
@@ -54,6 +56,13 @@ class PromptLayout:
         if image_count and len(texts) - 1 != image_count:
             raise InvalidRequest(f"the prompt has {len(texts) - 1} image markers, but {image_count} images came")
         return texts, add_special_tokens
+
+    def refuse_if_far_too_long(self, texts: list[str], context: int) -> None:
+        if (markers := len(texts) - 1) > context:
+            raise InvalidRequest(f"the prompt has {markers} image markers, but the context holds {context} tokens")
+        # Each image takes a token or more, as does the space that stands for it here.
+        encode = partial(self._controls.encode, add_special_tokens=False)
+        refuse_if_far_too_long(" ".join(texts), "the prompt", context, encode)
 
     def encode(self, texts: list[str], add_special_tokens: bool, images: Sequence[ImageLayout]) -> list[int]:
         if self._family and self._family.placeholder_id == NO_ID:

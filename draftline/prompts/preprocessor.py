@@ -55,6 +55,8 @@ class Preprocessor:
             return Preprocessed(torch.full((len(given.input_embeds),), NO_ID, dtype=torch.int32))
         else:
             texts, add_special_tokens = self._layout.render(given)
+            if not given.may_exceed_context:
+                self._layout.refuse_if_far_too_long(texts, self._checks.context)
             pixels, layouts = self._slice_images(given)
             expanded = self._layout.encode(texts, add_special_tokens, layouts)
         if not given.may_exceed_context:

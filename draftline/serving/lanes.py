@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from draftline.serving.protocol.entries import Entry
 from draftline_client.tensors import FUSING, IMAGES, INPUTS
 
@@ -35,6 +37,10 @@ class Lanes:
 
 
 def _is_bulky(entries: Sequence[Entry]) -> bool:
+    """An id or a word costs about as much as a byte of text."""
     values = [entry[name] for name in entries[0].keys() - _NOT_WEIGHED for entry in entries]
-    text_bytes = sum(len(text) for value in values if value.dtype == object for text in value)
-    return text_bytes > LONG_TEXT_BYTES or sum(value.nbytes for value in values) > _LARGE_ARRAY_BYTES
+    return (
+        sum(value.nbytes for value in values) > _LARGE_ARRAY_BYTES
+        or sum(value.size for value in values if value.dtype in (np.int32, object)) > LONG_TEXT_BYTES
+        or sum(len(text) for value in values if value.dtype == object for text in value) > LONG_TEXT_BYTES
+    )

@@ -157,7 +157,8 @@ class Orchestrator:
         engine = self.engine.result()
         if entry.scalar("use_draft_model"):
             engine = engine.draft_engine()
-        controls, delivery = self._parser.controls(entry, engine.vocab_size), self._parser.delivery(entry)
+        controls = self._parser.controls(entry, engine.vocab_size, engine.max_context)
+        delivery = self._parser.delivery(entry)
         given = self._reader.read(entry)
         prompt = self.encoder.encode(given, controls["cache_salt"])
         chat, options = self.tokenizer.chat, given.chat_options

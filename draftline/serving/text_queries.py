@@ -14,11 +14,9 @@ def tokenize(entries: list[Entry], reader: PromptReader, encoder: PromptEncoder)
 
 def detokenize(entries: list[Entry], tokenizer: ChatTokenizer, vocab_size: int, limits: Limits) -> Values:
     def text(entry: Entry) -> str:
-        ids = entry["input_ids"].tolist() if "input_ids" in entry else []
-        if len(ids) > limits.max_prompt_bytes:
-            raise InvalidRequest(
-                f"input_ids has {len(ids)} ids, above limits.max_prompt_bytes ({limits.max_prompt_bytes})"
-            )
+        if (count := len(entry.get("input_ids", ()))) > (most := limits.max_prompt_bytes):
+            raise InvalidRequest(f"input_ids has {count} ids, above limits.max_prompt_bytes ({most})")
+        ids = entry.numbers("input_ids")
         if wrong := [id_ for id_ in ids if not -1 <= id_ < vocab_size]:
             raise InvalidRequest(f"input_ids must lie between -1 and {vocab_size - 1}, got {wrong[0]}")
         return tokenizer.decode(ids[: entry.scalar("input_lengths")], entry.scalar("skip_special_tokens"))

@@ -11,6 +11,7 @@ from tokenizers import AddedToken
 from draftline.chat.events import Reasoning, Text, ToolCall
 from draftline.chat.options import parse_options
 from draftline.config import Settings
+from draftline.config.limits import Limits
 from draftline.engine.sampling.chat_guides import chat_guide
 from draftline.engine.sampling.guides import GuideCompiler
 from draftline.prompts.inputs import PromptInput
@@ -135,7 +136,7 @@ class Family:
         return Preprocessor(self.settings)
 
     def prompt(self, messages, **options):
-        given = PromptInput(messages=json.dumps(messages), chat_options=parse_options(options, 32))
+        given = PromptInput(messages=json.dumps(messages), chat_options=parse_options(options, Limits()))
         return self._preprocessor(given).input_ids.tolist()
 
     def ids(self, text):
@@ -149,14 +150,14 @@ class Family:
     def parse(self, answer, prompt="", cuts=(), is_cut=False, **options):
         ids = self.ids(answer) if isinstance(answer, str) else answer
         context = self.ids(f"Hi{prompt}") if isinstance(prompt, str) else prompt
-        parser = self.chat.parser(parse_options({"tools": TOOLS} | options, 32), np.array(context))
+        parser = self.chat.parser(parse_options({"tools": TOOLS} | options, Limits()), np.array(context))
         text, events, places = Detokenizer(self.tokenizer, context_ids=context), [], [0, *sorted(cuts), len(ids)]
         for start, end in pairwise(places):
             events += parser.feed(text.push_tokens(ids[start:end])[0])
         return gathered(events + parser.finish(text.flush(), is_cut), parser)
 
     def matcher(self, prompt="", guide=None, **options):
-        composed = chat_guide(self.chat, parse_options(options, 32), np.array(self.ids(f"Hi{prompt}")), guide)
+        composed = chat_guide(self.chat, parse_options(options, Limits()), np.array(self.ids(f"Hi{prompt}")), guide)
         return self.compiler.compile(composed).matcher
 
     def allows(self, matcher, answer):

@@ -7,6 +7,7 @@ import pytest
 
 from draftline.chat.formats.base import Call
 from draftline.chat.options import parse_options
+from draftline.config.limits import Limits
 from draftline.engine.request import Guide
 from draftline.engine.sampling.chat_guides import chat_guide
 from draftline.errors import InvalidRequest
@@ -88,7 +89,7 @@ def test_none_bans_the_marker(qwen):
 
 def test_a_free_choice_needs_no_guide_and_guides_travel(qwen):
     def guide(**options):
-        return chat_guide(qwen.chat, parse_options(options, 32), np.array([5]), None)
+        return chat_guide(qwen.chat, parse_options(options, Limits()), np.array([5]), None)
 
     assert guide(tools=TOOLS) is None
     forced = guide(tools=TOOLS, tool_choice="required")

@@ -19,6 +19,11 @@ def chain(length, link=lambda reference: reference):
     return {"$defs": links | {f"d{length}": {"type": "integer"}}, "$ref": "#/$defs/d0"}
 
 
+def chain_of_rules(count):
+    links = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(count - 2))
+    return f'root ::= r0\n{links}r{count - 2} ::= "b"'
+
+
 @pytest.mark.parametrize("guide", [schema_guide(PAIR), Guide("json")])
 @pytest.mark.parametrize("space", [" ", "\n"])
 def test_a_model_that_favours_whitespace_still_ends_its_json(qwen, guide, space):
@@ -77,18 +82,14 @@ def test_deep_and_recursive_schemas_are_served_up_to_the_limit(qwen):
     ("guide", "error"),
     [
         (schema_guide(chain(5000)), "more than 256 levels deep"),
+        (schema_guide({"enum": [0] * 2**17}), "more than 131072 JSON values"),
         (Guide("json_schema", "[" * 100_000), "not a valid json_schema"),
         (Guide("ebnf_grammar", f"start: %json {json.dumps(chain(5000))}"), "nested too deeply"),
-        (
-            Guide(
-                "ebnf_grammar",
-                "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(20_000)) + 'r20000 ::= "b"',
-            ),
-            "takes more than 1.5 s to compile",
-        ),
+        (Guide("ebnf_grammar", chain_of_rules(20_000)), "may have 10000 rules, got 20000"),
+        (Guide("ebnf_grammar", chain_of_rules(10_000)), "takes more than 1.5 s to compile"),
         (Guide("ebnf_grammar", "root ::= missing"), "not a valid ebnf_grammar: .*missing"),
     ],
-    ids=["references", "brackets", "references in a grammar", "rules", "undefined"],
+    ids=["references", "values", "brackets", "references in a grammar", "rules", "time", "undefined"],
 )
 def test_a_guide_that_is_too_much_costs_only_its_request(qwen, guide, error):
     with pytest.raises(InvalidRequest, match=error):

@@ -10,6 +10,7 @@ from draftline.chat.formats.base import Call
 from draftline.chat.formats.known import FORMATS
 from draftline.chat.markers import SYMBOL
 from draftline.chat.options import parse_options
+from draftline.config.limits import Limits
 from tests.chat.families import CALLS, SAMPLES, TOOLS, Parsed, family, gathered, tool
 
 AWKWARD = ['"', "\\", "\n", " ", "{", "]", "<", ">", ":", ",", "龘", "1", "true", "</parameter>", "<think>", "a"]
@@ -70,7 +71,7 @@ def test_a_continued_turn_goes_on_where_it_stopped(qwen):
 
 
 def test_text_is_passed_on_as_soon_as_it_cannot_be_a_marker():
-    parser = family("qwen", False).chat.parser(parse_options({"tools": TOOLS}, 32), np.array([5]))
+    parser = family("qwen", False).chat.parser(parse_options({"tools": TOOLS}, Limits()), np.array([5]))
     assert [parser.feed([(5, text)]) for text in ("a <to", "ol", "s")] == [[Text("a ")], [], [Text("<tools")]]
 
 
@@ -186,7 +187,7 @@ def damaged(model, draws):
 
 
 def test_however_a_damaged_stream_is_cut_the_result_is_the_same(each):
-    draws, options = random.Random(0), parse_options({"tools": TOOLS}, 32)
+    draws, options = random.Random(0), parse_options({"tools": TOOLS}, Limits())
     markers, counts = each.chat.markers.ids.values(), set()
     for _ in range(150):
         ids, is_cut = damaged(each, draws), draws.random() < 0.3

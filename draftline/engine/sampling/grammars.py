@@ -14,7 +14,10 @@ from draftline.errors import InvalidRequest
 
 MAX_SCHEMA_DEPTH = 256
 """Levels of JSON, with each `$ref` followed. llguidance recurses through them on the thread's stack."""
+MAX_SCHEMA_VALUES = 2**17
 MAX_GRAMMAR_BYTES = 16 * 2**20
+MAX_EBNF_RULES = 10_000
+"""About as many as the simplest grammar can have and still be converted in time."""
 GUIDE_LABEL = "guided_decoding_guide"
 
 _KINDS = ("json", "json_schema", "regex", "ebnf_grammar")
@@ -82,12 +85,16 @@ class MatcherMaker:
 
 def check_schema(schema: Any, label: str) -> None:
     heights: dict[int, int] = {}
+    values = 0
 
     def height(node: Any, depth: int) -> int:
+        nonlocal values
         if not isinstance(node, dict | list):
             return 0
         if id(node) not in heights and depth < MAX_SCHEMA_DEPTH:
             heights[id(node)] = 0  # A reference back to it ends here.
+            if (values := values + len(node)) > MAX_SCHEMA_VALUES:
+                raise InvalidRequest(f"{label} has more than {MAX_SCHEMA_VALUES} JSON values")
             target = resolve(node.get("$ref"), schema) if isinstance(node, dict) else None
             below = 0
             for child in (target, *children(node)):
@@ -119,6 +126,8 @@ def _grammar(part: Part) -> dict[str, Any]:
         if guide.kind == "regex":
             body = {"lark_grammar": f"start: /{llguidance.regex_to_lark(guide.text, '')}/"}
         elif guide.kind == "ebnf_grammar":
+            if (rules := guide.text.count("::=")) > MAX_EBNF_RULES:
+                raise InvalidRequest(f"{part.label} may have {MAX_EBNF_RULES} rules, got {rules}")
             body = {"ebnf": guide.text}
         else:
             body = {"json_schema": _schema(part)}

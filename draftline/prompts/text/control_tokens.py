@@ -48,7 +48,7 @@ class ControlTokens:
             return self._tokenizer.encode(text, add_special_tokens)
         aliased = self._whole.sub(lambda match: self._alias_of(match[0]), valid_unicode(text))
         twin, real_ids = self._twin
-        encoding = twin.encode(aliased.replace(self._break, ""), add_special_tokens=add_special_tokens)
+        (encoding,) = twin.encode_batch_fast([aliased.replace(self._break, "")], add_special_tokens=add_special_tokens)
         # What the post-processor adds already has its real id.
         pairs = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
         return [id_ if appended else real_ids.get(id_, id_) for id_, appended in pairs]

@@ -27,7 +27,7 @@ def chat_options(entry: Entry, limits: Limits) -> ChatOptions:
         if idle := [name for name in names if name not in usable]:
             raise InvalidRequest(f"{idle[0]} must come with messages, got none")
     given = {_OPTION_NAMES.get(name, name): _value(entry, name, limits) for name in names}
-    return parse_options(given, limits.max_message_depth)
+    return parse_options(given, limits)
 
 
 def read_json(text: str, name: str) -> Any:

@@ -18,6 +18,9 @@ Values = dict[str, Value]
 
 _NAMES = {alias: tensor.name for tensor in INPUTS.values() for alias in tensor.aliases}
 _DEFAULTS = {tensor.name: tensor.default for tensor in INPUTS.values()}
+_LISTS = frozenset(tensor.name for tensor in INPUTS.values() if tensor.dims in ("n", "2 n", "k"))
+_LONGEST_LIST = 2**20
+"""Above every list's own limit. Those are checked on Python's lists, which take far more time and memory."""
 
 
 class Entry(dict[str, Value]):
@@ -34,6 +37,9 @@ class Entry(dict[str, Value]):
         if (size := len(self.scalar(name) or b"")) > limits.max_prompt_bytes:
             raise InvalidRequest(f"{name} has {size} bytes, above limits.max_prompt_bytes ({limits.max_prompt_bytes})")
         return self.text(name) or ""
+
+    def numbers(self, name: str) -> list[Any]:
+        return self[name].tolist() if name in self else []
 
     def texts(self, name: str) -> list[str]:
         return [_decoded(item, name) for item in self.get(name, ())]
@@ -52,6 +58,8 @@ def split_entries(inputs: Mapping[str, Value]) -> list[Entry]:
         name = _NAMES.get(given_name, given_name)
         if spelled_as.setdefault(name, given_name) != given_name:
             raise InvalidRequest(f"{spelled_as[name]} and {given_name} are one input; send only one")
+        if name in _LISTS and value.shape[-1] > _LONGEST_LIST:
+            raise InvalidRequest(f"{name} may have {_LONGEST_LIST} entries, padding included, got {value.shape[-1]}")
         for index, entry in enumerate(entries):
             entry[name] = value[index]
     return entries

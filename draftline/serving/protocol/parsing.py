@@ -9,6 +9,7 @@ import numpy as np
 from draftline.config import Settings
 from draftline.engine.request import ClientDrafts, Guide, GuideKind, Penalties, Returns, Sampling
 from draftline.errors import InvalidRequest
+from draftline.prompts.text.length import refuse_if_far_too_long
 from draftline.prompts.text.tokenizer import ChatTokenizer, valid_unicode
 from draftline.serving.answers import Delivery
 from draftline.serving.protocol.chat_inputs import read_json
@@ -29,7 +30,7 @@ class RequestParser:
         self._tokenizer = tokenizer
         self._words = WordReader(tokenizer, settings.limits)
 
-    def controls(self, entry: Entry, vocab_size: int) -> dict[str, Any]:
+    def controls(self, entry: Entry, vocab_size: int, context: int) -> dict[str, Any]:
         """The request's fields but for its prompt. They come first, as a prompt may take long to encode."""
         for tensor in REFUSED:
             if tensor.name in entry:
@@ -42,7 +43,7 @@ class RequestParser:
             "sampling": _sampling(entry),
             "penalties": _penalties(entry),
             "end_ids": None if end_id is None else () if end_id == _NO_END_ID else (end_id,),
-            "stop_token_ids": tuple(int(id_) for id_ in entry.get("stop_token_ids", ()) if id_ != _NO_END_ID),
+            "stop_token_ids": tuple(id_ for id_ in entry.numbers("stop_token_ids") if id_ != _NO_END_ID),
             "keeps_end_token": entry.scalar("return_end_token"),
             "stop_ids": self._words.runs_of_word_list(entry, "stop_words_list"),
             "bad_ids": self._words.runs_of_word_list(entry, "bad_words_list")
@@ -50,7 +51,7 @@ class RequestParser:
             "logit_bias": self._logit_bias(entry, vocab_size),
             "guide": self._guide(entry),
             "client_drafts": _client_drafts(entry),
-            "prediction": self._prediction(entry),
+            "prediction": self._prediction(entry, context),
             "beam_width": self._sequence_count(entry, "beam_width"),
             "num_sequences": self._sequence_count(
                 entry, "num_return_sequences" if "num_return_sequences" in entry else "beam_width"
@@ -108,16 +109,18 @@ class RequestParser:
             ids = np.flatnonzero(dense)
             bias.update(zip(ids.tolist(), dense[ids].tolist(), strict=True))
         weights = weights_for(entry, "logit_bias_ids", "logit_bias_weights")
-        by_id = zip(map(int, entry.get("logit_bias_ids", ())), weights, strict=True)
+        by_id = zip(entry.numbers("logit_bias_ids"), weights, strict=True)
         by_word = self._words.word_bias(entry, "embedding_bias_words", "embedding_bias_weights")
         for id_, weight in (*by_id, *by_word):
             bias[id_] += weight
         return dict(bias)
 
-    def _prediction(self, entry: Entry) -> tuple[int, ...]:
+    def _prediction(self, entry: Entry, context: int) -> tuple[int, ...]:
         if "prediction" not in entry:
             return ()
-        return tuple(self._tokenizer.encode(entry.bounded_text("prediction", self._limits), add_special_tokens=False))
+        text = entry.bounded_text("prediction", self._limits)
+        refuse_if_far_too_long(text, "prediction", context, self._tokenizer.encode)
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False))
 
     def _guide(self, entry: Entry) -> Guide | None:
         kind: Any = entry.text("guided_decoding_guide_type")
@@ -136,7 +139,8 @@ class RequestParser:
 def _one_of(choices: Any) -> str:
     if not isinstance(choices, list) or not choices or not all(isinstance(choice, str) for choice in choices):
         raise InvalidRequest(f"a choice guide must be a JSON list of one or more strings, got {choices!r:.60}")
-    return "|".join("".join(f"\\x{{{ord(letter):x}}}" for letter in valid_unicode(choice)) for choice in choices)
+    escapes = {ord(letter): f"\\x{{{ord(letter):x}}}" for letter in set(valid_unicode("".join(choices)))}
+    return "|".join(choice.translate(escapes) for choice in choices)
 
 
 def _sampling(entry: Entry) -> Sampling:

@@ -56,7 +56,7 @@ class WordReader:
 
 
 def weights_for(entry: Entry, items_name: str, weights_name: str) -> list[float]:
-    count, weights = len(entry.get(items_name, ())), entry[weights_name].tolist() if weights_name in entry else []
+    count, weights = len(entry.get(items_name, ())), entry.numbers(weights_name)
     if len(weights) != count:
         raise InvalidRequest(
             f"{weights_name} must have one weight for each of the {count} {items_name}, got {len(weights)}"
