@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from draftline.errors import SetupError
-from draftline.training.data.chat_rows import Message, chat_request, chat_tools, is_chat_row, parts_of, text_of
+from draftline.training.data.chat_rows import Chat, Message, chat_request, image_paths, is_chat_row, read_chat, text_of
 from draftline.training.data.sources import find_images, prompt_rows
 
 Item = TypeVar("Item")
@@ -37,7 +37,7 @@ class Conversation:
     """Sent without the chat template."""
     max_tokens: int | None = None
     messages: tuple[Message, ...] = ()
-    """A recorded chat, with a part for each image. It is sent as the first turn, which holds its last text."""
+    """A recorded chat, with a part for each image. It is sent as the first turn, which holds its last question."""
     tools: list[Any] | None = None
 
     @property
@@ -85,62 +85,22 @@ def _conversation(row: Any, origin: str, folder: Path) -> Conversation:
             prompt, images = f"{text} {instruction}", _images(row, origin, folder)
             return Conversation(origin, (prompt,), images, is_raw=True, max_tokens=_estimated_tokens(output))
     if is_chat_row(row):
-        return _recorded_chat(row, origin, folder)
+        return _recorded_chat(read_chat(row, origin, folder), origin)
     raise SetupError(
         f'{origin}: expected an object with "turns" (a list of texts), "prompt", "question", "messages", '
         f'"conversations", or "input", "instruction" and "output"; got {json.dumps(row):.80}'
     )
 
 
-def _recorded_chat(row: dict[str, Any], origin: str, folder: Path) -> Conversation:
-    messages, files = chat_request(row, origin), list(_images(row, origin, folder))
-    places = sum(part["type"] == "image" for message in messages for part in parts_of(message))
-    if files and not places:
-        _add_image_parts(messages, len(files))
-    elif places != len(files):
-        raise SetupError(f'{origin}: has {places} parts of type "image", but names {len(files)} images')
-    images: list[bytes | str] = []
-
-    def placed(part: dict[str, Any]) -> dict[str, Any]:
-        match part:
-            case {"type": "image"}:
-                images.append(files.pop(0))
-            case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
-                is_url = url.startswith(("data:", "http://", "https://"))
-                images.extend([url] if is_url else _images({"images": [url]}, origin, folder))
-            case _:
-                return part
-        return {"type": "image"}
-
-    for message in messages:
-        if isinstance(message.get("content"), list):
-            message["content"] = list(map(placed, message["content"]))
-    limit = row.get("max_completion_tokens") or row.get("max_tokens")
-    if not isinstance(limit, int | None):
-        raise SetupError(f"{origin}: max_tokens must be a whole number, got {json.dumps(limit):.80}")
-    turns, tools = (text_of(messages[-1]),), chat_tools(row, origin)
-    return Conversation(origin, turns, tuple(images), max_tokens=limit, messages=tuple(messages), tools=tools)
-
-
-def _add_image_parts(messages: list[Message], count: int) -> None:
-    """Before the first question, where LLaVA's rows mark them with `<image>`."""
-    first = next(message for message in messages if message["role"] == "user")
-    if isinstance(text := first.get("content"), str):
-        first["content"] = text.replace("<image>", "", count).strip()
-    first["content"] = [{"type": "image"}] * count + parts_of(first)
+def _recorded_chat(chat: Chat, origin: str) -> Conversation:
+    images = tuple(image if isinstance(image, str) else image.read_bytes() for image in chat.images)
+    return Conversation(
+        origin, (chat.question,), images, max_tokens=chat.max_tokens, messages=tuple(chat.messages), tools=chat.tools
+    )
 
 
 def _images(row: dict[str, Any], origin: str, folder: Path) -> tuple[bytes, ...]:
-    given = row.get("images") or row.get("image") or []
-    names = given if isinstance(given, list) else [given]
-    if not all(isinstance(name, str) for name in names):
-        raise SetupError(f"{origin}: images must be paths, got {json.dumps(given):.80}")
-    try:
-        return tuple((folder / name).read_bytes() for name in names)
-    except OSError as error:
-        raise SetupError(f"{origin}: cannot read image {error.filename}: {error.strerror}") from error
-    except ValueError as error:
-        raise SetupError(f"{origin}: images must be paths, got {json.dumps(given):.80}") from error
+    return tuple(path.read_bytes() for path in image_paths(row, origin, folder))
 
 
 def _estimated_tokens(text: str) -> int:

@@ -49,12 +49,15 @@ def _holds_head(args: Namespace) -> bool:
 
 
 def _generation_options(args: Namespace, settings: Settings, on_gpu: bool) -> GenerationOptions:
-    prompt_count = PromptFile(args.prompts).count
+    prompts = PromptFile(args.prompts)
     images = find_images(args.images)
     if images and find_family(settings) is None:
         raise SetupError(f"{settings.model} takes no images; leave out --images")
-    print(f"found {prompt_count:,} prompts and {len(set(images)):,} images", flush=True)
-    answers = args.answers or (None if args.generate_seconds else 2 * prompt_count)
+    chats = f" ({prompts.chats:,} chats, {prompts.chats_with_images:,} of them with images)" if prompts.chats else ""
+    print(f"found {prompts.count:,} prompts{chats} and {len(set(images)):,} images", flush=True)
+    if prompts.skipped:
+        print(f"skipped {prompts.skipped:,} rows in which no user speaks", flush=True)
+    answers = args.answers or (None if args.generate_seconds else 2 * prompts.count)
     return GenerationOptions(
         prompts=args.prompts,
         images=images,

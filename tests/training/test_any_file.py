@@ -77,7 +77,7 @@ def test_anything_is_read_as_text_or_refused_by_name(folder, content, suffix):
     path = folder / f"any.{suffix}"
     path.write_bytes(content)
     for read in (
-        PromptFile,
+        lambda path: [getattr(prompt, "question", prompt) for prompt in PromptFile(path)],
         lambda path: [turn for row in load_conversations([path], None, None) for turn in row.turns],
     ):
         try:

@@ -11,6 +11,8 @@ from typing import Self
 
 import numpy as np
 
+from draftline.chat.options import parse_options
+from draftline.chat.template import Message
 from draftline.config import Settings
 from draftline.engine.engine import Engine
 from draftline.engine.output import Update
@@ -22,8 +24,9 @@ from draftline.prompts.preprocessor import Preprocessor
 from draftline.prompts.prompt import NO_ID, Prompt
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.textfiles import read_json
+from draftline.training.data.chat_rows import parts_of
 from draftline.training.data.conversations import Conversation, Conversations
-from draftline.training.data.image_prefixes import ImagePrefixMaker, ImagePrefixStore, after_images
+from draftline.training.data.image_prefixes import FIRST_CHAT_PREFIX, ImagePrefixMaker, ImagePrefixStore, after_images
 from draftline.training.data.shards import NO_PREFIX, Answer, Shards
 from draftline.training.data.sources import PromptFile
 from draftline.training.files import replacing
@@ -102,6 +105,9 @@ class Worker:
         self._tokenizer, self._preprocess = ChatTokenizer(settings), Preprocessor(settings)
         family = find_family(settings)
         self._placeholder_id = family.placeholder_id if family else NO_ID
+        # Made before the engine takes the memory. A chat's images are encoded when its turn comes.
+        has_chat_images = family and self._prompts.chats_with_images
+        self._chat_prefixes = self._prefix_maker() if has_chat_images else None
         self._finished: queue.SimpleQueue[_Job | Exception] = queue.SimpleQueue()
         self._unsaved: list[Answer] = []
         self._saved_at = 0.0
@@ -117,15 +123,18 @@ class Worker:
             self._say(
                 f"left out {self._refusals:,} prompts that the target refused; the last one: {self._last_refusal}"
             )
-        del engine
+        del engine, self._chat_prefixes
         gc.collect()  # The engine's parts refer to each other, and training wants their memory.
+
+    def _prefix_maker(self) -> ImagePrefixMaker:
+        return ImagePrefixMaker(self._settings, self._options, self._prompts, self._placeholder_id)
 
     def _make_prefixes(self) -> None:
         options, store = self._options, ImagePrefixStore(self._options.folder)
         missing = [number for number in range(self._number, options.scenes, options.workers) if number not in store]
         if not missing:
             return
-        maker = ImagePrefixMaker(self._settings, options, self._prompts, self._placeholder_id)
+        maker = self._chat_prefixes or self._prefix_maker()
         for done, number in enumerate(missing):
             if done % 200 == 0:
                 self._say(f"encoding images, {len(missing) - done} scenes to go")
@@ -153,13 +162,16 @@ class Worker:
         for _ in range(_MOST_REFUSALS_IN_A_ROW):
             conversation = next(self._conversations)
             try:
+                conversation = self._with_own_prefix(conversation)
                 prompt = self._prompt(conversation)
                 if len(prompt) + 2 > max_context:
                     raise InvalidRequest(f"it takes {len(prompt)} tokens, and the context holds {max_context}")
             except InvalidRequest as error:
                 self._refusals, self._last_refusal = self._refusals + 1, str(error)
                 continue
-            is_sampled = not conversation.is_held_out and self._random.random() < _SAMPLED_SHARE
+            is_sampled = conversation.is_repeat or (
+                not conversation.is_held_out and self._random.random() < _SAMPLED_SHARE
+            )
             sampling = Sampling(_TEMPERATURE * is_sampled, seed=self._random.getrandbits(31))
             request = Request(prompt, self._options.max_answer_tokens, sampling=sampling)
             return _Job(conversation, request, self._finished)
@@ -167,12 +179,27 @@ class Worker:
             f"the target refused {_MOST_REFUSALS_IN_A_ROW} prompts in a row; the last one: {self._last_refusal}"
         )
 
+    def _with_own_prefix(self, conversation: Conversation) -> Conversation:
+        if not conversation.images or conversation.row is None:
+            return conversation
+        if self._chat_prefixes is None:
+            raise InvalidRequest(f"it has images, and {self._settings.model} takes none")
+        # A later pass may give the row to another worker, and no two may write one file.
+        number = FIRST_CHAT_PREFIX + conversation.row * self._options.workers + self._number
+        store = ImagePrefixStore(self._options.folder)
+        if number not in store:
+            given = self._input(conversation)
+            store.write(self._chat_prefixes.of_chat(number, given, conversation.images, conversation.is_held_out))
+        return replace(conversation, prefix=store.read(number))
+
+    def _input(self, conversation: Conversation) -> PromptInput:
+        if not self._tokenizer.template:
+            return PromptInput(text="\n".join(map(_plain_text, conversation.messages)))
+        options = parse_options({"tools": conversation.tools}, self._settings.limits)
+        return PromptInput(messages=json.dumps(conversation.messages), chat_options=options)
+
     def _prompt(self, conversation: Conversation) -> Prompt:
-        if self._tokenizer.template:
-            given = PromptInput(messages=json.dumps(conversation.messages))
-        else:
-            given = PromptInput(text="\n".join(_plain_text(message["content"]) for message in conversation.messages))
-        ids = self._preprocess(given).input_ids.numpy()
+        ids = self._preprocess(self._input(conversation)).input_ids.numpy()
         if conversation.prefix is None:
             return Prompt(ids)
         start = conversation.prefix.start
@@ -209,5 +236,5 @@ class Worker:
         print(f"generating {self._elapsed():5.0f} s, worker {self._number}: {news}", flush=True)
 
 
-def _plain_text(content: str | list[dict[str, str]]) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text", "<image>\n") for part in content)
+def _plain_text(message: Message) -> str:
+    return "".join(part["text"] if part["type"] == "text" else "<image>\n" for part in parts_of(message))

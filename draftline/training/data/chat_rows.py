@@ -1,6 +1,8 @@
 """Reads a recorded chat, as OpenAI's `messages` or as ShareGPT, into the request that its last answer replied to."""
 
 import json
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from draftline.errors import SetupError
@@ -14,8 +16,76 @@ _SHAREGPT_ROLES = {
 }
 
 
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    """With a part of type `image` for each image."""
+    images: tuple[Path | str, ...] = ()
+    """Files or URLs."""
+    tools: list[Any] | None = None
+    max_tokens: int | None = None
+
+    @property
+    def question(self) -> str:
+        """What the user said last."""
+        return text_of(next(message for message in reversed(self.messages) if message["role"] == "user"))
+
+    def earlier_requests(self) -> list["Chat"]:
+        """The chat as it stood at each user turn before its end."""
+        ends = [end for end, message in enumerate(self.messages[:-1], start=1) if message["role"] == "user"]
+        return [] if self.images else [replace(self, messages=self.messages[:end]) for end in ends]
+
+
 def is_chat_row(row: Any) -> bool:
-    return isinstance(row, dict) and any(isinstance(row.get(key), list) for key in ("messages", "conversations"))
+    """A `prompt` comes first, in a row that has both."""
+    if not isinstance(row, dict) or isinstance(row.get("prompt"), str):
+        return False
+    return any(isinstance(row.get(key), list) for key in ("messages", "conversations"))
+
+
+def read_chat(row: dict[str, Any], origin: str, folder: Path) -> Chat:
+    """For a row whose `chat_request` is not empty. Its images' paths start from `folder`."""
+    messages, files = chat_request(row, origin), image_paths(row, origin, folder)
+    places = sum(part["type"] == "image" for message in messages for part in parts_of(message))
+    if files and not places:
+        _add_image_parts(messages, len(files))
+    elif places != len(files):
+        raise SetupError(f'{origin}: has {places} parts of type "image", but names {len(files)} images')
+    images: list[Path | str] = []
+
+    def placed(part: dict[str, Any]) -> dict[str, Any]:
+        match part:
+            case {"type": "image"}:
+                images.append(files.pop(0))
+            case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+                is_url = url.startswith(("data:", "http://", "https://"))
+                images.extend([url] if is_url else image_paths({"images": [url]}, origin, folder))
+            case _:
+                return part
+        return {"type": "image"}
+
+    for message in messages:
+        if isinstance(message.get("content"), list):
+            message["content"] = list(map(placed, message["content"]))
+    limit = row.get("max_completion_tokens") or row.get("max_tokens")
+    if not isinstance(limit, int | None):
+        raise SetupError(f"{origin}: max_tokens must be a whole number, got {json.dumps(limit):.80}")
+    return Chat(messages, tuple(images), _tools(row, origin), limit)
+
+
+def image_paths(row: dict[str, Any], origin: str, folder: Path) -> list[Path]:
+    given = row.get("images") or row.get("image") or []
+    names = given if isinstance(given, list) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise SetupError(f"{origin}: images must be paths, got {json.dumps(given):.80}")
+    try:
+        for name in names:
+            (folder / name).open("rb").close()
+    except OSError as error:
+        raise SetupError(f"{origin}: cannot read image {error.filename}: {error.strerror}") from error
+    except ValueError as error:
+        raise SetupError(f"{origin}: images must be paths, got {json.dumps(given):.80}") from error
+    return [folder / name for name in names]
 
 
 def chat_request(row: dict[str, Any], origin: str) -> list[Message]:
@@ -29,7 +99,16 @@ def chat_request(row: dict[str, Any], origin: str) -> list[Message]:
     return messages if any(message["role"] == "user" for message in messages) else []
 
 
-def chat_tools(row: dict[str, Any], origin: str) -> list[Any] | None:
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    content = message.get("content") or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def text_of(message: Message) -> str:
+    return "\n".join(part["text"] for part in parts_of(message) if part["type"] == "text")
+
+
+def _tools(row: dict[str, Any], origin: str) -> list[Any] | None:
     tools = row.get("tools") or None
     try:
         tools = json.loads(tools) if isinstance(tools, str) else tools  # Tables often hold them as JSON text.
@@ -40,13 +119,12 @@ def chat_tools(row: dict[str, Any], origin: str) -> list[Any] | None:
     return tools or None
 
 
-def parts_of(message: Message) -> list[dict[str, Any]]:
-    content = message.get("content") or []
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def text_of(message: Message) -> str:
-    return "\n".join(part["text"] for part in parts_of(message) if part["type"] == "text")
+def _add_image_parts(messages: list[Message], count: int) -> None:
+    """Before the first question, where LLaVA's rows mark them with `<image>`."""
+    first = next(message for message in messages if message["role"] == "user")
+    if isinstance(text := first.get("content"), str):
+        first["content"] = text.replace("<image>", "", count).strip()
+    first["content"] = [{"type": "image"}] * count + parts_of(first)
 
 
 def _message(turn: Any, origin: str) -> Message:

@@ -4,11 +4,14 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, cycle, islice
+from pathlib import Path
 from random import Random
+from typing import Any
 
 from draftline.chat.template import Message
 from draftline.errors import SetupError
 from draftline.training.data import phrasings
+from draftline.training.data.chat_rows import Chat
 from draftline.training.data.image_prefixes import ImagePrefix, ImagePrefixStore, question_about
 from draftline.training.data.phrasings import phrase
 from draftline.training.data.sources import PromptFile
@@ -26,6 +29,12 @@ class Conversation:
     is_held_out: bool
     prefix: ImagePrefix | None = None
     is_translation: bool = False
+    tools: list[Any] | None = None
+    images: tuple[Path | str, ...] = ()
+    row: int | None = None
+    """For a chat of the prompt file, its place there."""
+    is_repeat: bool = False
+    """Its greedy answer may be there already."""
 
 
 class Conversations:
@@ -50,7 +59,7 @@ class Conversations:
 
     def offer(self, conversation: Conversation, answer: str) -> None:
         """A later conversation may build on this answer."""
-        if len(conversation.messages) == 1 and answer.strip():
+        if conversation.row is None and len(conversation.messages) == 1 and answer.strip():
             self._answered.append((conversation, answer.strip()))
 
     def _follow_up(self, earlier: Conversation, answer: str) -> Conversation:
@@ -60,22 +69,35 @@ class Conversations:
         return replace(earlier, messages=earlier.messages + turns)
 
     def _text_conversations(self) -> Iterator[Conversation]:
-        workers, endless = self._options.workers, (prompt for _ in count() for prompt in self._prompts)
+        workers, endless = self._options.workers, (row for _ in count() for row in enumerate(self._prompts))
         first = (self._worker + self.prompts_taken * workers) % self._prompts.count
         passed_over = 0
-        for prompt in islice(endless, first, None, workers):
+        for row, prompt in islice(endless, first, None, workers):
             is_first_pass = self.prompts_taken * workers < self._prompts.count
             self.prompts_taken += 1
             passed_over = passed_over + 1 if self._prompts.is_held_out(prompt) else 0
             if passed_over > self._prompts.count:
                 raise SetupError(f"all prompts of worker {self._worker} are held out; add prompts, or lower --workers")
-            if passed_over:
-                if is_first_pass:
-                    yield Conversation([_user(prompt)], is_held_out=True)
+            if passed_over and not is_first_pass:
+                continue
+            if isinstance(prompt, Chat):
+                yield self._recorded(prompt, row, is_repeat=not is_first_pass)
+            elif passed_over:
+                yield Conversation([_user(prompt)], is_held_out=True)
             elif self._random.random() < (0.6 if is_first_pass else 0.15):
                 yield Conversation([_user(prompt)], is_held_out=False)
             else:
                 yield self._task_around(prompt)
+
+    def _recorded(self, chat: Chat, row: int, is_repeat: bool) -> Conversation:
+        """A chat is real traffic, so no task is put around it. Later passes ask its earlier turns too."""
+        if is_repeat:
+            earlier = (request for request in chat.earlier_requests() if not self._prompts.is_held_out(request))
+            chat = self._random.choice([chat, *earlier])
+        is_held_out = self._prompts.is_held_out(chat)
+        return Conversation(
+            chat.messages, is_held_out, tools=chat.tools, images=chat.images, row=row, is_repeat=is_repeat
+        )
 
     def _task_around(self, prompt: str) -> Conversation:
         random = self._random

@@ -4,6 +4,7 @@ Flags and stored files call one a scene.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -31,6 +32,8 @@ from draftline.training.options import GenerationOptions
 _DRAWN_SHARE = 0.1
 _SEVERAL_SHARE = 0.04
 _LARGEST_EDGE = 2048
+FIRST_CHAT_PREFIX = 2**30
+"""The prefix of a chat in the prompt file is numbered by its row, from here."""
 
 
 class ImagePrefix(NamedTuple):
@@ -89,7 +92,8 @@ class ImagePrefixMaker:
             self._usual = PromptEncoder(reduced, replace(stages, preprocess=Preprocessor(reduced)))
         self._trainable, self._held_out = split_images(options.images)
         Random(options.seed).shuffle(self._trainable)
-        long_prompts = (prompt for prompt in prompts if len(prompt) > 500 and not prompts.is_held_out(prompt))
+        texts = (prompt for prompt in prompts if isinstance(prompt, str))
+        long_prompts = (prompt for prompt in texts if len(prompt) > 500 and not prompts.is_held_out(prompt))
         self._page_texts = list(islice(long_prompts, 1000))
 
     def make(self, number: int) -> ImagePrefix:
@@ -107,14 +111,25 @@ class ImagePrefixMaker:
         except InvalidRequest:  # A group may overfill a context that holds one image well.
             pictures = pictures[:1]
             prompt = _encode(encoder, pictures)
+        return ImagePrefix(number, self._start(prompt), len(pictures), is_graphic(pictures[0]), is_held_out)
+
+    def of_chat(self, number: int, given: PromptInput, images: Sequence[Path | str], is_held_out: bool) -> ImagePrefix:
+        """Raises InvalidRequest where a server would."""
+        if any(isinstance(image, str) and not image.startswith("data:") for image in images):
+            raise InvalidRequest("train-head fetches no image from the web; give its path or a data URL")
+        files = [image.encode(errors="replace") if isinstance(image, str) else image.read_bytes() for image in images]
+        is_full_size = Random(f"{self._options.seed} scene {number}").random() < self._options.full_size_share
+        prompt = (self._full_size if is_full_size else self._usual).encode(replace(given, images=files))
+        return ImagePrefix(number, self._start(prompt), len(images), False, is_held_out)
+
+    def _start(self, prompt: Prompt) -> Prompt:
         end = after_images(prompt.ids, self._placeholder_id)
-        start = Prompt(
+        return Prompt(
             prompt.ids[:end],
             None if prompt.rows is None else prompt.rows[:end],
             None if prompt.position_ids is None else prompt.position_ids[:, :end],
             None if prompt.layer_rows is None else prompt.layer_rows[:, :end],
         )
-        return ImagePrefix(number, start, len(pictures), is_graphic(pictures[0]), is_held_out)
 
     def _draw(self, number: int, random: Random) -> list[Image.Image]:
         if random.random() < _DRAWN_SHARE:

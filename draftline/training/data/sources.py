@@ -1,5 +1,6 @@
 """The user's prompts and images, and which of them are held out."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ import xxhash
 
 from draftline.errors import SetupError
 from draftline.textfiles import first_line, read_json_records, read_lines, require_file
+from draftline.training.data.chat_rows import Chat, chat_request, is_chat_row, read_chat
 from draftline.training.data.tables import table_prompts
 
 HELD_OUT_ONE_IN = 40
@@ -24,12 +26,19 @@ class PromptFile:
 
     def __init__(self, path: Path) -> None:
         self._path = require_file(path)
-        self._held_out_bucket = _bucket(next(iter(self), ""))
-        self.count = trainable = 0
+        self._held_out_bucket = self._bucket(next(iter(self), ""))
+        self.count = self.chats = self.chats_with_images = self.skipped = trainable = 0
         digest = xxhash.xxh3_64()
-        for prompt in self:
+        for prompt in self._read():
+            if prompt is None:
+                self.skipped += 1
+                continue
             self.count += 1
             trainable += not self.is_held_out(prompt)
+            if isinstance(prompt, Chat):
+                self.chats += 1
+                self.chats_with_images += bool(prompt.images)
+                prompt = json.dumps([prompt.messages, prompt.tools, *map(self._image_name, prompt.images)])
             digest.update(prompt.encode(errors="replace"))
         self.digest = digest.hexdigest()
         if not self.count:
@@ -37,16 +46,32 @@ class PromptFile:
         if not trainable:
             raise SetupError(f"{path} has too few different prompts to hold some out and train on the rest")
 
-    def __iter__(self) -> Iterator[str]:
-        for origin, record in prompt_rows(self._path):
-            prompt = record.get("prompt") if isinstance(record, dict) else record
+    def __iter__(self) -> Iterator[str | Chat]:
+        return filter(None, self._read())
+
+    def is_held_out(self, prompt: str | Chat) -> bool:
+        """The first prompt always is, so that even a short file gets a score."""
+        return self._bucket(prompt) == self._held_out_bucket
+
+    def _read(self) -> Iterator[str | Chat | None]:
+        """None for a chat in which no user speaks."""
+        for origin, row in prompt_rows(self._path):
+            if is_chat_row(row):
+                yield read_chat(row, origin, self._path.parent) if chat_request(row, origin) else None
+                continue
+            prompt = row.get("prompt") if isinstance(row, dict) else row
             if not isinstance(prompt, str) or not prompt.strip():
-                raise SetupError(f'{origin}: expected an object with a "prompt" text')
+                raise SetupError(f'{origin}: expected an object with a "prompt" text, "messages" or "conversations"')
             yield prompt
 
-    def is_held_out(self, prompt: str) -> bool:
-        """The first prompt always is, so that even a short file gets a score."""
-        return _bucket(prompt) == self._held_out_bucket
+    def _bucket(self, prompt: str | Chat) -> int:
+        if isinstance(prompt, Chat):  # Not by its start, which all chats of one application may share.
+            prompt = self._image_name(prompt.images[-1]) if prompt.images else prompt.question
+        return xxhash.xxh32_intdigest(prompt.encode(errors="replace")) % HELD_OUT_ONE_IN
+
+    def _image_name(self, image: Path | str) -> str:
+        """The same from any working directory."""
+        return image if isinstance(image, str) else os.path.relpath(image, self._path.parent)
 
 
 def prompt_rows(path: Path) -> Iterator[tuple[str, Any]]:
@@ -92,7 +117,3 @@ def split_images(images: tuple[Path, ...]) -> tuple[list[Path], list[Path]]:
     held_out = sorted(set(images))[1::HELD_OUT_ONE_IN]
     excluded = set(held_out)
     return [image for image in images if image not in excluded], held_out
-
-
-def _bucket(prompt: str) -> int:
-    return xxhash.xxh32_intdigest(prompt.encode(errors="replace")) % HELD_OUT_ONE_IN
