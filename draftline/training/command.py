@@ -51,16 +51,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--full-size-share", type=_SHARE, default=0.2, help="of scenes that ignore --image-size (default: %(default)s)")
 
     add = parser.add_argument_group("the head").add_argument
-    add("--modules", type=_DRAFTS, default=1, help="1 is reused for every draft; K draft one token each (default: 1)")
+    add("--init", metavar="HEAD", help='start from this head, or from "bundled", and keep its shape')
+    add("--modules", type=_DRAFTS, help="1 is reused for every draft; K draft one token each (default: 1)")
     add("--intermediate-size", type=_COUNT, help="width of the MLP (default: the target's)")
     add("--feature-layers", nargs="+", type=_INDEX, metavar="N", help="read beside the final state (default: two)")
-    add("--draft-vocab", type=_COUNT, default=16384, help="how many tokens it can draft (default: %(default)s)")
+    add("--draft-vocab", type=_COUNT, help="how many tokens it can draft (default: 16384, or as --init)")
 
     add = parser.add_argument_group("training").add_argument
     add("--epochs", type=_POSITIVE, help="passes over the answers (default: 6, unless a time is given)")
     add("--train-seconds", type=_POSITIVE, help="fit the schedule into this time, loading included")
     add("--batch-tokens", type=_COUNT, help="answer tokens in a step (default: 8192 on a GPU, 1024 on a CPU)")
-    add("--learning-rate", type=_POSITIVE, default=1.5e-3, help="(default: %(default)s)")
+    add("--learning-rate", type=_POSITIVE, help="(default: 0.0015, or 0.0003 with --init)")
     add("--label-temperature", type=_POSITIVE, default=0.7, help="below 1 favours greedy use (default: %(default)s)")
     add("--unroll", type=_DRAFTS, default=4, help="draft steps that one module is trained on (default: %(default)s)")
     add("--drafts", type=_DRAFTS, default=5, help="draft length that one module is scored at (default: %(default)s)")

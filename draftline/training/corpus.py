@@ -1,6 +1,6 @@
 """Packs the stored answers into batches, and chooses the draft vocabulary."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,9 +55,12 @@ class Corpus:
     def read(self, pack: Pack) -> list[Answer]:
         return self._shards.read(*pack)
 
-    def commonest_tokens(self, count: int, live_vocab: int, end_ids: tuple[int, ...]) -> np.ndarray:
-        """Ascending. Prompts count a little, since answers quote them; ties go to low ids, which BPE merged first."""
-        scores = np.zeros(live_vocab)
+    def commonest_tokens(
+        self, count: int, live_vocab: int, end_ids: tuple[int, ...], known: Sequence[int]
+    ) -> np.ndarray:
+        """Ascending. Prompts count a little, since answers quote them. Ties go to the `known` ids, which the head
+        drafted before, and then to low ids, which BPE merged first."""
+        scores = 1e-3 * np.isin(np.arange(live_vocab), known)
         for pack in self.training:
             answers = self.read(pack)
             answered = np.concatenate([answer.ids[answer.prompt_length :] for answer in answers])

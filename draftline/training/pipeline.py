@@ -14,6 +14,7 @@ from draftline.textfiles import read_json
 from draftline.training.data.generation import generate
 from draftline.training.data.sources import PromptFile, find_images
 from draftline.training.files import make_folder
+from draftline.training.initial_head import InitialHead
 from draftline.training.options import GenerationOptions, HeadOptions, TrainingOptions
 from draftline.training.trainer import Trainer
 
@@ -26,13 +27,15 @@ def train_head(args: Namespace) -> None:
     if (args.output / "config.json").exists() and not _holds_head(args):
         raise SetupError(f"{args.output} holds a model, which the head would overwrite; choose another --output")
     on_gpu = device.type == "cuda"
-    head, training = _head_options(args, language), _training_options(args, on_gpu)
+    initial = InitialHead(args.init, language) if args.init else None
+    head = _head_options(args, language, initial)
+    training = _training_options(args, head, on_gpu)
     generation = _generation_options(args, settings, on_gpu)
     make_folder(args.output)
     with torch.no_grad():
         use_device(device)  # Builds the CUDA ops once, before any worker wants them.
         generate(settings, language, generation)
-        Trainer(settings, language, generation.folder, head, training).run()
+        Trainer(settings, language, generation.folder, head, training, initial).run()
 
 
 def _settings(args: Namespace) -> Settings:
@@ -75,25 +78,34 @@ def _generation_options(args: Namespace, settings: Settings, on_gpu: bool) -> Ge
     )
 
 
-def _head_options(args: Namespace, language: LanguageCheckpoint) -> HeadOptions:
+def _head_options(args: Namespace, language: LanguageCheckpoint, initial: InitialHead | None) -> HeadOptions:
     final = language.config.num_hidden_layers
     layers = sorted({*(args.feature_layers or (final * 3 // 8, final * 3 // 4)), final})
     if layers[-1] > final or len(layers) < 2:
         raise SetupError(f"--feature-layers must name layers from 0 to {final - 1}, got {args.feature_layers}")
-    intermediate_size = args.intermediate_size or language.config.intermediate_size
-    return HeadOptions(args.modules, intermediate_size, tuple(layers), args.draft_vocab)
+    usual = initial.options if initial else HeadOptions(1, language.config.intermediate_size, tuple(layers), 16384)
+    head = HeadOptions(
+        args.modules or usual.modules,
+        args.intermediate_size or usual.intermediate_size,
+        tuple(layers) if args.feature_layers else usual.feature_layers,
+        args.draft_vocab or usual.draft_vocab,
+    )
+    for name in ("modules", "intermediate_size", "feature_layers"):
+        if initial and getattr(head, name) != (own := getattr(usual, name)):
+            raise SetupError(f"--init {initial.name} has {name} {own}; leave out --{name.replace('_', '-')}")
+    return head
 
 
-def _training_options(args: Namespace, on_gpu: bool) -> TrainingOptions:
-    is_reused = args.modules == 1
+def _training_options(args: Namespace, head: HeadOptions, on_gpu: bool) -> TrainingOptions:
+    is_reused = head.modules == 1
     return TrainingOptions(
         output=args.output,
-        unroll=args.unroll if is_reused else args.modules,
-        drafts=args.drafts if is_reused else args.modules,
+        unroll=args.unroll if is_reused else head.modules,
+        drafts=args.drafts if is_reused else head.modules,
         epochs=args.epochs or (None if args.train_seconds else 6),
         seconds=args.train_seconds,
         batch_tokens=args.batch_tokens or (8192 if on_gpu else 1024),
-        learning_rate=args.learning_rate,
+        learning_rate=args.learning_rate or (3e-4 if args.init else 1.5e-3),
         label_temperature=args.label_temperature,
         cache_gib=args.cache_gib,
         report_seconds=args.report_seconds,

@@ -9,6 +9,7 @@ from torch.nn import functional
 from draftline.models.mixers.attention import head_size_of
 from draftline.training.attention import attend
 from draftline.training.batch import Batch
+from draftline.training.initial_head import InitialHead
 from draftline.training.options import HeadOptions
 from draftline.training.target_features import Channels
 
@@ -82,14 +83,33 @@ class Student:
 
     def tensors(self, channels: Channels) -> dict[str, torch.Tensor]:
         """As a checkpoint has them, with the standardising of the features folded into `fuse`."""
+        stored = self._by_stored_name()
+        fuse = (stored["fuse.weight"] / channels.spread.flatten()).bfloat16()
+        stored |= {"fuse.weight": fuse, "fuse.bias": -fuse.float() @ channels.mean.flatten()}
+        return {name: tensor.detach().to("cpu", torch.bfloat16, copy=True) for name, tensor in stored.items()}
+
+    def start_from(self, head: InitialHead, channels: Channels) -> Channels:
+        """The inverse of `tensors`. The student has no bias, so the returned means are shifted to stand for it."""
+        stored, fuse = self._by_stored_name(), self.weights["fuse"]
+        head.refuse_other_tensors([*stored, "fuse.bias"])
+        for name, weight in stored.items():
+            weight.copy_(head.read(name, tuple(weight.shape)))
+        offset = fuse @ channels.mean.flatten()
+        if "fuse.bias" in head:
+            offset += head.read("fuse.bias", tuple(offset.shape)).to(offset.device)
+        wide = fuse.mul_(channels.spread.flatten()).double()
+        # The smallest shift that makes up the offset, so that features stay near standard.
+        shift = wide.T @ torch.linalg.solve(wide @ wide.T, offset.double())
+        return channels._replace(mean=channels.mean - channels.spread * shift.float().view_as(channels.mean))
+
+    def _by_stored_name(self) -> dict[str, torch.Tensor]:
+        """Views of the weights."""
         stored: dict[str, torch.Tensor] = {}
         for name, weight in self.weights.items():
             prefix, _, last = name.rpartition(".")
             names = [f"{prefix}.{part}" for part in _MERGED[last]] if last in _MERGED else [name]
             stored |= {f"{each}.weight": part for each, part in zip(names, weight.chunk(len(names)), strict=True)}
-        fuse = (stored["fuse.weight"] / channels.spread.flatten()).bfloat16()
-        stored |= {"fuse.weight": fuse, "fuse.bias": -fuse.float() @ channels.mean.flatten()}
-        return {name: tensor.detach().to("cpu", torch.bfloat16, copy=True) for name, tensor in stored.items()}
+        return stored
 
 
 class _Module:

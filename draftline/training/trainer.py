@@ -22,6 +22,7 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.training.corpus import Corpus, Pack
 from draftline.training.files import replacing
+from draftline.training.initial_head import InitialHead
 from draftline.training.objective import Objective
 from draftline.training.optimizers import make_optimizers
 from draftline.training.options import HeadOptions, TrainingOptions
@@ -38,10 +39,17 @@ class Trainer:
     """Expects gradients to be off; the objective turns them on where it needs them."""
 
     def __init__(
-        self, settings: Settings, language: LanguageCheckpoint, data: Path, head: HeadOptions, options: TrainingOptions
+        self,
+        settings: Settings,
+        language: LanguageCheckpoint,
+        data: Path,
+        head: HeadOptions,
+        options: TrainingOptions,
+        initial: InitialHead | None,
     ) -> None:
         self._started, self._step = time.monotonic(), 0
         self._language, self._head, self._options = language, head, options
+        self._initial, self._initial_scores = initial, dict[str, float]()
         self._state_file = options.output / "checkpoint.pt"
         device, tokenizer, config = target_device(settings), ChatTokenizer(settings), language.config
         self._corpus = corpus = Corpus(data, options.batch_tokens, head.modules, options.seed)
@@ -53,9 +61,18 @@ class Trainer:
         self._student = Student(config, head, final_gain, options.seed)
         self._optimizers = make_optimizers(list(self._student.weights.values()), options.learning_rate)
         live_vocab = min(tokenizer.size, language.vocab_size)
-        self._token_ids = torch.from_numpy(corpus.commonest_tokens(head.draft_vocab, live_vocab, tokenizer.end_ids))
+        known = initial.token_ids.tolist() if initial else []
+        self._token_ids = torch.from_numpy(
+            corpus.commonest_tokens(head.draft_vocab, live_vocab, tokenizer.end_ids, known)
+        )
         if self._state_file.exists():
             self._resume(device)
+        elif initial:
+            self._features.channels = channels = self._student.start_from(initial, self._features.channels)
+            self._initial_scores = self._scores(
+                Objective(self._student, teacher, channels, initial.token_ids.to(device))
+            )
+            self._say(f"starting from {initial.name}; held-out tokens per round: {_listed(self._initial_scores)}")
         self._objective = Objective(self._student, teacher, self._features.channels, self._token_ids.to(device))
 
     def run(self) -> None:
@@ -105,16 +122,18 @@ class Trainer:
     def _report(self, loss: float, tokens_per_second: float) -> dict[str, float]:
         if not math.isfinite(loss):
             raise SetupError(f"training diverged by step {self._step}; lower --learning-rate")
-        scores = {
-            kind: self._objective.tokens_per_round((self._features[pack] for pack in packs), self._options.drafts)
-            for kind, packs in self._corpus.held_out.items()
-        }
-        listed = ", ".join(f"{kind} {score:.2f}" for kind, score in scores.items()) or "no answers"
+        scores = self._scores(self._objective)
         self._say(
             f"{min(self._progress(), 1):.0%}, step {self._step:,}, epoch {self._epochs():.1f}, "
-            f"{tokens_per_second:,.0f} tokens/s, loss {loss:.2f}; held-out tokens per round: {listed}"
+            f"{tokens_per_second:,.0f} tokens/s, loss {loss:.2f}; held-out tokens per round: {_listed(scores)}"
         )
         return scores
+
+    def _scores(self, objective: Objective) -> dict[str, float]:
+        return {
+            kind: round(objective.tokens_per_round((self._features[pack] for pack in packs), self._options.drafts), 3)
+            for kind, packs in self._corpus.held_out.items()
+        }
 
     def _checkpoint(self) -> None:
         state = {
@@ -125,13 +144,14 @@ class Trainer:
             "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
             "channels": tuple(self._features.channels),
             "token_ids": self._token_ids,
+            "initial_scores": self._initial_scores,
         }
         with replacing(self._state_file) as path:
             torch.save(state, path)
 
     def _resume(self, device: torch.device) -> None:
         state = self._saved_state(device)
-        if changed := [name for name, value in self._shape().items() if state["shape"][name] != value]:
+        if changed := [name for name, value in self._shape().items() if state["shape"].get(name) != value]:
             raise SetupError(
                 f"{self._state_file} is of a head with other {' and '.join(changed)}; "
                 "remove it, or choose another --output"
@@ -142,6 +162,7 @@ class Trainer:
             optimizer.load_state_dict(saved)
         self._features.channels, self._token_ids = Channels(*state["channels"]), state["token_ids"].cpu()
         self._step, self._started = state["step"], self._started - state["seconds"]
+        self._initial_scores = state.get("initial_scores", {})
         self._say(f"resuming after step {self._step:,}")
 
     def _saved_state(self, device: torch.device) -> dict[str, Any]:
@@ -159,7 +180,10 @@ class Trainer:
         return state
 
     def _shape(self) -> dict[str, object]:
-        return asdict(self._head) | {"target": self._language.fingerprint}
+        return asdict(self._head) | {
+            "target": self._language.fingerprint,
+            "--init": self._initial and self._initial.digest,
+        }
 
     def _save_head(self, scores: dict[str, float]) -> None:
         head, output = self._head, self._options.output
@@ -174,8 +198,12 @@ class Trainer:
             "steps": self._step,
             "epochs": round(self._epochs(), 2),
             "drafts": self._options.drafts,
-            "held_out_tokens_per_round": {kind: round(score, 3) for kind, score in scores.items()},
+            "held_out_tokens_per_round": scores,
         }
+        if self._initial:
+            training["init"] = {"head": self._initial.name, "held_out_tokens_per_round": self._initial_scores}
+        if worse := [kind for kind, score in scores.items() if score < self._initial_scores.get(kind, 0)]:
+            self._say(f"--init scored higher on {' and '.join(worse)}; add prompts, or lower --learning-rate")
         with replacing(output / "model.safetensors") as path:
             save_file(self._student.tensors(self._features.channels) | {"token_ids": self._token_ids.int()}, path)
         with replacing(output / "config.json") as path:
@@ -188,3 +216,7 @@ class Trainer:
 
     def _say(self, news: str) -> None:
         print(f"training {self._elapsed():5.0f} s: {news}", flush=True)
+
+
+def _listed(scores: dict[str, float]) -> str:
+    return ", ".join(f"{kind} {score:.2f}" for kind, score in scores.items()) or "no answers"

@@ -78,6 +78,37 @@ def test_resumed_training_with_no_cache_gives_the_same_head(train, tmp_path, mon
     assert not (tmp_path / "resumed/checkpoint.pt").exists()
 
 
+def test_a_run_with_init_resumes_only_from_the_same_head(train, tmp_path, monkeypatch):
+    flags = SMALL | {"data": tmp_path / "data"}
+    train(tmp_path / "first", intermediate_size=32, **flags)
+    whole = train(tmp_path / "whole", init=tmp_path / "first", **flags)
+    interrupt_after(monkeypatch, Trainer, "_learn", 1)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "resumed", init=tmp_path / "first", report_seconds=1e-6, **flags)
+    for other in ({"init": tmp_path / "whole"}, {"intermediate_size": 32}):
+        with pytest.raises(SetupError, match="with other .*--init"):
+            train(tmp_path / "resumed", **other, **flags)
+    with pytest.raises(SetupError, match="has intermediate_size 32; leave out --intermediate-size"):
+        train(tmp_path / "resumed", init=tmp_path / "first", intermediate_size=64, **flags)
+
+    assert train(tmp_path / "resumed", init=tmp_path / "first", **flags) == whole
+    weights = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "resumed"))
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_a_checkpoint_from_before_init_resumes(train, tmp_path, monkeypatch, capsys):
+    interrupt_after(monkeypatch, Trainer, "_learn", 1)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, report_seconds=1e-6, **SMALL)
+    state = torch.load(tmp_path / "checkpoint.pt")
+    del state["shape"]["--init"], state["initial_scores"]
+    torch.save(state, tmp_path / "checkpoint.pt")
+
+    train(tmp_path, **SMALL)
+
+    assert "resuming after step 1" in capsys.readouterr().out
+
+
 def test_a_checkpoint_that_cannot_be_resumed_is_named(train, tmp_path):
     state = tmp_path / "checkpoint.pt"
     torch.save({"state_dict": torch.zeros(9000)}, state)
@@ -138,6 +169,10 @@ def test_bad_flags_are_refused(train, target, tmp_path):
         train(tmp_path, images=tmp_path, model=tiny("idefics3").folder)
     with pytest.raises(SetupError, match="layers from 0 to 1"):
         train(tmp_path, feature_layers=[7])
+    with pytest.raises(SetupError, match="no bundled head fits"):
+        train(tmp_path, init="bundled")
+    with pytest.raises(SetupError, match="is not a head"):
+        train(tmp_path, init=target)
     with pytest.raises(SetupError, match="would overwrite"):
         train(target)
     with pytest.raises(SystemExit):

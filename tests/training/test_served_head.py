@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from draftline.prompts.prompt import Prompt
 from draftline.training.data.image_prefixes import ImagePrefixStore
@@ -49,6 +51,14 @@ def test_training_raises_acceptance_as_reported(train, target, data, tmp_path, m
     assert untrained < 1.2
     assert trained > 1.8
     assert trained == pytest.approx(report["held_out_tokens_per_round"]["text"], rel=0.04)
+
+    # Smaller batches give the features other means, which the weights must be carried over to.
+    again = {"data": data, "answers": 240, "drafts": 3, "batch_tokens": 100, "epochs": 0.01, "learning_rate": 1e-9}
+    start = train(tmp_path / "again", init=tmp_path / "trained", **again)["init"]["held_out_tokens_per_round"]
+    assert start["text"] == pytest.approx(trained, rel=0.04)
+    before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("trained", "again"))
+    del before["token_ids"], after["token_ids"]  # They are chosen anew.
+    torch.testing.assert_close(after, before, atol=1e-3, rtol=0.01)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])

@@ -78,8 +78,10 @@ def find_head(language: LanguageCheckpoint) -> HeadSpec | None:
     """The head in the target's own checkpoint, else a bundled one of its sizes."""
     if not language.is_native:
         return None
-    if spec := _mtp_spec(language.checkpoint, language):
-        return spec
+    return _mtp_spec(language.checkpoint, language) or find_bundled_head(language)
+
+
+def find_bundled_head(language: LanguageCheckpoint) -> HeadSpec | None:
     for config_file in sorted(BUNDLED_HEADS.glob("*/config.json")):
         checkpoint = Checkpoint(str(config_file.parent))
         if not _mismatch(_own_config(checkpoint).target, language):
