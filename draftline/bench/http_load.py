@@ -91,6 +91,8 @@ def send(url: str, load: Load, patience: float) -> Run:
         error = errors.exceptions[0]
     finally:
         gc.enable()
+    if isinstance(error, aiohttp.ClientResponseError):
+        raise LoadError("the answer is not HTTP") from error
     raise LoadError(str(error) or type(error).__name__, getattr(error, "status", None)) from error
 
 

@@ -8,15 +8,17 @@ from functools import partial
 
 from draftline.bench import measures
 from draftline.bench.datasets import spread
+from draftline.bench.http_load import LoadError
 from draftline.bench.passes import Keywords, Workload
 from draftline.bench.ports import Port
 from draftline.errors import SetupError
-from draftline_client import Answer, InvalidRequestError
+from draftline_client import Answer, InvalidRequestError, RequestError
 
 log = logging.getLogger(__name__)
 
 _WARM_UP_TOKENS = 32
 _BUSY_CPU_SHARE = 0.9
+_TOLERATED_DRIFT = 0.1
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Result:
     """Its tok/s over that of plain decoding at the same load."""
     changed_answers: int
     """How many differ from plain decoding's."""
+
+
+def try_lengths(port: Port, lengths: Sequence[int | None]) -> None:
+    """So that a wrong address or draft length ends the run at once."""
+    for length in lengths:
+        try:
+            port.generate(prompt="Hello", max_tokens=1, num_draft_tokens=length)
+        except InvalidRequestError:
+            raise
+        except (RequestError, LoadError) as error:
+            raise SetupError(
+                f"{error}; --url takes the gRPC port as HOST:PORT, or the OpenAI port (serve --port) as http://HOST:PORT"
+            ) from error
 
 
 def rehearse(port: Port, workload: Workload, sampling: Keywords) -> list[Keywords]:
@@ -56,7 +71,7 @@ def rehearse(port: Port, workload: Workload, sampling: Keywords) -> list[Keyword
 def time_level(
     port: Port, requests: Sequence[Keywords], clients: int, count: int, lengths: Sequence[int | None]
 ) -> Iterator[Result]:
-    """Plain decoding first, then each draft length; None is the server's choice."""
+    """Plain decoding first, then each draft length; None is the server's choice. Then plain again, to see the noise."""
     chosen, plain = _repeated(requests, count), None
     for length in dict.fromkeys([0, *lengths]):
         # A GPU captures a graph the first time that it meets a batch size and a draft length.
@@ -80,6 +95,14 @@ def time_level(
             measures.tokens_per_round(replies),
             speed / plain_speed,
             sum(ours.text != theirs.text for ours, theirs in zip(replies, plain, strict=True)),
+        )
+    again = measures.throughput(port.send(_uncached(chosen, len(requests), 0), clients).replies)["tok/s"]
+    if abs(again / plain_speed - 1) > _TOLERATED_DRIFT:
+        log.warning(
+            "at %d clients, plain decoding timed again has a gain of %.2fx, so the others are as uncertain; "
+            "raise --requests, or use a quieter machine",
+            clients,
+            again / plain_speed,
         )
 
 

@@ -13,10 +13,12 @@ from draftline.bench import report
 from draftline.bench.datasets import load_conversations
 from draftline.bench.passes import Workload
 from draftline.bench.ports import GrpcPort, OpenAiPort, Port
-from draftline.bench.sweep import Result, rehearse, time_level
+from draftline.bench.sweep import Result, rehearse, time_level, try_lengths
 from draftline.cli.flags import draft_length, positive
 from draftline.errors import SetupError
 from draftline.textfiles import read_text
+
+log = logging.getLogger(__name__)
 
 _REQUESTS_PER_CLIENT, _FEWEST_REQUESTS = 4, 16
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -45,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
         for clients in sorted(args.concurrency)
     }
     port, conversations = _port(args), load_conversations(args.dataset, max(counts.values()), None)
+    try_lengths(port, args.num_draft_tokens)
     workload = Workload(conversations, args.max_tokens, max(counts))
     requests = rehearse(port, workload, {"temperature": args.temperature, "top_p": args.top_p})
     print(f"{args.url}: {len(requests)} different requests from {len(conversations)} rows", report.HEADER, sep="\n")
@@ -53,8 +56,10 @@ def run(args: argparse.Namespace) -> None:
         for result in time_level(port, requests, clients, count, args.num_draft_tokens):
             results.append(result)
             print(report.table_row(result), flush=True)
+    if all(result.tokens_per_round == 1 for result in results):
+        log.warning("no draft was accepted: the server has no drafter, or chose none (--num-draft-tokens N forces it)")
     if changed := sum(result.changed_answers for result in results):
-        logging.getLogger(__name__).warning(
+        log.warning(
             "%d answers differ from plain decoding's, as they may with relaxed acceptance or in 16 bits on a CPU",
             changed,
         )

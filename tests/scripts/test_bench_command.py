@@ -1,9 +1,12 @@
 import base64
 import json
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
+from draftline.bench.measures import Reply, Run
+from draftline.bench.sweep import time_level
 from draftline.cli import main
 from tests.support.gateway_server import API_KEY
 from tests.support.tiny_vision import image_file, picture
@@ -101,10 +104,29 @@ def test_a_wrong_key_ends_the_run(bench, gateway_server, monkeypatch):
     assert "HTTP 401" in output.err
 
 
+def test_a_port_of_the_other_kind_is_explained(bench, gateway_server):
+    for url in (f"http://{gateway_server.url}", f"127.0.0.1:{gateway_server.openai_port}"):
+        status, output, _ = bench(url=url)
+        assert status == 1
+        assert "--url takes the gRPC port as HOST:PORT" in output.err
+
+
+@pytest.mark.parametrize(("last_seconds", "is_noisy"), [(2.1, False), (1, True)])
+def test_a_plain_run_that_does_not_repeat_is_reported(caplog, last_seconds, is_noisy):
+    seconds = iter([9, 2, 9, 0.5, last_seconds])  # A warm-up comes before each length.
+    port = SimpleNamespace(send=lambda *_: Run([Reply(0, [next(seconds)], "text", 10)], cpu_share=0))
+
+    results = list(time_level(port, [{"max_tokens": 10}], 1, 1, [3]))
+
+    assert [result.gain for result in results] == [1, 4]
+    assert ("timed again has a gain of" in caplog.text) == is_noisy
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (["--concurrency", 6], "cannot keep 6 clients busy"),
+        (["--num-draft-tokens", 3, 40], "num_draft_tokens must be from 0 to"),
         (["--plot", "plot.txt"], "--plot must end in"),
         (["--report", "gone/report.json"], "its folder does not exist"),
     ],

@@ -86,7 +86,7 @@ def test_a_run_with_init_resumes_only_from_the_same_head(train, tmp_path, monkey
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "resumed", init=tmp_path / "first", report_seconds=1e-6, **flags)
     for other in ({"init": tmp_path / "whole"}, {"intermediate_size": 32}):
-        with pytest.raises(SetupError, match="with other .*--init"):
+        with pytest.raises(SetupError, match=r"with other .*--init"):
             train(tmp_path / "resumed", **other, **flags)
     with pytest.raises(SetupError, match="has intermediate_size 32; leave out --intermediate-size"):
         train(tmp_path / "resumed", init=tmp_path / "first", intermediate_size=64, **flags)
