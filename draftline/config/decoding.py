@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from draftline.config.section import Location, Section
+from draftline.config.section import Folder, Location, Section
 
 
 class RelaxedSettings(Section):
@@ -35,6 +35,10 @@ class SpeculationSettings(Section):
     """Static tree choices: each is a path of child ranks from the root."""
     relaxed: RelaxedSettings | None = None
     """Accept drafts that are merely likely. This changes answers."""
+    record_dir: Folder | None = None
+    """Keep users' prompts, images and answers in this folder, for `train-head` and `bench`. Unset keeps nothing."""
+    record_gib: PositiveFloat = 1.0
+    """Cap on that record. The oldest requests make way."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

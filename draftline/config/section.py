@@ -1,6 +1,7 @@
 """What every table of the settings file has in common."""
 
 import difflib
+import os
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -54,6 +55,16 @@ def _beside_settings_file(value: str, info: ValidationInfo) -> str:
 
 Location = Annotated[str, AfterValidator(_beside_settings_file)]
 """A hub id, a plug-in reference or a path, which may be relative to the settings file."""
+
+
+def _folder_beside_settings_file(value: str, info: ValidationInfo) -> str:
+    if not value or "\0" in value:
+        raise ValueError(f"must be a folder's path, got {value!r:.80}")
+    return str(((info.context or {}).get("folder", Path()) / os.path.expanduser(value)).absolute())  # noqa: PTH111
+
+
+Folder = Annotated[str, AfterValidator(_folder_beside_settings_file)]
+"""A path that need not exist yet, and may be relative to the settings file."""
 
 
 def keywords_or_location(keywords: tuple[str, ...]) -> WrapValidator:

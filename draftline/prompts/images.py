@@ -31,7 +31,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 def read_image(data: bytes, name: str, limits: Limits) -> Image.Image:
     """`data` is a file, its base64 or a data URL. An animation gives its first frame."""
-    file = _file_bytes(data, name, limits)
+    file = file_bytes(data, name, limits)
     if Image.MAX_IMAGE_PIXELS and limits.max_image_pixels > Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = limits.max_image_pixels  # Pillow's own limit must not undercut ours.
     try:
@@ -81,7 +81,7 @@ def readable_formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def _file_bytes(data: bytes, name: str, limits: Limits) -> bytes:
+def file_bytes(data: bytes, name: str, limits: Limits) -> bytes:
     if _URL.match(data):
         raise InvalidRequest(f"{name} must be a file's bytes or a data URL; the server does not fetch URLs")
     data_url = _DATA_URL.match(data)
