@@ -1,7 +1,7 @@
 """Gathers the engine's updates into the parts of an answer."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -79,6 +79,8 @@ class SequenceAnswer:
         self.usage = Usage()
         self.token_count = 0
         self.cum_log_prob = 0.0
+        self.on_part: Callable[[Part, bool], None] | None = None
+        """Sees each part that is sent, and whether it is the last."""
         self._is_scored = request.returns != _NO_RETURNS
         self._part = Part()
         self._sent_text = ""
@@ -141,6 +143,8 @@ class SequenceAnswer:
 
     def take(self) -> Part:
         part, self._part = self._part, Part()
+        if self.on_part:
+            self.on_part(part, self.finish_reason is not None)
         if self.delivery.accumulate_tokens:
             part.text = self._sent_text = self._sent_text + part.text
         return part

@@ -23,6 +23,7 @@ from draftline.serving.protocol.channel import Cancelled, Channel
 from draftline.serving.protocol.entries import Entry, Values, empty_answer, split_entries, strings
 from draftline.serving.protocol.parsing import RequestParser
 from draftline.serving.protocol.prompt_inputs import PromptReader
+from draftline.serving.recorder import Recorder
 from draftline.serving.text_queries import detokenize, tokenize
 
 _QUERIES = frozenset({"tokenize", "detokenize", "return_model_info"})
@@ -43,6 +44,7 @@ class Orchestrator:
         self._model_info = model_info(settings, self.tokenizer)
         self._reader = PromptReader(settings)
         self._parser = RequestParser(settings, self.tokenizer)
+        self._recorder = Recorder(settings) if settings.speculation.record_dir else None
         self._lanes = Lanes()
         self._lock = threading.Lock()
         self._jobs: set[Job] = set()
@@ -92,6 +94,8 @@ class Orchestrator:
             job.abort(Overloaded("the server is stopping"))
         self._cancellations.close()
         self._output_processor.close()
+        if self._recorder:
+            self._recorder.close()
         self._lanes.close(cancel_waiting=True)
         if not self.engine.cancelled() and not self.engine.exception():
             self.engine.result().close()
@@ -168,6 +172,8 @@ class Orchestrator:
         for number in range(request.num_sequences):
             parser = chat.parser(options, prompt.ids) if delivery.is_parsed else None
             answers.append(SequenceAnswer(self.tokenizer, request, delivery, parser, index, number))
+        if self._recorder:
+            self._recorder.follow(given, answers[0])
         job.start(index, engine, answers)
 
     def _cancel(self, request_id: str) -> None:
