@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from draftline.errors import SetupError
+from draftline.record_files import record_files, record_rows
 from draftline.training.data.chat_rows import Chat, Message, chat_request, image_paths, is_chat_row, read_chat, text_of
 from draftline.training.data.sources import find_images, prompt_rows
 
@@ -39,6 +40,8 @@ class Conversation:
     messages: tuple[Message, ...] = ()
     """A recorded chat, with a part for each image. It is sent as the first turn, which holds its last question."""
     tools: list[Any] | None = None
+    variables: dict[str, Any] | None = None
+    """For the chat template."""
 
     @property
     def estimated_tokens(self) -> int:
@@ -49,7 +52,7 @@ def load_conversations(paths: Sequence[Path], limit: int | None, max_input_len: 
     """`limit` takes rows evenly from each path, since data sets tend to be sorted by kind."""
     conversations = []
     for path in paths:
-        stored = list(_image_rows(path) if path.is_dir() else prompt_rows(path))
+        stored = list(_rows(path))
         rows = [(origin, row) for origin, row in stored if not is_chat_row(row) or chat_request(row, origin)]
         if not rows:
             raise SetupError(f"{path} has no rows{' in which a user speaks' if stored else ''}")
@@ -66,6 +69,12 @@ def load_conversations(paths: Sequence[Path], limit: int | None, max_input_len: 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
     count = min(most, len(items))
     return [items[index * len(items) // count] for index in range(count)]
+
+
+def _rows(path: Path) -> Iterator[tuple[str, Any]]:
+    if not path.is_dir():
+        return prompt_rows(path)
+    return record_rows(path) if record_files(path) else _image_rows(path)
 
 
 def _image_rows(folder: Path) -> Iterator[tuple[str, Any]]:
@@ -94,9 +103,8 @@ def _conversation(row: Any, origin: str, folder: Path) -> Conversation:
 
 def _recorded_chat(chat: Chat, origin: str) -> Conversation:
     images = tuple(image if isinstance(image, str) else image.read_bytes() for image in chat.images)
-    return Conversation(
-        origin, (chat.question,), images, max_tokens=chat.max_tokens, messages=tuple(chat.messages), tools=chat.tools
-    )
+    turns, messages = (chat.question,), tuple(chat.messages)
+    return Conversation(origin, turns, images, chat.is_raw, chat.max_tokens, messages, chat.tools, chat.variables)
 
 
 def _images(row: dict[str, Any], origin: str, folder: Path) -> tuple[bytes, ...]:

@@ -95,4 +95,8 @@ class Workload:
         replies = [answer.text.strip() for answer in earlier if isinstance(answer, Answer)]
         for reply, text in zip(replies, later, strict=False):
             messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": text}]
-        return request | {"messages": messages, "tools": conversation.tools}
+        return request | {
+            "messages": messages,
+            "tools": conversation.tools,
+            "chat_template_kwargs": conversation.variables,
+        }

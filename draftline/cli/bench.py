@@ -26,7 +26,9 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("dataset", type=Path, nargs="+", metavar="FILE", help="prompts, OpenAI or ShareGPT rows, or a folder of images")
+    add(
+        "dataset", type=Path, nargs="+", metavar="FILE", help="prompts, chats, a server's record_dir, or images' folder"
+    )
     add("--url", default="127.0.0.1:8001", help="gRPC as host:port, or the OpenAI port's URL (default: %(default)s)")
     add("--tls-ca", type=Path, metavar="FILE", help="use TLS for gRPC, trusting this PEM certificate")
     add("--concurrency", type=positive, nargs="+", default=[1, 8, 32], metavar="N", help="levels (default: 1 8 32)")

@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", metavar="ID_OR_DIR", help=f"the target (default: that of --config, or {Settings().model})")
     add("--config", type=Path, metavar="FILE", help="the server's settings, for their model, [vision] and [limits]")
-    add("--prompts", required=True, type=Path, metavar="FILE", help="prompts, or OpenAI or ShareGPT chats")
+    add("--prompts", required=True, type=Path, metavar="FILE", help="prompts, chats, or a server's record_dir")
     add("--images", nargs="+", default=[], type=Path, metavar="PATH", help="folders or files; repeats count again")
     add("--output", required=True, type=Path, metavar="DIR", help="where the head goes")
     add("--data", type=Path, metavar="DIR", help="where the answers are kept and found again (default: OUTPUT/data)")

@@ -12,7 +12,7 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family
 from draftline.textfiles import read_json
 from draftline.training.data.generation import generate
-from draftline.training.data.sources import PromptFile, find_images
+from draftline.training.data.sources import PromptFile, copy_record, find_images
 from draftline.training.files import make_folder
 from draftline.training.initial_head import InitialHead
 from draftline.training.options import GenerationOptions, HeadOptions, TrainingOptions
@@ -52,7 +52,9 @@ def _holds_head(args: Namespace) -> bool:
 
 
 def _generation_options(args: Namespace, settings: Settings, on_gpu: bool) -> GenerationOptions:
-    prompts = PromptFile(args.prompts)
+    folder = args.data or args.output / "data"
+    source = copy_record(args.prompts, folder) if args.prompts.is_dir() else args.prompts
+    prompts = PromptFile(source)
     images = find_images(args.images)
     if images and find_family(settings) is None:
         raise SetupError(f"{settings.model} takes no images; leave out --images")
@@ -62,9 +64,9 @@ def _generation_options(args: Namespace, settings: Settings, on_gpu: bool) -> Ge
         print(f"skipped {prompts.skipped:,} rows in which no user speaks", flush=True)
     answers = args.answers or (None if args.generate_seconds else 2 * prompts.count)
     return GenerationOptions(
-        prompts=args.prompts,
+        prompts=source,
         images=images,
-        folder=args.data or args.output / "data",
+        folder=folder,
         answers=answers,
         seconds=args.generate_seconds,
         max_answer_tokens=args.max_answer_tokens,

@@ -9,26 +9,14 @@ import pytest
 from draftline.errors import SetupError
 from draftline.local import LocalEngine
 from draftline.training.data.conversations import Conversations
-from draftline.training.data.shards import Shards
 from draftline.training.data.sources import PromptFile
 from tests.support.tiny_vision import image_file, picture, tiny
-
-BRIEF = {"batch_size": 4, "max_answer_tokens": 5, "epochs": 0.01, "unroll": 1, "drafts": 1}
-
-
-def chat(*texts):
-    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+from tests.support.training import BRIEF, answers_by_prompt, chat
 
 
 def write(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
-
-
-def answers_by_prompt(data):
-    shards = Shards(data)
-    answers = (answer for name in shards.names() for answer in shards.read(name, shards.table(name)))
-    return {tuple(each.ids[: each.prompt_length]): each.ids[each.prompt_length :].tolist() for each in answers}
 
 
 def test_chats_and_their_images_are_asked_as_a_server_would_be(train, tmp_path, capsys, monkeypatch):
@@ -76,7 +64,7 @@ def test_later_passes_ask_earlier_turns_but_none_that_is_held_out(tmp_path):
     held_out, whole, *later = (next(conversations) for _ in range(20))
 
     assert (held_out.is_held_out, whole.is_held_out, whole.is_repeat) == (True, False, False)
-    assert (whole.messages, whole.tools) == (rows[1]["messages"], tools)
+    assert (whole.messages, whole.chat.tools) == (rows[1]["messages"], tools)
     assert {(len(each.messages), each.is_repeat, each.is_held_out) for each in later} == {
         (3, True, False),
         (5, True, False),

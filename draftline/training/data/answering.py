@@ -24,7 +24,7 @@ from draftline.prompts.preprocessor import Preprocessor
 from draftline.prompts.prompt import NO_ID, Prompt
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.textfiles import read_json
-from draftline.training.data.chat_rows import parts_of
+from draftline.training.data.chat_rows import Chat, parts_of
 from draftline.training.data.conversations import Conversation, Conversations
 from draftline.training.data.image_prefixes import FIRST_CHAT_PREFIX, ImagePrefixMaker, ImagePrefixStore, after_images
 from draftline.training.data.shards import NO_PREFIX, Answer, Shards
@@ -180,7 +180,7 @@ class Worker:
         )
 
     def _with_own_prefix(self, conversation: Conversation) -> Conversation:
-        if not conversation.images or conversation.row is None:
+        if not (images := conversation.chat and conversation.chat.images):
             return conversation
         if self._chat_prefixes is None:
             raise InvalidRequest(f"it has images, and {self._settings.model} takes none")
@@ -189,13 +189,14 @@ class Worker:
         store = ImagePrefixStore(self._options.folder)
         if number not in store:
             given = self._input(conversation)
-            store.write(self._chat_prefixes.of_chat(number, given, conversation.images, conversation.is_held_out))
+            store.write(self._chat_prefixes.of_chat(number, given, images, conversation.is_held_out))
         return replace(conversation, prefix=store.read(number))
 
     def _input(self, conversation: Conversation) -> PromptInput:
-        if not self._tokenizer.template:
+        chat = conversation.chat or Chat(conversation.messages)
+        if chat.is_raw or not self._tokenizer.template:
             return PromptInput(text="\n".join(map(_plain_text, conversation.messages)))
-        options = parse_options({"tools": conversation.tools}, self._settings.limits)
+        options = parse_options({"tools": chat.tools, "chat_template_kwargs": chat.variables}, self._settings.limits)
         return PromptInput(messages=json.dumps(conversation.messages), chat_options=options)
 
     def _prompt(self, conversation: Conversation) -> Prompt:

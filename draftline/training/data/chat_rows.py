@@ -1,4 +1,4 @@
-"""Reads a recorded chat, as OpenAI's `messages` or as ShareGPT, into the request that its last answer replied to."""
+"""Reads a recorded chat, from OpenAI's `messages`, ShareGPT or a server's record, as its last request."""
 
 import json
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.errors import SetupError
+from draftline.record_files import VERSION_KEY, check_version
 
 Message = dict[str, Any]
 
@@ -24,6 +25,10 @@ class Chat:
     """Files or URLs."""
     tools: list[Any] | None = None
     max_tokens: int | None = None
+    variables: dict[str, Any] | None = None
+    """For the chat template."""
+    is_raw: bool = False
+    """A served prompt that took no template. Its text is the only message."""
 
     @property
     def question(self) -> str:
@@ -40,7 +45,7 @@ def is_chat_row(row: Any) -> bool:
     """A `prompt` comes first, in a row that has both."""
     if not isinstance(row, dict) or isinstance(row.get("prompt"), str):
         return False
-    return any(isinstance(row.get(key), list) for key in ("messages", "conversations"))
+    return VERSION_KEY in row or any(isinstance(row.get(key), list) for key in ("messages", "conversations"))
 
 
 def read_chat(row: dict[str, Any], origin: str, folder: Path) -> Chat:
@@ -70,7 +75,9 @@ def read_chat(row: dict[str, Any], origin: str, folder: Path) -> Chat:
     limit = row.get("max_completion_tokens") or row.get("max_tokens")
     if not isinstance(limit, int | None):
         raise SetupError(f"{origin}: max_tokens must be a whole number, got {json.dumps(limit):.80}")
-    return Chat(messages, tuple(images), _tools(row, origin), limit)
+    if not isinstance(variables := row.get("chat_template_kwargs"), dict | None):
+        raise SetupError(f"{origin}: chat_template_kwargs must be an object, got {json.dumps(variables):.80}")
+    return Chat(messages, tuple(images), _tools(row, origin), limit, variables, _is_raw(row))
 
 
 def image_paths(row: dict[str, Any], origin: str, folder: Path) -> list[Path]:
@@ -90,7 +97,10 @@ def image_paths(row: dict[str, Any], origin: str, folder: Path) -> list[Path]:
 
 def chat_request(row: dict[str, Any], origin: str) -> list[Message]:
     """Without the answers at its end, which the target gives anew. Empty if no user speaks, as in parts of ShareGPT."""
-    turns = row["messages"] if isinstance(row.get("messages"), list) else row["conversations"]
+    check_version(row, origin)
+    if _is_raw(row):
+        return [{"role": "user", "content": row["raw_prompt"]}]
+    turns = next((row[key] for key in ("messages", "conversations") if isinstance(row.get(key), list)), [])
     messages = [_message(turn, f"{origin}, message {number}") for number, turn in enumerate(turns, start=1)]
     if isinstance(system := row.get("system"), str) and system:
         messages.insert(0, {"role": "system", "content": system})
@@ -106,6 +116,10 @@ def parts_of(message: Message) -> list[dict[str, Any]]:
 
 def text_of(message: Message) -> str:
     return "\n".join(part["text"] for part in parts_of(message) if part["type"] == "text")
+
+
+def _is_raw(row: dict[str, Any]) -> bool:
+    return VERSION_KEY in row and isinstance(row.get("raw_prompt"), str)
 
 
 def _tools(row: dict[str, Any], origin: str) -> list[Any] | None:

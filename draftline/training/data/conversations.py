@@ -4,9 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, cycle, islice
-from pathlib import Path
 from random import Random
-from typing import Any
 
 from draftline.chat.template import Message
 from draftline.errors import SetupError
@@ -29,10 +27,9 @@ class Conversation:
     is_held_out: bool
     prefix: ImagePrefix | None = None
     is_translation: bool = False
-    tools: list[Any] | None = None
-    images: tuple[Path | str, ...] = ()
-    row: int | None = None
-    """For a chat of the prompt file, its place there."""
+    chat: Chat | None = None
+    """From the prompt file, where it is number `row`."""
+    row: int = 0
     is_repeat: bool = False
     """Its greedy answer may be there already."""
 
@@ -59,7 +56,7 @@ class Conversations:
 
     def offer(self, conversation: Conversation, answer: str) -> None:
         """A later conversation may build on this answer."""
-        if conversation.row is None and len(conversation.messages) == 1 and answer.strip():
+        if conversation.chat is None and len(conversation.messages) == 1 and answer.strip():
             self._answered.append((conversation, answer.strip()))
 
     def _follow_up(self, earlier: Conversation, answer: str) -> Conversation:
@@ -94,10 +91,7 @@ class Conversations:
         if is_repeat:
             earlier = (request for request in chat.earlier_requests() if not self._prompts.is_held_out(request))
             chat = self._random.choice([chat, *earlier])
-        is_held_out = self._prompts.is_held_out(chat)
-        return Conversation(
-            chat.messages, is_held_out, tools=chat.tools, images=chat.images, row=row, is_repeat=is_repeat
-        )
+        return Conversation(chat.messages, self._prompts.is_held_out(chat), chat=chat, row=row, is_repeat=is_repeat)
 
     def _task_around(self, prompt: str) -> Conversation:
         random = self._random

@@ -10,9 +10,11 @@ from typing import Any
 import xxhash
 
 from draftline.errors import SetupError
+from draftline.record_files import record_lines
 from draftline.textfiles import first_line, read_json_records, read_lines, require_file
 from draftline.training.data.chat_rows import Chat, chat_request, is_chat_row, read_chat
 from draftline.training.data.tables import table_prompts
+from draftline.training.files import make_folder, replacing
 
 HELD_OUT_ONE_IN = 40
 _IMAGE_SUFFIXES = {
@@ -38,7 +40,9 @@ class PromptFile:
             if isinstance(prompt, Chat):
                 self.chats += 1
                 self.chats_with_images += bool(prompt.images)
-                prompt = json.dumps([prompt.messages, prompt.tools, *map(self._image_name, prompt.images)])
+                prompt = json.dumps(
+                    [prompt.messages, prompt.tools, prompt.variables, *map(self._image_name, prompt.images)]
+                )
             digest.update(prompt.encode(errors="replace"))
         self.digest = digest.hexdigest()
         if not self.count:
@@ -72,6 +76,22 @@ class PromptFile:
     def _image_name(self, image: Path | str) -> str:
         """The same from any working directory."""
         return image if isinstance(image, str) else os.path.relpath(image, self._path.parent)
+
+
+def copy_record(record: Path, data_folder: Path) -> Path:
+    """A server's record grows and loses its start, so each run reads the copy that the first one made."""
+    copy = data_folder / "record.jsonl"
+    if copy.exists():
+        print(f"using the copy of the record in {data_folder}; for newer requests, choose another --data", flush=True)
+        return copy
+    if not next(record_lines(record), None):
+        raise SetupError(f"{record} is a folder, but holds no record of requests that this user may read")
+    if any(path.stem != copy.name for path in make_folder(data_folder).iterdir()):
+        raise SetupError(f"{data_folder} holds other files; give a record a new folder with --data")
+    data_folder.chmod(0o700)  # The answers hold users' text too.
+    with replacing(copy) as path, path.open("wb") as file:
+        file.writelines(line for _, line in record_lines(record))
+    return copy
 
 
 def prompt_rows(path: Path) -> Iterator[tuple[str, Any]]:
