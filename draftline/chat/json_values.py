@@ -17,6 +17,14 @@ def short(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def has_more_containers(text: str, most: int) -> bool:
+    """Counts lists and objects without making them: a million of them would keep the GIL for a second."""
+    if text.count("[") + text.count("{") <= most:
+        return False
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    return outside_strings.count("[") + outside_strings.count("{") > most
+
+
 class JsonBudget:
     """Bounds the nesting of each value that it is given, and their size together. A template visits every value."""
 
@@ -24,20 +32,29 @@ class JsonBudget:
         self._limits = limits
         self._count = 0
 
+    def check_text(self, text: str, name: str) -> None:
+        """Refuses, before it is parsed, JSON that `spend` would refuse for its lists and objects alone."""
+        if has_more_containers(text, self._limits.max_json_values + 1):
+            raise self._too_large(name)
+
     def spend(self, value: Any, name: str) -> None:
-        level, most = [value], self._limits.max_json_values
+        level = [value]
         for _ in range(self._limits.max_message_depth + 1):
             if not (containers := [item for item in level if isinstance(item, dict | list)]):
                 return
             self._count += sum(map(len, containers))
-            if self._count > most:
-                raise InvalidRequest(f"{name} brings more JSON values than limits.max_json_values ({most})")
+            if self._count > self._limits.max_json_values:
+                raise self._too_large(name)
             level = [child for item in containers for child in children(item)]
         raise self.too_deep(name)
 
     def too_deep(self, name: str) -> InvalidRequest:
         depth = self._limits.max_message_depth
         return InvalidRequest(f"{name} is nested deeper than limits.max_message_depth ({depth})")
+
+    def _too_large(self, name: str) -> InvalidRequest:
+        most = self._limits.max_json_values
+        return InvalidRequest(f"{name} brings more JSON values than limits.max_json_values ({most})")
 
 
 def children(value: Any) -> list[Any]:

@@ -18,6 +18,7 @@ _TURN_FIELDS = ("tool_calls", "tool_call_id", "reasoning", "reasoning_content")
 def parse_messages(text: str, image_count: int, limits: Limits) -> list[Message]:
     """Images that no part asks for go before the last user turn's text."""
     budget = JsonBudget(limits)
+    budget.check_text(text, "messages")
     try:
         parsed = json.loads(text.removeprefix("\ufeff"))
     except RecursionError as error:
@@ -86,7 +87,8 @@ def _call(call: Any, name: str, budget: JsonBudget) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(call.get("id"), str | None):
         raise InvalidRequest(f'{name} must be {{"id": "...", "function": {{...}}}}, got {short(call)}')
-    given = function.get("arguments") or {}
+    if isinstance(given := function.get("arguments") or {}, str):
+        budget.check_text(given, f"{name}.function.arguments")
     try:
         arguments = json.loads(given) if isinstance(given, str) else given
         to_json(arguments)

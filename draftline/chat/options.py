@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from draftline.chat.json_values import JsonBudget, short
+from draftline.chat.json_values import JsonBudget, short, to_json
 from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
 
@@ -102,6 +102,10 @@ def _tool(given: Any, place: str) -> Tool:
     ):
         if not isinstance(function.get(key, kind()), kind):
             raise InvalidRequest(f"{place}.function.{key} must be {wanted}, got {short(function[key])}")
+    try:
+        to_json(function)
+    except ValueError as error:
+        raise InvalidRequest(f"{place} must be JSON, which has no NaN or infinity") from error
     parameters = function.get("parameters", {"properties": {}})
     if parameters.get("type", "object") != "object":
         raise InvalidRequest(f"{place}.function.parameters must have the type object, got {short(parameters['type'])}")

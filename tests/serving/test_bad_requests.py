@@ -41,6 +41,7 @@ CASES = [
     ({"embedding_override_ids": [1]}, "embedding_override_rows"),
     ({"stop_words": list("abcdefghi")}, "stop_words .*limits.max_words"),
     ({"bad_words": ["x" * 17]}, "bad_words .*limits.max_word_length"),
+    ({"stop_token_ids": np.full((1, 2**20 + 1), -1, np.int32)}, "stop_token_ids may have 1048576 entries"),
     ({"stop_words_list": [[1, 2], [5, -1]]}, "stop_words_list"),
     ({"embedding_bias": [1.0, 2.0]}, "embedding_bias must have"),
     ({"embedding_bias_words": ["a", "b"], "embedding_bias_weights": [1.0]}, "embedding_bias_weights"),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import llguidance
 
-from draftline.chat.json_values import children
+from draftline.chat.json_values import children, has_more_containers
 from draftline.chat.schemas import resolve
 from draftline.engine.request import Guide
 from draftline.engine.sampling.grammar_trials import GrammarTrials, TrialFailed
@@ -94,7 +94,7 @@ def check_schema(schema: Any, label: str) -> None:
         if id(node) not in heights and depth < MAX_SCHEMA_DEPTH:
             heights[id(node)] = 0  # A reference back to it ends here.
             if (values := values + len(node)) > MAX_SCHEMA_VALUES:
-                raise InvalidRequest(f"{label} has more than {MAX_SCHEMA_VALUES} JSON values")
+                raise _too_large(label)
             target = resolve(node.get("$ref"), schema) if isinstance(node, dict) else None
             below = 0
             for child in (target, *children(node)):
@@ -105,6 +105,10 @@ def check_schema(schema: Any, label: str) -> None:
         return heights[id(node)]
 
     height(schema, 0)
+
+
+def _too_large(label: str) -> InvalidRequest:
+    return InvalidRequest(f"{label} has more than {MAX_SCHEMA_VALUES} JSON values")
 
 
 def _invalid(part: Part, error: Exception) -> InvalidRequest:
@@ -139,6 +143,8 @@ def _grammar(part: Part) -> dict[str, Any]:
 
 
 def _schema(part: Part) -> Any:
+    if has_more_containers(part.guide.text, MAX_SCHEMA_VALUES + 1):
+        raise _too_large(part.label)
     schema = {"type": "object"} if part.guide.kind == "json" else json.loads(part.guide.text)
     schema = {} if schema is True else schema
     if not isinstance(schema, dict) or not isinstance(given := schema.get("x-guidance", {}), dict):

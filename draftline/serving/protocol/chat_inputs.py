@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from draftline.chat.json_values import JsonBudget
 from draftline.chat.options import NO_OPTIONS, ChatOptions, parse_options
 from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
@@ -30,7 +31,8 @@ def chat_options(entry: Entry, limits: Limits) -> ChatOptions:
     return parse_options(given, limits)
 
 
-def read_json(text: str, name: str) -> Any:
+def read_json(text: str, name: str, limits: Limits) -> Any:
+    JsonBudget(limits).check_text(text, name)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -43,4 +45,4 @@ def _value(entry: Entry, name: str, limits: Limits) -> Any:
         return value
     text = entry.bounded_text(name, limits)
     is_json = name in ("tools", "chat_template_kwargs") or (name == "tool_choice" and text.lstrip().startswith("{"))
-    return read_json(text, name) if text and is_json else text or None
+    return read_json(text, name, limits) if text and is_json else text or None

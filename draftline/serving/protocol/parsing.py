@@ -132,7 +132,7 @@ class RequestParser:
                 f"guided_decoding_guide_type must be one of {', '.join(_GUIDE_KINDS)}, got {kind!r:.60}"
             )
         if kind == "choice":
-            return Guide("regex", _one_of(read_json(text, "a choice guide")))
+            return Guide("regex", _one_of(read_json(text, "a choice guide", self._limits)))
         return Guide(kind, text, strict=entry.scalar("guided_decoding_strict"))
 
 
