@@ -1,7 +1,7 @@
 """Loads a server on this machine with mixed, invalid and cancelled requests, and checks that it stays right.
 
 Exits with 1 unless every valid answer equals its solo run, every invalid request is refused, all cache blocks
-come back, and memory, /dev/shm and GPU memory stay flat after the warm-up.
+come back, memory, /dev/shm and GPU memory stay flat after the warm-up, and hostile requests cost little.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from queue import SimpleQueue
@@ -25,6 +26,7 @@ from draftline.serving.heap import SECONDS_TO_REST
 from draftline_client import Answer, Client, InvalidRequestError, RequestError
 from scripts.checking.flags import loopback_address, positive
 from scripts.checking.footprint import Footprint, ServerProcesses
+from scripts.checking.hostile import Bounds, HostileTrial
 from scripts.checking.traffic import Call, Case, Options, Traffic
 
 _PHASES = 4
@@ -63,7 +65,7 @@ class Soak:
         faults = [
             f"{call.fate} {call.case.name!r}: {fault}" for call, fault in zip(calls, outcomes, strict=True) if fault
         ]
-        return faults + self._leftovers()
+        return faults + self.leftovers()
 
     def _fault_of(self, call: Call) -> str | None:
         if time.monotonic() > self._deadline:
@@ -82,7 +84,7 @@ class Soak:
             return f"with {call.num_draft_tokens} drafts, {_essence(answer)} differs from the solo run's {expected}"
         return None
 
-    def _leftovers(self) -> list[str]:
+    def leftovers(self) -> list[str]:
         deadline = time.monotonic() + _SECONDS_TO_SETTLE
         while True:
             status = self._monitor.status()
@@ -151,6 +153,10 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--shm-growth", type=float, default=32, metavar="MIB", help="the most growth after the warm-up")
     add("--memory-leak", type=float, default=2, metavar="KIB", help="the most steady growth a request, host or GPU")
     add("--shm-leak", type=float, default=0.05, metavar="KIB", help="the most steady growth a request")
+    add("--no-hostile", action="store_true", help="leave out the hostile requests")
+    add("--hostile-seconds", type=float, default=2, metavar="SECONDS", help="the longest that a refusal may take")
+    add("--hostile-delay", type=float, default=1, metavar="SECONDS", help="the most that a short request may lose")
+    add("--hostile-memory", type=float, default=512, metavar="MIB", help="the most that two at once may take")
     add("--pid", type=positive, help="tritonserver's process, if `draftline serve` did not start it")
     add("--wait", type=positive, metavar="SECONDS", help="wait for a server that is starting")
     args = parser.parse_args(arguments)
@@ -188,7 +194,19 @@ def soak(args: argparse.Namespace, clients: Sequence[Client]) -> list[str]:
     if args.must_preempt and not preemptions:
         faults.append("nothing was preempted; lower the server's engine.kv_cache_gib")
     faults += growth_faults(after_load[0], after_load[-1], args.memory_growth, args.shm_growth)
-    return faults + leak_faults(at_rest, args.memory_leak, args.shm_leak)
+    faults += leak_faults(at_rest, args.memory_leak, args.shm_leak)
+    return faults if args.no_hostile else faults + hostile_faults(args, processes) + run.leftovers()
+
+
+def hostile_faults(args: argparse.Namespace, processes: ServerProcesses) -> list[str]:
+    """They come last, since their size makes Triton's pools grow."""
+    trial = HostileTrial(partial(Client, args.url, timeout=args.seconds), processes.memory_mib)
+    bounds, faults = Bounds(args.hostile_seconds, args.hostile_delay, args.hostile_memory), list[str]()
+    print(f"{'twice at once, beside 16 streams':<32}  refused in s  others' delay s  memory MiB")
+    for cost in trial.costs():
+        print(f"{cost.name:<32}  {cost.seconds:>12.2f}  {cost.delay_seconds:>15.2f}  {cost.memory_mib:>10.0f}")
+        faults += cost.faults(bounds)
+    return trial.faults + faults
 
 
 def _columns(after_load: Footprint, at_rest: Footprint) -> str:

@@ -40,13 +40,25 @@ class ServerProcesses:
 
     def footprint(self) -> Footprint:
         with _readable():
-            usages = [process.memory_info() for process in self._processes]
+            memory = sum(map(_own_bytes, self._processes))
             # psutil leaves out a mapping's offset in its file.
             maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in self._processes)
-        memory = sum(usage.rss - usage.shared for usage in usages)  # Mapped files come and go with the page cache.
         sizes = _shared_files(maps)
         held = sum(_held_bytes(file, size) for file, size in sizes.items())
         return Footprint(memory / _MIB, sum(sizes.values()) / _MIB, _gpu_memory_mib(), held / _MIB)
+
+    def memory_mib(self) -> float:
+        """Quick, and with the short-lived processes that try grammars."""
+        memory = 0
+        for process in (self._processes[0], *self._processes[0].children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                memory += _own_bytes(process)
+        return memory / _MIB
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    usage = process.memory_info()
+    return usage.rss - usage.shared  # Mapped files come and go with the page cache.
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from scripts import soak
+from scripts.checking import hostile
 from scripts.checking.flags import loopback_address
 from scripts.checking.footprint import Footprint, ServerProcesses
 from scripts.checking.traffic import Call, Case
@@ -14,7 +15,7 @@ from tests.support.tiny_vision import HIDDEN, tiny
 
 
 def test_a_small_soak_passes(gateway_server, capsys):
-    flags = "--requests 300 --warm-up 180 --clients 16 --cases 12"
+    flags = "--requests 300 --warm-up 180 --clients 16 --cases 12 --no-hostile"
 
     status = soak.main(["--url", gateway_server.url, *flags.split()])
 
@@ -25,7 +26,7 @@ def test_a_small_soak_passes(gateway_server, capsys):
 
 def test_a_soak_that_must_preempt_fails_in_a_roomy_pool(gateway_server, capsys, monkeypatch):
     monkeypatch.setattr(soak, "SECONDS_TO_REST", 0)
-    flags = "--requests 8 --clients 2 --cases 2 --must-preempt"
+    flags = "--requests 8 --clients 2 --cases 2 --must-preempt --no-hostile"
 
     status = soak.main(["--url", gateway_server.url, *flags.split()])
 
@@ -36,11 +37,35 @@ def test_a_soak_that_must_preempt_fails_in_a_roomy_pool(gateway_server, capsys, 
 @pytest.mark.slow
 def test_a_soak_passes_in_a_pool_that_preempts(capsys):
     flags = "--requests 240 --warm-up 150 --clients 32 --cases 28 --must-preempt"
+    untimed = "--hostile-seconds inf --hostile-delay inf"
     settings = {"colocate": True, "engine__kv_cache_gib": 4e-4, "engine__prefix_cache": False}
     with Server(tiny("idefics3").folder, "ngram", **settings) as server:
-        status = soak.main(["--url", server.url, *flags.split()])
+        status = soak.main(["--url", server.url, *flags.split(), *untimed.split()])
 
-    assert status == 0, capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert status == 0, output
+    assert all(name in output for name, _ in hostile.hostile_requests())
+
+
+def test_a_hostile_request_that_is_answered_or_costs_too_much_is_a_fault(gateway_server, monkeypatch):
+    monkeypatch.setattr(hostile, "hostile_requests", lambda: [("harmless", {"prompt": "Hello"})])
+    args = soak.parse_arguments(["--url", gateway_server.url, "--hostile-seconds", "0", "--hostile-delay", "inf"])
+
+    *answered, too_slow = soak.hostile_faults(args, ServerProcesses(gateway_server.grpc_port, None))
+
+    assert answered == ["'harmless' was answered"] * 2
+    assert "s to refuse" in too_slow
+
+
+def test_each_bound_on_a_hostile_request_counts():
+    bounds = hostile.Bounds(2, 1, 512)
+
+    assert not list(hostile.Cost("it", 2, 1, 512).faults(bounds))
+    assert list(hostile.Cost("it", 2.5, 1.5, 600).faults(bounds)) == [
+        "'it' took 2.5 s to refuse",
+        "'it' delayed a short request by 1.5 s",
+        "'it' took 600 MiB",
+    ]
 
 
 def test_wrong_answers_refusals_and_missing_refusals_are_faults(gateway_server):
