@@ -22,9 +22,11 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
-    @property
-    def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * self.depth * 2
+    def fitted(self, shared_bytes: int, major: int) -> "Tile":
+        """With no more stages than a GPU of that shared memory and compute capability has room for."""
+        buffers = shared_bytes // ((self.rows + self.columns) * self.depth * 2)
+        # Where the tensor cores read registers rather than shared memory, the last stage needs no buffer.
+        return self._replace(stages=min(self.stages, buffers + (major in (8, 12))))
 
 
 def choose_tile(rows: int, weight: torch.Tensor) -> Tile:
@@ -45,8 +47,8 @@ def _choose(row_class: int, columns: int, depth: int, dtype: torch.dtype, device
     tile = Tile(*tuned[min(tuned, key=distance)][str(row_class)])
     # Given a loop of one turn, the compiler would start the accumulator from whatever is added next.
     tile = tile._replace(depth=min(tile.depth, max(1 << (depth - 1).bit_length() - 1, 16)))
-    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return tile._replace(stages=min(tile.stages, room // tile.stage_bytes))
+    properties = torch.cuda.get_device_properties(device)
+    return tile.fitted(properties.shared_memory_per_block_optin, properties.major)  # type: ignore[attr-defined]
 
 
 class WideTile(NamedTuple):

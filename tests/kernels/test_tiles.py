@@ -1,0 +1,39 @@
+"""Triton compiles for a GPU that is not there, and says how much shared memory the kernel takes."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from draftline.kernels.gpu.tiles import Tile
+
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}
+POINTERS = {"x": "*bf16", "weight": "*bf16", "squares": "*i64", "out": "*bf16"}
+
+
+def shared_bytes(tile, capability):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from draftline.kernels.gpu.projections import _gated
+
+    types = POINTERS | {"count": "i32", "eps": "fp32"}
+    constants = {"bias": None, "N": 4096, "K": 4096, "BM": tile.rows, "BN": tile.columns, "BK": tile.depth}
+    source = triton.compiler.ASTSource(
+        _gated,
+        {name: types.get(name, "constexpr") for name in _gated.arg_names},
+        constants | {"OVERLAP": capability >= 90},
+        {(_gated.arg_names.index(name),): [["tt.divisibility", 16]] for name in POINTERS},
+    )
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options).metadata.shared
+
+
+@pytest.mark.slow
+def test_a_fitted_tile_has_all_the_stages_that_fit(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as compiler:
+        for capability, kib in SHARED_KIB.items():
+            tile = Tile(128, 128, 64, warps=8, stages=99).fitted(kib * 1024, capability // 10)
+            fitted, larger = compiler.map(shared_bytes, [tile, tile._replace(stages=tile.stages + 1)], [capability] * 2)
+            assert fitted <= kib * 1024 < larger
