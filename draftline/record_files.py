@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from draftline.errors import SetupError
 
@@ -46,7 +46,8 @@ def check_version(row: dict[str, Any], origin: str) -> None:
         raise SetupError(f"{origin}: a record of version {version!r:.20}; this Draftline reads {VERSION}")
 
 
-open_private = partial(open, opener=partial(os.open, mode=0o600))
+def _open_private(path: Path) -> BinaryIO:
+    return open(path, "ab", opener=partial(os.open, mode=0o600))
 
 
 class RecordWriter:
@@ -60,15 +61,15 @@ class RecordWriter:
         line = json.dumps({VERSION_KEY: VERSION} | row).encode() + b"\n"
         if len(line) > self._file_bytes:
             raise ValueError(f"a request of {len(line):,} bytes is above an eighth of speculation.record_gib")
-        size = self._path.stat().st_size if self._path.exists() else 0
-        if not size or size + len(line) > self._file_bytes:
+        size = self._path.stat().st_size if (exists := self._path.exists()) else 0
+        if not exists or size + len(line) > self._file_bytes:
             self._path, size = self._next_path(), 0
         try:
-            with open_private(self._path, "ab") as file:
+            with _open_private(self._path) as file:
                 file.write(line)
         except OSError:  # A full disk must not leave half a line for the next to join.
             with suppress(OSError):
-                os.truncate(self._path, size) if size else self._path.unlink()
+                os.truncate(self._path, size)
             raise
 
     def _next_path(self) -> Path:

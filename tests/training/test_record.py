@@ -99,8 +99,8 @@ def test_the_newest_rows_stay_within_the_cap_across_restarts(tmp_path):
 
 def test_half_a_line_spoils_no_other(tmp_path, monkeypatch):
     @contextmanager
-    def full_disk(path, mode):
-        with path.open(mode) as file:
+    def full_disk(path):
+        with path.open("ab") as file:
             file.write(b'{"half')
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         yield
@@ -108,7 +108,7 @@ def test_half_a_line_spoils_no_other(tmp_path, monkeypatch):
     writer = RecordWriter(tmp_path, 4000)
     writer.append({"number": 1})
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(files, "open_private", full_disk)
+        patch.setattr(files, "_open_private", full_disk)
         writer.append({"number": 2})
     writer.append({"number": 3})
     with record_files(tmp_path)[0].open("a") as file:

@@ -93,7 +93,7 @@ class EagleConfig(BaseModel):
     def layer_config(self) -> LlamaConfig:
         """In the terms that the target's layers and RoPE are built from."""
         rope = {"rope_theta": self.rope_theta} | self.rope_parameters
-        axes = {key: rope.pop(key) for key in ("mrope_section", "mrope_interleaved") if key in rope}
+        axes: dict[str, Any] = {key: rope.pop(key) for key in ("mrope_section", "mrope_interleaved") if key in rope}
         if self.is_angelslim_vlm and (self._rope_type == "mrope" or axes.get("mrope_interleaved")):
             axes = {"mrope_section": _ANGELSLIM_SECTIONS} | axes | {"mrope_interleaved": True}
         rope.pop("type", None)

@@ -100,7 +100,7 @@ def chat_request(row: dict[str, Any], origin: str) -> list[Message]:
     check_version(row, origin)
     if _is_raw(row):
         return [{"role": "user", "content": row["raw_prompt"]}]
-    turns = next((row[key] for key in ("messages", "conversations") if isinstance(row.get(key), list)), [])
+    turns: list[Any] = next((row[key] for key in ("messages", "conversations") if isinstance(row.get(key), list)), [])
     messages = [_message(turn, f"{origin}, message {number}") for number, turn in enumerate(turns, start=1)]
     if isinstance(system := row.get("system"), str) and system:
         messages.insert(0, {"role": "system", "content": system})
