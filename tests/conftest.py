@@ -7,13 +7,19 @@ import torch
 if not torch.cuda.is_available():
     # The GPU kernels then run in Triton's interpreter. It must be chosen before anything imports Triton.
     os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # Threads that spin would take the other worker's core.
+
+COSTLY_FIXTURES = ("shared_server", "gateway_server", "engines", "train")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if torch.cuda.is_available():
-        return
     for item in items:
-        if item.get_closest_marker("gpu"):
+        # One worker takes all the tests of a costly fixture, or else of a file, so that little is built twice.
+        group = next((name for name in COSTLY_FIXTURES if name in item.fixturenames), item.nodeid.partition("::")[0])
+        item.add_marker(pytest.mark.xdist_group(group))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
