@@ -1,5 +1,6 @@
 """Finds the language model inside a checkpoint of any family."""
 
+import copy
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.families import stack_loader
+from draftline.models.formats import config_tables
 from draftline.models.weights.tensors import WeightReader, checked, random_weight
 
+_TIE = "tie_word_embeddings"
 _TABLE_NAMES = ("embed_tokens.weight", "tok_embeddings.weight")
 _INTERNLM2_NAMES = {
     "embed_tokens": "tok_embeddings",
@@ -64,11 +67,13 @@ class LanguageCheckpoint:
             return None
         if name := self._head_name():
             return self.checkpoint[name]
-        if self.random_weights and not self.config.tie_word_embeddings:
-            return random_weight("lm_head.weight", (self.vocab_size, self.hidden_size), device)
-        if self.config.tie_word_embeddings or self.checkpoint.config.get("tie_word_embeddings", True):
+        if self.config.tie_word_embeddings:
             return None
-        raise SetupError(f"{self.checkpoint.name} has no lm_head.weight, and its config does not tie it")
+        if self.random_weights:
+            return random_weight("lm_head.weight", (self.vocab_size, self.hidden_size), device)
+        if _stated_ties(self.checkpoint):
+            raise SetupError(f"{self.checkpoint.name} has no lm_head.weight, and its config does not tie it")
+        return None  # transformers 4 left the flag out where it was true.
 
     def reader(self, device: torch.device | None = None) -> WeightReader:
         """Stored tensors come on the CPU; random ones are drawn on `device`."""
@@ -95,7 +100,7 @@ class LanguageCheckpoint:
     @cached_property
     def _prefix(self) -> str | None:
         prefixes = self._prefixes_of(*_TABLE_NAMES)
-        if not prefixes and self._is_tied and self._head_name():  # The table may be stored as the head alone.
+        if not prefixes and self.config.tie_word_embeddings and self._head_name():  # The table may be stored as the head alone.
             last_layer = f"layers.{self.config.num_hidden_layers - 1}.input_layernorm.weight"
             prefixes = [prefix for prefix in self._prefixes_of(last_layer) if "mtp" not in prefix]
         return min(prefixes, key=len, default=None)
@@ -105,11 +110,6 @@ class LanguageCheckpoint:
         prefixes = [key.removesuffix(ending) for key in names for ending in endings if key.endswith(ending)]
         # Draft modules and vision towers may hold tables of their own, but no final norm beside them.
         return [prefix for prefix in prefixes if f"{prefix}norm.weight" in names]
-
-    @property
-    def _is_tied(self) -> bool:
-        flag = "tie_word_embeddings"
-        return bool(getattr(self.config, flag, False) or self.checkpoint.config.get(flag))
 
     @property
     def _head_is_table(self) -> bool:
@@ -158,7 +158,17 @@ def _text_config(checkpoint: Checkpoint) -> Any:
         model_type = next((twin for hint, twin in twins.items() if hint in hints), "llama")
     try:
         fields = {name: value for name, value in values.items() if name != "model_type"}
-        return AutoConfig.for_model(model_type, **fields).get_text_config()
+        whole = AutoConfig.for_model(model_type, **copy.deepcopy(fields))
     except ValueError as error:
         reason = "transformers does not know it" if "Unrecognized" in str(error) else str(error)
         raise SetupError(f"cannot run {checkpoint.name} of model type {model_type!r}: {reason}") from error
+    config = whole.get_text_config()
+    # The flag stands on the outer config, the inner one or both, and some classes of text config lack it.
+    stated = _stated_ties(checkpoint)
+    defaults = [getattr(part, _TIE, False) for part in ([whole] if stated else [whole, config])]
+    config.tie_word_embeddings = any([*stated, *defaults])
+    return config
+
+
+def _stated_ties(checkpoint: Checkpoint) -> list[bool]:
+    return [table[_TIE] for table in config_tables(checkpoint.config) if _TIE in table]

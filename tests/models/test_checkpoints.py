@@ -12,6 +12,7 @@ from tests.support.engine import run, start_engine
 from tests.support.tiny_models import oracle_ids, save_tiny_model
 from tests.support.tiny_vision import tiny, write_json
 
+TIE = "tie_word_embeddings"
 TABLE = "model.embed_tokens.weight"
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
 
@@ -83,4 +84,30 @@ def test_an_untied_output_head_does_not_stand_in_for_the_table(tmp_path):
     save_tiny_model(tmp_path)
     rewrite(tmp_path, lambda tensors: tensors.pop(TABLE))
     with pytest.raises(SetupError, match="no embed_tokens"):
+        start_engine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "is_tied"),
+    [
+        ({"model_type": "qwen2_vl", TIE: True}, True),
+        ({"model_type": "qwen2_5_vl", TIE: False}, False),
+        ({"model_type": "qwen2_5_vl", "text_config": {TIE: True}}, True),
+        ({"model_type": "qwen3_vl", TIE: True, "text_config": {}}, True),
+        ({"model_type": "qwen3_vl_moe", TIE: False, "text_config": {}}, False),
+        ({"model_type": "llava", "text_config": {"model_type": "qwen2", TIE: True}}, True),
+        ({"model_type": "internvl_chat", "llm_config": {"model_type": "qwen2", TIE: True}}, True),
+        ({"model_type": "gemma3"}, True),
+    ],
+)
+def test_the_tie_is_found_wherever_the_config_states_it(tmp_path, config, is_tied):
+    write_json(tmp_path / "config.json", config)
+    assert LanguageCheckpoint(str(tmp_path)).config.tie_word_embeddings is is_tied
+
+
+def test_the_table_does_not_stand_in_for_a_head_that_a_nested_config_unties(tmp_path):
+    save_tiny_model(tmp_path)
+    rewrite(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))
+    write_json(tmp_path / "config.json", {"llm_config": read_json(tmp_path / "config.json")})
+    with pytest.raises(SetupError, match=r"has no lm_head\.weight"):
         start_engine(tmp_path)

@@ -127,7 +127,9 @@ def randomised(build):
             if parameter.ndim == 1:
                 parameter.normal_(1.0 if name.endswith("weight") else 0.0, 0.1)
             else:
-                parameter.normal_(0, 1.0 if "embed_tokens" in name else 1.5 * parameter[0].numel() ** -0.5)
+                # A tied table as large as an untied one would make each token predict itself.
+                is_large = "embed_tokens" in name and not getattr(module.config, "tie_word_embeddings", False)
+                parameter.normal_(0, 1.0 if is_large else 1.5 * parameter[0].numel() ** -0.5)
     return module
 
 
@@ -213,7 +215,7 @@ def _internvl(text_type="qwen2", **tower):
     return tf.InternVLForConditionalGeneration, config, processor
 
 
-def _qwen(prefix, tower, **rope):
+def _qwen(prefix, tower, tied=False, **rope):
     tokens = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     tokenizer = byte_level_tokenizer(tokens, parts_template("<|vision_start|><|image_pad|><|vision_end|>"))
     start, end, image, video = tokenizer.convert_tokens_to_ids(tokens)
@@ -225,6 +227,7 @@ def _qwen(prefix, tower, **rope):
         video_token_id=video,
         vision_start_token_id=start,
         vision_end_token_id=end,
+        tie_word_embeddings=tied,
     )
     images = tf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 16 * 16, "longest_edge": 64 * 64})
     processor = _processor(getattr(tf, f"{prefix}Processor"), tokenizer, image_processor=images)
@@ -240,8 +243,10 @@ _VISION_BUILDERS = {
     "llava_next": lambda: _llava(tiled=True),
     "internvl": lambda: _internvl(attention_bias=True),
     "internvl_llama": lambda: _internvl("llama", use_qk_norm=True, norm_type="rms_norm"),
-    "qwen2_vl": lambda: _qwen("Qwen2VL", {"embed_dim": 32, "hidden_size": HIDDEN}),
-    "qwen2_5_vl": lambda: _qwen("Qwen2_5_VL", _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}),
+    "qwen2_vl": lambda: _qwen("Qwen2VL", {"embed_dim": 32, "hidden_size": HIDDEN}, tied=True),
+    "qwen2_5_vl": lambda: _qwen(
+        "Qwen2_5_VL", _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}, tied=True
+    ),
     "qwen3_vl": lambda: _qwen(
         "Qwen3VL",
         _QWEN_TOWER | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]},

@@ -1,4 +1,4 @@
-"""Rewrites tiny checkpoints in the layouts that LLaVA's and InternVL2's authors publish."""
+"""Rewrites tiny checkpoints in the layouts that the authors of LLaVA, InternVL2 and Qwen-VL publish."""
 
 import re
 from functools import cache
@@ -82,6 +82,32 @@ def write_original_internvl(folder, name, **config):
     _save(folder, tensors, settings | config)
     tiny(name).processor.tokenizer.save_pretrained(folder)
     (folder / "chat_template.jinja").write_text(CHATML)
+    return folder
+
+
+def write_published_qwen_vl(folder, name):
+    """As Qwen2-VL-2B and Qwen2.5-VL-3B: one flat config in transformers 4's words, and no output head."""
+    model, processor = tiny(name).model, tiny(name).processor
+    text, tower = model.config.text_config, model.config.vision_config.to_dict()
+    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    config = {key: getattr(text, key) for key in (*sizes, "vocab_size", "rms_norm_eps", "max_position_embeddings")}
+    config |= {key: value for key, value in model.config.to_dict().items() if re.match(r"(vi|image).*_token_id", key)}
+    tower["in_chans"] = tower.pop("in_channels")
+    config |= {
+        "model_type": name,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "rope_theta": text.rope_parameters["rope_theta"],
+        "rope_scaling": {"type": "mrope", "mrope_section": text.rope_parameters["mrope_section"]},
+        "sliding_window": 32,
+        "use_sliding_window": False,
+        "tie_word_embeddings": True,
+        "vision_config": {key: value for key, value in tower.items() if key not in ("model_type", "rope_parameters")},
+    }
+    _save(folder, _prefixed("model.", model.model.language_model) | _prefixed("visual.", model.model.visual), config)
+    processor.tokenizer.save_pretrained(folder)
+    pixels = {"min_pixels": 16 * 16, "max_pixels": 64 * 64, "patch_size": 4, "merge_size": 2}
+    write_json(folder / "preprocessor_config.json", pixels | {"image_processor_type": "Qwen2VLImageProcessor"})
     return folder
 
 

@@ -22,7 +22,12 @@ from tests.support.tiny_vision import (
     tiny,
     user_message,
 )
-from tests.vision.original_layouts import tower_folder, write_original_internvl, write_original_llava
+from tests.vision.original_layouts import (
+    tower_folder,
+    write_original_internvl,
+    write_original_llava,
+    write_published_qwen_vl,
+)
 
 IMAGES = [picture(90, 50, seed=1), picture(30, 77, seed=2)]
 CHAT = user_message(None, "Which colour is", None, " this?")
@@ -52,6 +57,13 @@ def test_families(name):
 def test_original_internvl(tmp_path, name):
     expected = generate(tiny(name), LENGTH, **tiny(name).inputs(CHAT, IMAGES))
     assert_answers(write_original_internvl(tmp_path, name), GIVEN, lambda _: expected)
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
+def test_qwen_vl_as_published(tmp_path, name):
+    expected = generate(tiny(name), LENGTH, **tiny(name).inputs(CHAT, IMAGES))
+    assert len(set(expected)) > 4
+    assert_answers(write_published_qwen_vl(tmp_path, name), GIVEN, lambda _: expected)
 
 
 @pytest.mark.parametrize("name", ["llava", "llava_next"])
