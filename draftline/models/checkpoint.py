@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 
 from draftline.errors import SetupError
+from draftline.models.downloads import has_weights
+from draftline.models.formats import read_table, require_known_format
 from draftline.models.weight_files import model_files, open_tensors
-from draftline.textfiles import read_json
 
-NO_QUANTISATION = "quantised weights are not read, so use the 16- or 32-bit checkpoint"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
@@ -30,10 +30,11 @@ class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = locate(name)
+        self.read_names: set[str] = set()
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder / "config.json")
+        return read_table(self.folder / "config.json")
 
     def keys(self) -> KeysView[str]:
         return self._files.keys()
@@ -43,8 +44,10 @@ class Checkpoint:
 
     def __getitem__(self, key: str) -> torch.Tensor:
         if key not in self._files:
-            advice = f"; {NO_QUANTISATION}" if "quantization_config" in self.config else ""
-            raise SetupError(f"{self.name} has no tensor named {key}{advice}")
+            module = key.rpartition(".")[0] + "."
+            others = ", ".join(sorted(name.removeprefix(module) for name in self._files if name.startswith(module)))
+            raise SetupError(f"{self.name} has no tensor named {key}" + (others and f"; that module has {others}"))
+        self.read_names.add(key)
         file = self._files[key]
         return file[key] if isinstance(file, dict) else file.get_tensor(key)
 
@@ -57,32 +60,47 @@ class Checkpoint:
         return open_tensors(self.folder)
 
 
-@cache
 def locate(name: str) -> Path:
     """The folder for a path or a hub id, downloading with a progress bar if it is not cached."""
+    return _own_folder(name) or _download_weights(name)
+
+
+def locate_configs(name: str) -> Path:
+    """As `locate`, but downloads no weights."""
+    return _own_folder(name) or _download(name, is_quiet=True)
+
+
+def _own_folder(name: str) -> Path | None:
     path = Path(name).expanduser()
     if path.is_dir():
+        require_known_format(path, name)
         return path
     if path.is_absolute() or name.startswith("."):
         raise SetupError(f"model folder {name} does not exist; give a folder or a Hugging Face id")
+    return None
+
+
+@cache
+def _download_weights(repo_id: str) -> Path:
+    # Each of a server's processes comes here; only a download of weights deserves a progress bar.
+    if not (is_cached := has_weights(repo_id)):
+        locate_configs(repo_id)  # Refuses a format while that costs nothing.
+    folder = _download(repo_id, "*.safetensors", is_quiet=is_cached)
+    return folder if model_files(folder) else _download(repo_id, "pytorch_model*.bin", is_quiet=is_cached)
+
+
+def _download(repo_id: str, *weights: str, is_quiet: bool) -> Path:
+    patterns, bar = [*_SMALL_FILES, *weights], _Silent if is_quiet else None
     try:
-        folder = _download(name, "*.safetensors")
-        return folder if model_files(folder) else _download(name, "pytorch_model*.bin")
+        folder = snapshot_download(repo_id, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS, tqdm_class=bar)
     except Exception as error:  # The hub's errors have no common base.
         reason = (str(error) or type(error).__name__).splitlines()[0]
         raise SetupError(
-            f"model {name} is neither a folder nor a Hugging Face id that can be downloaded; "
+            f"model {repo_id} is neither a folder nor a Hugging Face id that can be downloaded; "
             f"check the name, the network and HF_TOKEN ({reason})"
         ) from error
-
-
-def _download(repo_id: str, weights: str) -> Path:
-    # Each of a server's processes comes here; only a download of weights deserves a progress bar.
-    config = try_to_load_from_cache(repo_id, "config.json")
-    cached = model_files(Path(config).parent) if isinstance(config, str) else []
-    bar = _Silent if cached and all(file.exists() for file in cached) else None
-    patterns = [*_SMALL_FILES, weights]
-    return Path(snapshot_download(repo_id, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS, tqdm_class=bar))
+    require_known_format(Path(folder), repo_id)
+    return Path(folder)
 
 
 class _Silent(tqdm):

@@ -1,8 +1,84 @@
-"""What a checkpoint's small files say of its format. Loads no torch."""
+"""Refuses, from a checkpoint's small files, the formats that are not read. Loads no torch."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+from draftline.errors import SetupError
+from draftline.textfiles import read_json
+
+NO_QUANTISATION = "quantised weights are not read, so use the 16- or 32-bit checkpoint"
+_QUANTISATION_KEYS = {"quantization_config": None, "compression_config": "compressed-tensors", "quantization": "mlx"}
+_QUANTISATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Both map to the method of a table that does not name its own."""
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 def config_tables(config: dict[str, Any]) -> list[dict[str, Any]]:
     """`config.json`, then the language model's table in it, if it has one."""
     return [config, *(config[key] for key in ("text_config", "llm_config") if isinstance(config.get(key), dict))]
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    table = read_json(path)
+    if not isinstance(table, dict):
+        raise SetupError(f"{path} must hold a JSON object, got {type(table).__name__}")
+    return table
+
+
+def optional_table(path: Path) -> dict[str, Any]:
+    return read_table(path) if path.exists() else {}
+
+
+def require_known_format(folder: Path, name: str) -> None:
+    _refuse_adapter(folder, name)
+    for place, method, table in _quantisation_tables(folder):
+        if not _is_for_the_cache_alone(table):
+            raise SetupError(f"{name} is quantised with {_describe(method, table)}, says {place}; {NO_QUANTISATION}")
+    if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
+        raise SetupError(f"{name} holds GGUF files, which are not read; use the checkpoint in safetensors")
+
+
+def _refuse_adapter(folder: Path, name: str) -> None:
+    files = ", ".join(file for file in _ADAPTER_FILES if (folder / file).exists())
+    if not files:
+        return
+    adapter = optional_table(folder / "adapter_config.json")
+    kind = " ".join(filter(None, ["a PEFT", adapter.get("peft_type"), "adapter"]))
+    remedy = "adapters are not applied, so merge it with peft's merge_and_unload() and serve the result"
+    if (folder / "config.json").exists():
+        raise SetupError(f"{name} holds {kind}; {remedy}. To serve the weights without it, move {files} away")
+    raise SetupError(f"{name} is {kind} for {adapter.get('base_model_name_or_path') or 'another model'}; {remedy}")
+
+
+def _quantisation_tables(folder: Path) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
+    for config in config_tables(optional_table(folder / "config.json")):
+        for key, method in _QUANTISATION_KEYS.items():
+            if table := config.get(key):
+                yield f"{key} in config.json", method, table if isinstance(table, dict) else {"quant_method": table}
+    for file, method in _QUANTISATION_FILES.items():
+        if table := optional_table(folder / file):
+            yield file, method, table.get("quantization") or table
+
+
+def _is_for_the_cache_alone(table: dict[str, Any]) -> bool:
+    """Such a checkpoint has plain weights, and scales for a KV cache that we keep unquantised."""
+    of_weights = ("quant_algo", "config_groups", "sparsity_config", "transform_config")
+    has_cache_scales = table.get("kv_cache_quant_algo") or table.get("kv_cache_scheme")
+    return bool(has_cache_scales) and not any(map(table.get, of_weights))
+
+
+def _describe(method: str | None, table: dict[str, Any]) -> str:
+    """Such as `awq (4 bits)` or `modelopt (FP8, NVFP4)`."""
+    is_bitsandbytes = table.get("load_in_4bit") or table.get("load_in_8bit")
+    method = table.get("quant_method") or method or ("bitsandbytes" if is_bitsandbytes else "an unnamed method")
+    groups = [group for key in ("config_groups", "quantized_layers") for group in _tables_in(table.get(key))]
+    parts = [table, *groups, *(weights for group in groups for weights in _tables_in(group, "weights"))]
+    details = [part[key] for part in parts for key in ("quant_algo", "format", "fmt") if part.get(key)]
+    details += [f"{part[key]} bits" for part in parts for key in ("bits", "w_bit", "num_bits") if part.get(key)]
+    return f"{method} ({', '.join(dict.fromkeys(map(str, details)))})" if details else str(method)
+
+
+def _tables_in(table: object, only: str | None = None) -> list[dict[str, Any]]:
+    items = table.items() if isinstance(table, dict) else ()
+    return [value for key, value in items if isinstance(value, dict) and only in (None, key)]

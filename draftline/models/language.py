@@ -1,6 +1,8 @@
 """Finds the language model inside a checkpoint of any family."""
 
 import copy
+import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +14,8 @@ from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.families import stack_loader
 from draftline.models.formats import config_tables
+from draftline.models.unread import require_all_read
+from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.tensors import WeightReader, checked, random_weight
 
 _TIE = "tie_word_embeddings"
@@ -95,12 +99,30 @@ class LanguageCheckpoint:
         model, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers would go on with random ones.
             raise SetupError(f"{self.checkpoint.name} lacks {len(missing)} tensors, such as {missing[0]}")
+        self._require_read(report["unexpected_keys"])
         return model.eval()
+
+    def require_all_read(self, has_unknown_parts: bool) -> None:
+        """After our decoder has loaded. Parts that we do not know, such as an audio tower, lie outside its prefix."""
+        if self.random_weights:
+            return
+        unread = self.checkpoint.keys() - self.checkpoint.read_names
+        is_ours = re.compile(rf"{re.escape(self._prefix or '')}|.*lm_head\.").match
+        self._require_read(name for name in unread if is_ours(name) or not has_unknown_parts)
+
+    def _require_read(self, unread: Iterable[str]) -> None:
+        # Draft modules and vision parts have loaders of their own, and the settings may turn them off.
+        marks = [name for name in self.checkpoint.keys() if name.endswith(".eh_proj.weight")]  # noqa: SIM118
+        mtp_layers = tuple(name.removesuffix("eh_proj.weight") for name in marks)
+        own = (name for name in unread if not (MTP_OR_VISION.search(name) or name.startswith(mtp_layers)))
+        require_all_read(own, self.checkpoint.name, f"a {self.config.model_type} model")
 
     @cached_property
     def _prefix(self) -> str | None:
         prefixes = self._prefixes_of(*_TABLE_NAMES)
-        if not prefixes and self.config.tie_word_embeddings and self._head_name():  # The table may be stored as the head alone.
+        if (
+            not prefixes and self.config.tie_word_embeddings and self._head_name()
+        ):  # The table may be stored as the head alone.
             last_layer = f"layers.{self.config.num_hidden_layers - 1}.input_layernorm.weight"
             prefixes = [prefix for prefix in self._prefixes_of(last_layer) if "mtp" not in prefix]
         return min(prefixes, key=len, default=None)

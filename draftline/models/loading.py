@@ -6,14 +6,19 @@ import torch
 
 from draftline.errors import SetupError
 from draftline.models.decoder import Decoder, NativeDecoder
+from draftline.models.formats import config_tables
 from draftline.models.language import LanguageCheckpoint
+from draftline.models.vision.families import FAMILIES
 
 
 def load_decoder(language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> Decoder:
     """Ids from `live_vocab` on are padding."""
     try:
         if language.is_native:
-            return NativeDecoder(language, live_vocab, device, dtype)
+            decoder = NativeDecoder(language, live_vocab, device, dtype)
+            config = language.checkpoint.config
+            language.require_all_read(len(config_tables(config)) > 1 and config.get("model_type") not in FAMILIES)
+            return decoder
         from draftline.models.transformers_decoder import TransformersDecoder  # Slow to import.
 
         logging.getLogger(__name__).warning(

@@ -1,4 +1,4 @@
-"""Chooses among a folder's weight files, and opens them."""
+"""Chooses among a folder's weight files, and opens them. Only opening loads torch."""
 
 import logging
 import os
@@ -9,15 +9,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 
 from draftline.errors import SetupError
+from draftline.models.formats import optional_table
 from draftline.textfiles import read_json
 
 _INDEX = "model.safetensors.index.json"
 _TRANSFORMERS_ORDER = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-_MTP_OR_VISION = re.compile(r"mtp|vision|visual|projector|connector|image_newline|^mlp1\.")
+MTP_OR_VISION = re.compile(r"mtp|vision|visual|projector|connector|image_newline|^mlp1\.")
 
 
 def open_tensors(folder: Path) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def _listed(path: Path) -> list[Path]:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    return optional_table(folder / "config.json")
 
 
 def _additions(path: Path, held: Collection[str]) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def _additions(path: Path, held: Collection[str]) -> dict[str, Any]:
     new = [name for name in names if name not in held]
     # A file that repeats nothing may be a further shard. One that does is a copy, whose leftovers must stay out.
     parts = _parts(path.parent, held) if len(new) == len(names) else set()
-    if not new or not all(_MTP_OR_VISION.search(name) or name.partition(".")[0] in parts for name in new):
+    if not new or not all(MTP_OR_VISION.search(name) or name.partition(".")[0] in parts for name in new):
         _warn(f"skipped {path}: its tensors are a second copy, or no part of the model")
         return {}
     if len(new) < len(names):
@@ -88,6 +88,8 @@ def _parts(folder: Path, held: Collection[str]) -> set[str]:
 
 
 def _open(path: Path) -> Any:
+    import torch
+
     if path.exists() and not os.access(path, os.R_OK):
         raise SetupError(f"cannot read weights from {path}: this user has no permission to read it")
     try:

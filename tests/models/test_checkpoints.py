@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from draftline.errors import SetupError
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.preprocessor import Preprocessor
 from draftline.textfiles import read_json
 from tests.support.engine import run, start_engine
-from tests.support.tiny_models import oracle_ids, save_tiny_model
+from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
 from tests.support.tiny_vision import tiny, write_json
 
 TIE = "tie_word_embeddings"
@@ -17,25 +16,18 @@ TABLE = "model.embed_tokens.weight"
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
 
 
-def rewrite(folder, change, **config):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    write_json(folder / "config.json", read_json(folder / "config.json") | config)
-
-
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(QUERIES, torch.float8_e4m3fn), (QUERIES, torch.int8), (QUERIES.replace("weight", "qweight"), torch.int32)],
 )
-def test_quantised_weights_are_refused(tmp_path, name, dtype):
+def test_quantised_weights_that_no_config_announces_are_refused(tmp_path, name, dtype):
     save_tiny_model(tmp_path)
 
     def quantise(tensors):
         tensors[name] = (100 * tensors.pop(QUERIES)).to(dtype)
 
-    rewrite(tmp_path, quantise, quantization_config={"quant_method": "any"})
-    with pytest.raises(SetupError, match=r"q_proj\.weight.*quantised weights are not read"):
+    rewrite(tmp_path, quantise)
+    with pytest.raises(SetupError, match=r"q_proj\.weight.*(quantised weights are not read|that module has qweight)"):
         start_engine(tmp_path)
 
 

@@ -126,7 +126,7 @@ def test_a_value_head_does_not_keep_the_weights_from_being_downloaded(tmp_path, 
     def download(_repo_id, allow_patterns, **_options):
         if "*.safetensors" in allow_patterns:
             save(tmp_path, VALUE_HEAD, ["value_head.safetensors"])
-        else:
+        elif "pytorch_model*.bin" in allow_patterns:
             save(tmp_path, tensors, ["pytorch_model.bin"])
         return tmp_path
 

@@ -1,6 +1,9 @@
 """Tiny random text checkpoints, saved by transformers."""
 
+import json
+
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tiny_tokenizers import byte_level_tokenizer
@@ -49,6 +52,14 @@ def save_blurred_copy(model, folder, noise=0.01, vocab_size=None, tokenizer=None
     copy.save_pretrained(folder)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return copy.eval().requires_grad_(False)
+
+
+def rewrite(folder, change, **config):
+    """`change` edits the dict of stored tensors."""
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
 
 
 def oracle_ids(model, ids=None, count=16, embeds=None, **options):

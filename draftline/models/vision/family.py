@@ -17,7 +17,8 @@ from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.errors import InvalidRequest, SetupError
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.vision.weights import Weights, load_module
+from draftline.models.unread import require_all_read
+from draftline.models.vision.weights import Weights, load_module, names_with, stored_names
 
 
 class ImageLayout(NamedTuple):
@@ -107,9 +108,18 @@ class Family(ABC):
     def positions(self, ids: torch.Tensor, layouts: Sequence[ImageLayout]) -> torch.Tensor | None:
         return None
 
-    def load(self, build: Callable[[], nn.Module], part: str, weights: Weights | None = None) -> Any:
-        """Builds a module and fills it from the checkpoint's tensors that have `part` in their names."""
-        return load_module(build, (self.checkpoint if weights is None else weights, part), self.device, self.dtype)
+    def load(self, build: Callable[[], nn.Module], part: str, weights: Weights | None = None, spare: str = "") -> Any:
+        """Builds a module and fills it from the checkpoint's tensors that have `part` in their names.
+
+        It must read them all, but for those that the pattern `spare` matches.
+        """
+        weights = self.checkpoint if weights is None else weights
+        module = load_module(build, (weights, part), self.device, self.dtype)
+        unread = set(names_with(weights, part)) - set(stored_names(module, weights, part).values())
+        require_all_read(
+            (name for name in unread if not (spare and re.search(spare, name))), self.checkpoint.name, f"its {part}"
+        )
+        return module
 
     def shrink(self, image: Image.Image, longest_edge: int | None = None) -> Image.Image:
         """By default, applies `image_size` for families whose processor has no such setting."""

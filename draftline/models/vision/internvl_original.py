@@ -106,7 +106,6 @@ class OriginalInternVL(InternVL):
 
     def projector_weights(self) -> Weights:
         return {
-            f"multi_modal_projector.{layer}.{kind}": self.checkpoint[f"mlp1.{index}.{kind}"]
-            for index, layer in _PROJECTOR_NAMES.items()
-            for kind in ("weight", "bias")
+            ".".join(["multi_modal_projector", *(_PROJECTOR_NAMES.get(word, word) for word in name.split("."))]): tensor
+            for name, tensor in self.checkpoint.under("mlp1.").items()
         }

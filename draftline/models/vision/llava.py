@@ -34,7 +34,7 @@ class Llava(Family):
     def load_tower(self) -> Tower:
         config = with_sdpa(self.config.vision_config)
         config.vision_use_head = False  # SigLIP's pooling head is not used, and not always saved.
-        tower = self.load(lambda: transformers.AutoModel.from_config(config), "vision_tower")
+        tower = self.load(lambda: transformers.AutoModel.from_config(config), "vision_tower", spare=r"\.head\.")
         chosen = self.config.vision_feature_layer
         layers = [chosen] if isinstance(chosen, int) else chosen
 

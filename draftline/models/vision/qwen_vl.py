@@ -69,7 +69,7 @@ class QwenVL(Family):
             tower.deepstack_merger_list = nn.ModuleList(_Grouped(self._merge**2) for _ in _deep_mergers(tower))
             return tower
 
-        tower = self.load(build, "visual")
+        tower = self.load(build, "visual", spare="merger")
 
         def encode(patches: torch.Tensor, layout: ImageLayout) -> torch.Tensor:
             grid = torch.tensor([[1, layout.height * self._merge, layout.width * self._merge]], device=self.device)
@@ -84,7 +84,7 @@ class QwenVL(Family):
             tower = self._build_tower()
             return nn.ModuleDict({"merger": tower.merger, "deepstack_merger_list": _deep_mergers(tower)})
 
-        loaded = self.load(build, "visual")
+        loaded = self.load(build, "visual", spare="^(?!.*merger)")
         mergers = [loaded.merger, *loaded.deepstack_merger_list]
 
         def project(features: torch.Tensor) -> torch.Tensor:

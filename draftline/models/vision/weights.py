@@ -68,19 +68,22 @@ def load_module(
     return place(module, device, dtype)
 
 
-def fill(module: nn.Module, weights: Weights, part: str) -> None:
-    """Reads only the tensors that the module has, from those with `part` in their names."""
-    wanted = module.state_dict()
-    if not wanted:
-        return
+def stored_names(module: nn.Module, weights: Weights, part: str) -> dict[str, str]:
+    """Where each of the module's tensors is, among those with `part` in their names."""
     # transformers has both nested and flattened its CLIP-like towers, so files come either way.
-    stems = {name: name.removeprefix("vision_model.") for name in wanted}
-    prefix = _best_prefix(list(stems.values()), set(names_with(weights, part)), part)
-    tensors = {name: weights[prefix + stem] for name, stem in stems.items()}
+    stems = {name: name.removeprefix("vision_model.") for name in module.state_dict()}
+    prefix = _best_prefix(list(stems.values()), set(names_with(weights, part)), part) if stems else ""
+    return {name: prefix + stem for name, stem in stems.items()}
+
+
+def fill(module: nn.Module, weights: Weights, part: str) -> None:
+    """Reads only the tensors that the module has."""
+    wanted, places = module.state_dict(), stored_names(module, weights, part)
+    tensors = {name: weights[place] for name, place in places.items()}
     for name, tensor in tensors.items():
         if tensor.shape != wanted[name].shape:
             expected = list(wanted[name].shape)
-            raise SetupError(f"{prefix}{stems[name]} must have shape {expected}, got {list(tensor.shape)}")
+            raise SetupError(f"{places[name]} must have shape {expected}, got {list(tensor.shape)}")
     module.load_state_dict(tensors, assign=True)
 
 

@@ -6,7 +6,7 @@ import torch
 import xxhash
 
 from draftline.errors import SetupError
-from draftline.models.checkpoint import NO_QUANTISATION
+from draftline.models.formats import NO_QUANTISATION
 
 WeightReader = Callable[[str, tuple[int, ...]], torch.Tensor]
 """Gives the tensor with a name, which must have the shape."""

@@ -1,0 +1,129 @@
+"""Nothing in a checkpoint is passed over in silence: not its format, an adapter or a tensor."""
+
+import shutil
+from fnmatch import fnmatch
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from draftline.errors import SetupError
+from draftline.models import checkpoint
+from draftline.models.checkpoint import Checkpoint
+from draftline.models.vision.encoder import VisionEncoder
+from draftline.models.vision.projector import Projector
+from draftline.textfiles import read_json
+from tests.support.engine import run, start_engine
+from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
+from tests.support.tiny_vision import tiny, write_json
+
+INT4 = {"format": "pack-quantized", "config_groups": {"group_0": {"weights": {"num_bits": 4}}}}
+MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+LORA = {"peft_type": "LORA", "base_model_name_or_path": "someone/base", "r": 8}
+REFUSED = {
+    r"awq \(4 bits\)": {"config.json": {"quantization_config": {"quant_method": "awq", "bits": 4}}},
+    "bitsandbytes": {"config.json": {"quantization_config": {"load_in_8bit": True}}},
+    r"compressed-tensors \(pack-quantized, 4 bits\)": {
+        "config.json": {"text_config": {"quantization_config": {"quant_method": "compressed-tensors", **INT4}}}
+    },
+    r"mlx \(4 bits\)": {"config.json": {"quantization": {"group_size": 64, "bits": 4}}},
+    r"modelopt \(FP8\), says hf_quant_config.json": {"config.json": {}, "hf_quant_config.json": MODELOPT},
+    r"gptq \(8 bits\)": {"config.json": {}, "quantize_config.json": {"bits": 8}},
+    "is a PEFT LORA adapter for someone/base.*merge_and_unload": {"adapter_config.json": LORA},
+    "holds a PEFT LORA adapter.*move adapter_config.json away": {"config.json": {}, "adapter_config.json": LORA},
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_format_is_refused_by_name_before_its_weights_are_asked_for(tmp_path, monkeypatch, message):
+    def download(_repo_id, allow_patterns, **_options):
+        assert not any(fnmatch(file, pattern) for pattern in allow_patterns for file in ("model.safetensors", "a.bin"))
+        for file, content in REFUSED[message].items():
+            write_json(tmp_path / file, content)
+        return tmp_path
+
+    monkeypatch.setattr(checkpoint, "snapshot_download", download)
+    for name in ("someone/refused", str(tmp_path)):
+        with pytest.raises(SetupError, match=message):
+            Checkpoint(name)
+
+
+@pytest.mark.parametrize("file", ["hf_quant_config.json", "adapter_model.safetensors"])
+def test_transformers_forward_is_refused_them_too(tmp_path, file):
+    save_tiny_model(tmp_path, "granite")
+    write_json(tmp_path / file, MODELOPT)
+    with pytest.raises(SetupError, match=file):
+        start_engine(tmp_path)
+
+
+def test_gguf_is_named(tmp_path):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    with pytest.raises(SetupError, match="holds GGUF files"):
+        start_engine(tmp_path)
+
+
+def adding(*names):
+    return lambda tensors: tensors.update({name: torch.ones(64) for name in names})
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granite"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.q_proj.weight_scale",
+        "model.layers.1.mlp.up_proj.lora_A.weight",
+        "model.layers.2.input_layernorm.weight",
+        "lm_head.bias",
+        "prompt_encoder.weight",
+    ],
+)
+def test_a_tensor_that_nothing_reads_is_named(tmp_path, model_type, name):
+    save_tiny_model(tmp_path, model_type)
+    rewrite(tmp_path, adding(name))
+    with pytest.raises(SetupError, match=f"does not read: {name}\\. "):
+        start_engine(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granite"])
+def test_what_published_checkpoints_carry_along_does_no_harm(tmp_path, model_type):
+    model = save_tiny_model(tmp_path, model_type, tie_word_embeddings=True)
+    layer = ["self_attn.rotary_emb.inv_freq", "self_attn.k_proj.k_scale", "mlp.down_proj._extra_state"]
+    mtp = ["layers.2.eh_proj.weight", "layers.2.input_layernorm.weight", "mtp_layers.0.input_proj.weight"]
+    others = ["mtp.fc.weight", "v_head.summary.weight", "model.mm_projector.0.weight", "model.vision_tower.cls"]
+    rewrite(tmp_path, adding(*(f"model.layers.0.{name}" for name in layer), *(f"model.{n}" for n in mtp), *others))
+    rewrite(
+        tmp_path, lambda tensors: tensors.update({"lm_head.weight": model.lm_head.weight}), quantization_config=None
+    )
+    write_json(tmp_path / "hf_quant_config.json", {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}})
+    with start_engine(tmp_path, "ngram") as engine:
+        assert run(engine, [5, 6, 7]).ids == oracle_ids(model, [5, 6, 7])
+
+
+def test_only_an_unknown_family_may_have_unknown_parts(tmp_path):
+    model = save_tiny_model(tmp_path, "qwen2")
+    tensors = model.state_dict(prefix="language_model.") | {"audio_tower.conv1.weight": torch.ones(2)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    text = read_json(tmp_path / "config.json")
+    write_json(tmp_path / "config.json", {"model_type": "qwen2_audio", "text_config": text})
+    with start_engine(tmp_path) as engine:
+        assert run(engine, [5, 6, 7]).ids == oracle_ids(model, [5, 6, 7])
+    write_json(tmp_path / "config.json", {"model_type": "llava", "text_config": text})
+    with pytest.raises(SetupError, match="does not read: audio_tower"):
+        start_engine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "stage", "name"),
+    [
+        ("idefics3", VisionEncoder, "model.vision_model.encoder.layers.3.mlp.fc1.bias"),
+        ("llava", Projector, "multi_modal_projector.linear_3.weight"),
+        ("qwen2_vl", VisionEncoder, "visual.blocks.0.attn.qkv.weight_scale"),
+        ("qwen2_vl", Projector, "visual.merger.mlp.0.weight_scale"),
+    ],
+)
+def test_a_vision_part_reads_all_of_its_tensors_unless_it_is_turned_off(tmp_path, family, stage, name):
+    shutil.copytree(tiny(family).folder, tmp_path, dirs_exist_ok=True)
+    rewrite(tmp_path, adding(name))
+    with pytest.raises(SetupError, match=f"does not read: {name}"):
+        stage(tiny(family).settings(model=str(tmp_path)))
+    stage(tiny(family).settings(model=str(tmp_path), vision={"enabled": False}))
