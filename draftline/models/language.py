@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import xxhash
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
@@ -34,10 +34,10 @@ _INTERNLM2_NAMES = {
 class LanguageCheckpoint:
     """Presents a language model's tensors under Llama's names, wherever its checkpoint keeps them."""
 
-    def __init__(self, name: str, random_weights: bool = False) -> None:
-        self.checkpoint = Checkpoint(name)
+    def __init__(self, name: str | Checkpoint, random_weights: bool = False) -> None:
+        self.checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
         self.random_weights = random_weights
-        self.config = _text_config(self.checkpoint)
+        self.whole_config, self.config = _read_configs(self.checkpoint)
         self.hidden_size: int = self.config.hidden_size
 
     @property
@@ -61,9 +61,9 @@ class LanguageCheckpoint:
     def embedding_table(self) -> torch.Tensor:
         if self.is_native:
             return self.reader()("embed_tokens.weight", (self.vocab_size, self.hidden_size))
-        model = self.transformers_model(torch.float32)
-        with torch.no_grad():  # Through the module, since some families scale their embeddings.
-            return model.get_input_embeddings()(torch.arange(self.vocab_size))
+        from draftline.models.transformers_model import embedding_table  # Slow to import.
+
+        return embedding_table(self)
 
     def output_head(self, device: torch.device) -> torch.Tensor | None:
         """None if it is tied to the table."""
@@ -88,30 +88,16 @@ class LanguageCheckpoint:
     def has(self, name: str) -> bool:
         return f"{self._prefix}{name}" in self.checkpoint
 
-    def transformers_model(self, dtype: torch.dtype, **options: Any) -> Any:
-        try:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.checkpoint.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
-            )
-        except (ValueError, OSError) as error:
-            reason = str(error).splitlines()[0]
-            raise SetupError(f"cannot run {self.config.model_type} as a causal model: {reason}") from error
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):  # transformers would go on with random ones.
-            raise SetupError(f"{self.checkpoint.name} lacks {len(missing)} tensors, such as {missing[0]}")
-        self._require_read(report["unexpected_keys"])
-        return model.eval()
-
     def require_all_read(self, has_unknown_parts: bool) -> None:
         """After our decoder has loaded. Parts that we do not know, such as an audio tower, lie outside its prefix."""
         if self.random_weights:
             return
         unread = self.checkpoint.keys() - self.checkpoint.read_names
         is_ours = re.compile(rf"{re.escape(self._prefix or '')}|.*lm_head\.").match
-        self._require_read(name for name in unread if is_ours(name) or not has_unknown_parts)
+        self.require_spare(name for name in unread if is_ours(name) or not has_unknown_parts)
 
-    def _require_read(self, unread: Iterable[str]) -> None:
-        # Draft modules and vision parts have loaders of their own, and the settings may turn them off.
+    def require_spare(self, unread: Iterable[str]) -> None:
+        """Draft modules and vision parts are spare here: they have their own loaders, or are turned off."""
         marks = [name for name in self.checkpoint.keys() if name.endswith(".eh_proj.weight")]  # noqa: SIM118
         mtp_layers = tuple(name.removesuffix("eh_proj.weight") for name in marks)
         own = (name for name in unread if not (MTP_OR_VISION.search(name) or name.startswith(mtp_layers)))
@@ -169,7 +155,8 @@ class LanguageCheckpoint:
         return self.checkpoint[f"{self._prefix}{name}"]
 
 
-def _text_config(checkpoint: Checkpoint) -> Any:
+def _read_configs(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """transformers' config of the model, and the language model's within it."""
     values = checkpoint.config.get("llm_config", checkpoint.config)  # InternVL2 nests it under this name.
     model_type = str(values.get("model_type"))
     is_original_llava = model_type.startswith("llava") and "text_config" not in values
@@ -189,7 +176,7 @@ def _text_config(checkpoint: Checkpoint) -> Any:
     stated = _stated_ties(checkpoint)
     defaults = [getattr(part, _TIE, False) for part in ([whole] if stated else [whole, config])]
     config.tie_word_embeddings = any([*stated, *defaults])
-    return config
+    return whole, config
 
 
 def _stated_ties(checkpoint: Checkpoint) -> list[bool]:

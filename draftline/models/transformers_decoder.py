@@ -1,17 +1,21 @@
 """Runs any other full-attention causal model through transformers' forward, with our attention inside."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AttentionInterface
+from torch import nn
+from transformers import AttentionInterface, GradientCheckpointingLayer
 
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
 from draftline.kernels.records import Layout, Rows, Runs, cache_cells
-from draftline.models.cache import CacheShape, KVCache
+from draftline.models.cache import KVCache
 from draftline.models.decoder import context_limit, padding_mask
 from draftline.models.language import LanguageCheckpoint
+from draftline.models.transformers_model import load_model
+from draftline.models.transformers_survey import not_plain, survey
 
 _ATTENTION = "draftline_paged"
 
@@ -24,19 +28,17 @@ class _NoRope(NamedTuple):
 
 
 class TransformersDecoder:
-    cache_shape: CacheShape
-
     def __init__(self, language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         self._config = language.config
-        self._model = language.transformers_model(torch.float32, attn_implementation="eager").requires_grad_(False)
+        self.cache_shape = survey(language, dtype)
+        self._model = load_model(language, dtype)
         self._padding: torch.Tensor | None = None
-        self.table = self._model.get_input_embeddings()(torch.arange(language.vocab_size))
+        self.table = language.embedding_table().to(dtype)
         self._adopt_attention()
-        for parameter in self._model.to(device).parameters():  # Buffers, such as RoPE's, stay in float32.
-            parameter.data = parameter.data.to(dtype)
-        self.table = self.table.to(device, dtype)
-        self.cache_shape = self.cache_shape._replace(dtype=dtype)
-        self._padding = padding_mask(language.vocab_size, live_vocab, device)
+        self._model.to(device)
+        embedding = self._model.get_input_embeddings()
+        self.table = embedding.weight.data if type(embedding) is nn.Embedding else self.table.to(device)
+        self._padding = padding_mask(len(self.table), live_vocab, device)
 
     def make_rope(self, positions: int) -> _NoRope:
         return _NoRope(self.table.new_empty(0))
@@ -64,36 +66,56 @@ class TransformersDecoder:
         return out if self._padding is None else out.add_(self._padding)
 
     def _adopt_attention(self) -> None:
-        """Switches attention, and proves it by decoding a few tokens one at a time as the model does at once."""
+        """Switches attention, and proves it by decoding a few tokens in two steps as the model does at once."""
         ids = torch.arange(1, 5)
-        refusal = f"cannot run model type {self._config.model_type!r}: it is not plain full attention"
+        cache = KVCache(self.cache_shape._replace(dtype=torch.float32), 2, ids.device)
         try:
-            expected = self._model(ids[None], use_cache=True)
-            layers = expected.past_key_values.layers
-            _, kv_heads, _, head_size = layers[0].keys.shape
-            self.cache_shape = CacheShape(len(layers), kv_heads, head_size, torch.float32)
-            self._model.set_attn_implementation(_ATTENTION)
-            cache = KVCache(self.cache_shape, 2, ids.device)
-            for position, token in enumerate(ids):
-                hidden = self.forward(self.table[token, None], _lone_row(position), cache)[-1]
-            logits = self.logits(hidden, torch.empty(1, len(self.table)))
+            with _in_float32(self._model):
+                expected = self._model(ids[None], use_cache=False).logits[0, -1]
+                rows = self._model.get_input_embeddings()(ids)
+                self._model.set_attn_implementation(_ATTENTION)
+                self.forward(rows[:3], _run(0, 3), cache)
+                logits = self.logits(self.forward(rows[3:], _run(3, 1), cache)[-1], torch.empty(1, len(self.table)))
         except Exception as error:  # Each unsupported design fails in its own way.
-            raise SetupError(f"{refusal} ({type(error).__name__}: {error})") from error
-        if not torch.allclose(logits[0], expected.logits[0, -1], rtol=1e-3, atol=1e-3):
-            raise SetupError(f"{refusal} (its logits change under paged attention)")
+            raise not_plain(self._config, f"{type(error).__name__}: {error}") from error
+        if not torch.allclose(logits[0], expected, rtol=1e-3, atol=1e-3):
+            raise not_plain(self._config, "its logits change under paged attention")
+        # In 16 bits transformers rounds the factor by which some families scale their embeddings.
+        if not torch.allclose(self.table[ids].float(), rows, rtol=0.02, atol=1e-4):
+            raise SetupError(f"cannot run model type {self._config.model_type!r}: its embeddings are no plain table")
 
 
-def _lone_row(position: int) -> Layout:
-    slot, place = torch.zeros(1, dtype=torch.int32), torch.tensor([position], dtype=torch.int32)
-    return Layout(Rows(slot, place, place, slot), Runs([1], slot.device), torch.empty(0), slot[None] + 1)
+@contextmanager
+def _in_float32(model: Any) -> Iterator[None]:
+    """Computes in float32, so that rounding hides no fault. A layer's weights are widened only while it runs."""
+    stored = {parameter: parameter.data for parameter in model.parameters()}
+
+    def widen(parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.data = stored[parameter].float()
+
+    def restore(parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.data = stored[parameter]
+
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    with ExitStack() as stack:
+        stack.callback(restore, stored)
+        widen(stored.keys() - {parameter for layer in layers for parameter in layer.parameters()})
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(lambda layer, _: widen(layer.parameters())))
+            stack.enter_context(layer.register_forward_hook(lambda layer, *_: restore(layer.parameters())))
+        yield
+
+
+def _run(start: int, count: int) -> Layout:
+    slots, places = torch.zeros(count, dtype=torch.int32), torch.arange(start, start + count, dtype=torch.int32)
+    return Layout(Rows(slots, places, places, slots), Runs([count], slots.device), torch.empty(0), slots[None, :1] + 1)
 
 
 def _paged_attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: None, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    for feature in ("softcap", "s_aux"):
-        if options.get(feature) is not None:
-            raise NotImplementedError(f"attention with {feature}")
     layout, cache = options["paged"]
     layer = cache.layers[module.layer_idx]
     queries, keys, values = (heads[0].transpose(0, 1).to(layer.keys.dtype) for heads in (query, key, value))

@@ -1,0 +1,105 @@
+"""A language model as transformers builds it, for the families that our own decoder does not run."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from draftline.errors import SetupError
+from draftline.models.language import LanguageCheckpoint
+from draftline.models.weights.tensors import checked, random_weight
+
+
+def load_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
+    """On the CPU, with transformers' plainest attention."""
+    if language.random_weights:
+        model = _random_model(language, dtype)
+    else:
+        model = _stored_model(language, dtype)
+    return model.eval().requires_grad_(False)
+
+
+def skeleton(language: LanguageCheckpoint, **options: Any) -> Any:
+    """The model on the meta device: shapes without data."""
+    with torch.device("meta"):
+        return _build(language, torch.bfloat16, **options).eval().requires_grad_(False)
+
+
+def embedding_table(language: LanguageCheckpoint) -> torch.Tensor:
+    """Reads the table alone, and puts it through its module, since some families scale their embeddings."""
+    model = skeleton(language)
+    module = model.get_input_embeddings()
+    shape = tuple(module.weight.shape)
+    if language.random_weights:
+        table = random_weight("embed_tokens.weight", shape, torch.device("cpu"))
+    else:
+        name = _table_name(language, model)
+        table = checked(language.checkpoint[name], shape, f"{name} in {language.checkpoint.name}")
+    if type(module) is nn.Embedding:
+        return table
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        setattr(module, name, torch.empty_like(buffer, device="cpu", dtype=torch.float32))
+    for part in model.modules():  # As `from_pretrained` gives buffers their values.
+        part._is_hf_initialized = part is not module
+    model.initialize_weights()
+    module.weight = nn.Parameter(table.float(), requires_grad=False)
+    return module(torch.arange(len(table)))
+
+
+def _table_name(language: LanguageCheckpoint, model: Any) -> str:
+    """Files differ from the model in their prefixes, and may hold a tied table as the output head."""
+    weight = model.get_input_embeddings().weight
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        ending = "." + ".".join(name.split(".")[-2:])
+        if parameter is weight and (found := [key for key in language.checkpoint.keys() if f".{key}".endswith(ending)]):  # noqa: SIM118
+            return min(found, key=lambda key: ("mtp" in key, len(key)))
+    raise SetupError(f"{language.checkpoint.name} holds no language model weights (no embedding table)")
+
+
+def _build(language: LanguageCheckpoint, dtype: torch.dtype, **options: Any) -> Any:
+    config = copy.deepcopy(language.whole_config)
+    if "llm_config" in language.checkpoint.config:
+        outer = language.checkpoint.config.get("model_type")
+        raise SetupError(f"cannot run {config.model_type} inside {outer}: only Draftline's own decoder reads that layout")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise SetupError(
+            f"cannot run model type {config.model_type!r}: Draftline's own decoder does not cover "
+            f"{language.config.model_type!r}, and transformers has no causal language model for it"
+        )
+    try:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+    except Exception as error:  # A config that makes no model fails wherever its first bad value is used.
+        raise SetupError(f"cannot run model type {config.model_type!r}: {type(error).__name__}: {error}") from error
+
+
+def _stored_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            language.checkpoint.folder,
+            dtype=dtype,
+            attn_implementation="eager",
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (ValueError, OSError) as error:
+        reason = str(error).splitlines()[0]
+        raise SetupError(f"cannot run {language.config.model_type} as a causal model: {reason}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):  # transformers would go on with random ones.
+        raise SetupError(f"{language.checkpoint.name} lacks {len(missing)} tensors, such as {missing[0]}")
+    language.require_spare(report["unexpected_keys"])
+    return model
+
+
+def _random_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
+    with no_init_weights():
+        model = _build(language, dtype, attn_implementation="eager")
+    model.tie_weights()
+    table = model.get_input_embeddings().weight
+    for name, parameter in model.named_parameters():
+        seed = "embed_tokens.weight" if parameter is table else name
+        parameter.data.copy_(random_weight(seed, tuple(parameter.shape), parameter.device))
+    return model
