@@ -68,6 +68,7 @@ class Loop:
             total_blocks=scheduler.cache.pool.size,
             used_blocks=scheduler.cache.pool.used,
             preemptions=scheduler.preemptions,
+            draft_length=self.planner.chosen_length,
             sequence_rounds=sum(count for _, count in verdicts),
             drafted_by_position=[sum(n for (drafted, _), n in verdicts if drafted > at) for at in positions],
             accepted_by_position=[sum(n for (_, accepted), n in verdicts if accepted > at) for at in positions],

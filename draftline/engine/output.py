@@ -70,5 +70,7 @@ class EngineStats:
     generated_tokens: int = 0
     sequence_rounds: int = 0
     preemptions: int = 0
+    draft_length: int = 0
+    """The latest for requests that leave it to the server."""
     drafted_by_position: list[int] = field(default_factory=list)
     accepted_by_position: list[int] = field(default_factory=list)

@@ -21,6 +21,11 @@ class RoundPlanner:
         """Whether specs are rounded up to the few that have graphs."""
         self.policy = DraftLengthPolicy(config.max_drafts, on_cpu)
 
+    @property
+    def chosen_length(self) -> int:
+        """The latest for requests that leave it to the server."""
+        return self._fixed_length or self._default_length or self.policy.latest
+
     def spec(self, plan: Plan) -> RoundSpec:
         prefills, count = plan.prefills, len(plan.sequences)
         unfinished = sum(not chunk.is_last for chunk in prefills)
