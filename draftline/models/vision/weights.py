@@ -1,5 +1,6 @@
 """Fills a module from a checkpoint, under whichever prefix the checkpoint keeps it."""
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -49,6 +50,10 @@ def plugin_module(
             raise SetupError(f"cannot call {reference} with the options {options}: {error}") from error
         if not isinstance(module, nn.Module):
             raise SetupError(f"{reference} must return a torch.nn.Module, got {type(module).__name__}")
+        if found is None and module.state_dict():
+            logging.getLogger(__name__).warning(
+                "no weights were given for %s, so they are random unless it loads its own", reference
+            )
         return module
 
     return load_module(build, found, device, dtype)
