@@ -8,13 +8,15 @@ from draftline.config.settings import DRAFT_KEYWORDS
 from draftline.textfiles import read_json
 
 
-def download_checkpoints(settings: Settings) -> None:
-    """Once and with progress bars, before every model's process asks for the same files."""
-    for name in (settings.model, *([] if settings.draft in DRAFT_KEYWORDS else [settings.draft])):
-        if not Path(name).exists() and cached_config(name) is None:
-            from draftline.models.checkpoint import locate
+def download_checkpoints(settings: Settings) -> bool:
+    """Once and with progress bars, before every model's process asks for the same files. Tells if any was missing."""
+    names = (settings.model, *([] if settings.draft in DRAFT_KEYWORDS else [settings.draft]))
+    missing = [name for name in names if not Path(name).exists() and cached_config(name) is None]
+    for name in missing:
+        from draftline.models.checkpoint import locate
 
-            locate(name)
+        locate(name)
+    return bool(missing)
 
 
 def cached_config(name: str) -> dict[str, Any] | None:
