@@ -75,10 +75,16 @@ class Connection:
         large = {name: array for name, array in inputs.items() if is_worth_sharing(array)} if self._regions else {}
         small = {name: array for name, array in inputs.items() if name not in large}
         request = build_request(model, small, outputs, request_id)
+        for name, value in self._parameters().items():
+            request.parameters[name].string_param = value
         release = None
         if self._regions and large:
             release = partial(self._regions.release, self._regions.share(request, large))
         return Packed(serialise(request, small), release)
+
+    def _parameters(self) -> dict[str, str]:
+        """Triton's request parameters. A subclass may take them from the caller's context."""
+        return {}
 
     def _disconnect(self) -> None:
         if self._regions:

@@ -1,6 +1,7 @@
 """`draftline serve`."""
 
 import argparse
+import logging
 import os
 import tomllib
 from operator import attrgetter
@@ -8,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from draftline.config import Settings, load_settings
-from draftline.errors import SetupError
+from draftline.errors import DraftlineError, SetupError
 from draftline.launch.supervisor import Supervisor
+from draftline.logs import announce, logging_to_stderr
 from draftline.serving.environment import CONFIG_VARIABLE
 
 _SPARE_HTTP_PORT = 8003
@@ -27,6 +29,12 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "server.metrics_port": (int, "PORT", "the Prometheus port"),
     "server.openai_port": (int, "PORT", "also serve the OpenAI API"),
     "server.health_port": (int, "PORT", "also answer GET /ready and GET /live"),
+    "server.log_level": (str, "LEVEL", "debug, info, warning or error"),
+    "server.log_format": (str, "FORMAT", "text or json"),
+}
+_SWITCHES = {
+    "colocate": "run the target and the drafter in the orchestrator's process",
+    "server.access_log": "log each request, without its content",
 }
 _ALIASES = {"server.openai_port": ["--port"]}
 _WHEN_UNSET = {"image_size": "the model's own", "speculation.num_draft_tokens": "chosen each round"}
@@ -42,15 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"TOML settings, which flags override (default: ${CONFIG_VARIABLE})",
     )
     for setting, (kind, metavar, meaning) in _FLAGS.items():
-        flag = "--" + setting.rpartition(".")[2].replace("_", "-")
         default = attrgetter(setting)(Settings()) or _WHEN_UNSET.get(setting, "off")
-        names, text = [flag, *_ALIASES.get(setting, [])], f"{meaning} (default: {default})"
+        names, text = [_flag(setting), *_ALIASES.get(setting, [])], f"{meaning} (default: {default})"
         parser.add_argument(*names, dest=setting, type=kind, metavar=metavar, help=text)
-    parser.add_argument(
-        "--colocate",
-        action=argparse.BooleanOptionalAction,
-        help="run the target and the drafter in the orchestrator's process (default: off)",
-    )
+    for setting, meaning in _SWITCHES.items():
+        text = f"{meaning} (default: off)"
+        parser.add_argument(_flag(setting), dest=setting, action=argparse.BooleanOptionalAction, help=text)
     parser.add_argument(
         "--set",
         type=_assignment,
@@ -61,12 +66,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
-    Supervisor(settings_from(args)).run()
+def run(args: argparse.Namespace) -> int:
+    settings = settings_from(args)
+    with logging_to_stderr(settings.server, "launcher"):
+        try:
+            Supervisor(settings).run()
+        except DraftlineError as error:
+            announce(f"error: {error}", logging.ERROR)
+            return 1
+    return 0
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
-    flags = {name: value for name in (*_FLAGS, "colocate") if (value := getattr(args, name)) is not None}
+    flags = {name: value for name in (*_FLAGS, *_SWITCHES) if (value := getattr(args, name)) is not None}
     if args.target is not None and flags.setdefault("model", args.target) != args.target:
         raise SetupError(f"give one model, not both {args.target} and --model {args.model}")
     overrides = dict(args.set) | flags
@@ -83,6 +95,10 @@ def _room_for_the_gateway(config: Path | None, overrides: dict[str, Any]) -> dic
         return {}
     server = load_settings(config, overrides | {"server.openai_port": None}).server
     return {} if "http_port" in server.model_fields_set else {"server.http_port": _SPARE_HTTP_PORT}
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.rpartition(".")[2].replace("_", "-")
 
 
 def _assignment(text: str) -> tuple[str, Any]:

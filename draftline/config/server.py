@@ -1,6 +1,6 @@
 """The `[server]` table."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
@@ -17,11 +17,20 @@ class ServerSettings(Section):
     http_port: Port = 8000
     """Triton's HTTP port."""
     metrics_port: Port = 8002
-    """Triton's Prometheus port."""
+    """The Prometheus port, with Draftline's metrics and Triton's."""
     openai_port: Port | None = None
     """Port of the OpenAI gateway. Unset starts none."""
     health_port: Port | None = None
     """Port on which the launcher answers `GET /ready` and `GET /live`. Unset opens none."""
+
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """`debug` adds the access log, with the reasons for refusals, which may quote a prompt."""
+    log_format: Literal["text", "json"] = "text"
+    """`json` writes one object a line."""
+    access_log: bool = False
+    """Log each request with its id, route, outcome and time, but nothing of its content."""
+    load_log_seconds: NonNegativeFloat = 10
+    """Time between the lines of load and acceptance. 0 writes none."""
 
     tls_cert: Location | None = None
     """PEM certificate; with `tls_key`, it puts TLS on the gRPC port."""

@@ -82,14 +82,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         Pacer(placement.launch_seconds, config.rounds_per_launch),
     )
     max_context = min(config.max_context, blocks * PAGE - config.overrun)
-    log.info(
-        "%s on %s in %s; drafter: %s; KV pool: %d tokens",
-        settings.model,
-        device,
-        config.dtype,
-        choice.kind,
-        blocks * PAGE,
-    )
+    log.info("KV pool: %d tokens", blocks * PAGE)
     if max_context < config.max_context:
         log.warning("the KV pool cuts the context from %d to %d tokens", config.max_context, max_context)
     input_processor = InputProcessor(settings, config, choice, tokenizer, guides, max_context)

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import ssl
 import sys
@@ -14,11 +13,14 @@ from pathlib import Path
 import grpc
 import uvicorn
 
+from draftline.config import Settings
 from draftline.config.server import ServerSettings
 from draftline.gateway import embeds
+from draftline.gateway.accounting import InnerClient
 from draftline.gateway.admission import raise_open_files_limit
 from draftline.gateway.app import create_app
 from draftline.gateway.health import Health
+from draftline.logs import logging_to_stderr
 from draftline.serving.environment import Notices, settings_from_environment
 from draftline_client import AsyncClient, UnavailableError
 
@@ -33,16 +35,22 @@ def main() -> None:
     server = settings.server
     if server.openai_port is None:
         sys.exit("server.openai_port is not set; start the gateway with: draftline serve --openai-port PORT")
-    logging.basicConfig(format="draftline: %(message)s")
+    with logging_to_stderr(server, "gateway"):
+        _serve(settings, server.openai_port)
+
+
+def _serve(settings: Settings, port: int) -> None:
+    server = settings.server
     raise_open_files_limit()
     sys.setswitchinterval(0.0005)  # The event loop would wait 5 ms at a time for a thread that reads a large body.
-    client = AsyncClient(server.address(server.grpc_port), credentials=_credentials(server))
+    client = InnerClient(server.address(server.grpc_port), credentials=_credentials(server))
     health = Health(client)
     uvicorn.run(
         create_app(client, settings, os.environ.get(_KEY_VARIABLE, ""), health, partial(_lifespan, client, health)),
         host=server.host,
-        port=server.openai_port,
+        port=port,
         backlog=_BACKLOG,
+        log_config=None,
         log_level="warning",
         access_log=False,
         proxy_headers=False,

@@ -15,6 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 
 from draftline.config import Settings
+from draftline.gateway.accounting import ID_HEADER, Accounting, note_error
 from draftline.gateway.admission import Admission
 from draftline.gateway.errors import ApiError, as_api_error
 from draftline.gateway.generation import GenerationRoute
@@ -64,9 +65,12 @@ def create_app(
         Route("/health", get_health),
     ]
     errors = (ApiError, RequestError, ValidationError, HTTPException, ClientDisconnect, Exception)
-    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _error_response), lifespan=lifespan)
+    starlette = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _error_response), lifespan=lifespan)
+    app = Accounting(starlette, routes)
     if origins := settings.server.cors_origins:  # Around the whole, so that a browser may read every error too.
-        return CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        return CORSMiddleware(
+            app, origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=[ID_HEADER]
+        )
     return app
 
 
@@ -87,6 +91,7 @@ class _KeyCheck:
 
 
 async def _error_response(http: Request, error: Exception) -> Response:
+    note_error(error)
     api_error = as_api_error(error)
     body = api_error.anthropic_body if http.scope["path"].startswith(_MESSAGES) else api_error.openai_body
     return JSONResponse(body, api_error.status, api_error.headers)

@@ -9,13 +9,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
+from draftline.gateway.accounting import note_error
 from draftline.gateway.admission import Admission
 from draftline.gateway.bodies import parse_body, read_body
 from draftline.gateway.errors import as_api_error
 from draftline.gateway.protocols.base import Job, Keywords
 from draftline.gateway.protocols.request import GenerationRequest
 from draftline.gateway.served_model import ServedModel
-from draftline_client import RequestError
 
 Result = TypeVar("Result")
 
@@ -72,9 +72,10 @@ class GenerationRoute:
 
         try:
             await _all([relay(number, prompt) for number, prompt in enumerate(job.prompts)])
-        except RequestError as error:
+        except Exception as error:
             if not events.have_begun:
                 raise
+            note_error(error)
             await events.send(reply.failure(as_api_error(error)), is_last=True)
         else:
             await events.send(reply.end(), is_last=True)

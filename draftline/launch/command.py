@@ -10,6 +10,7 @@ import draftline
 from draftline.config import Settings
 from draftline.config.server import ServerSettings
 from draftline.launch.installation import Installation
+from draftline.launch.ports import LOOPBACK
 from draftline.serving.environment import SETTINGS_VARIABLE
 from draftline.serving.protocol.catalog import CALLS_PER_FRONT, MODELS, WORKERS
 
@@ -37,7 +38,10 @@ def lay_out_repository(settings: Settings, folder: Path) -> Path:
     return folder
 
 
-def triton_command(settings: Settings, triton: Installation, repository: Path, shm_prefix: str) -> list[str]:
+def triton_command(
+    settings: Settings, triton: Installation, repository: Path, shm_prefix: str, metrics_port: int
+) -> list[str]:
+    """`metrics_port` is for the launcher alone, which serves the public one."""
     server = settings.server
     python_backend = {
         "shm-region-prefix-name": shm_prefix,
@@ -52,10 +56,11 @@ def triton_command(settings: Settings, triton: Installation, repository: Path, s
         f"--model-load-thread-count={len(MODELS)}",
         "--disable-auto-complete-config",  # It would start every model's process twice.
         "--log-info=false",
-        *(f"--{name}-address={socket.gethostbyname(server.host)}" for name in ("grpc", "http", "metrics")),
+        *(f"--{name}-address={socket.gethostbyname(server.host)}" for name in ("grpc", "http")),
         f"--grpc-port={server.grpc_port}",
         f"--http-port={server.http_port}",
-        f"--metrics-port={server.metrics_port}",
+        f"--metrics-address={LOOPBACK}",
+        f"--metrics-port={metrics_port}",
         *([f"{_CLIENT_SHM}=true"] if triton.has_flag(_CLIENT_SHM) else []),
         *_gpu_arguments(settings),
         *_tls_arguments(server),

@@ -4,55 +4,61 @@ import shutil
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from draftline.config import Settings
 from draftline.launch.command import child_environment, lay_out_repository, triton_command
 from draftline.launch.installation import find_triton
+from draftline.launch.metrics import ServerMetrics
+from draftline.launch.output import Output
 from draftline.launch.process import ProcessGroup
 from draftline.launch.shared_memory import Regions
 from draftline.launch.watch import Watch
 from draftline.serving.environment import NOTICES_VARIABLE, Notice, Notices
 
-# What Triton says on every host without a GPU, and the hub's client in every process that finds its files cached.
-_NOISE = (
-    "Fetching ",
-    "CUDA driver version is insufficient",
-    "CudaDriverHelper has not been initialized",
-    "Cannot get CUDA device count",
-    "no pinned memory pool",
-    "Forcing CPU only input tensors",
-)
-
 
 class Instance:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, metrics: ServerMetrics) -> None:
         self._settings = settings
+        self._metrics = metrics
         self._scratch = Path(tempfile.mkdtemp(prefix="draftline-"))
         self._regions = Regions()
         self._notices = Notices(self._scratch)
         self._groups: dict[str, ProcessGroup] = {}
         self._watch = Watch(settings.server.hang_seconds)
-        self._is_muted = False
+        self._output = Output(settings.server, self._notices)
 
     def start(self) -> None:
         settings = self._settings
         triton = find_triton(settings, self._scratch)
         repository = lay_out_repository(settings, self._scratch / "models")
-        environment = child_environment(settings, triton) | {NOTICES_VARIABLE: str(self._scratch)}
-        commands = {"tritonserver": triton_command(settings, triton, repository, self._regions.prefix)}
+        environment = (
+            child_environment(settings, triton) | self._metrics.environment | {NOTICES_VARIABLE: str(self._scratch)}
+        )
+        commands = {
+            "tritonserver": triton_command(
+                settings, triton, repository, self._regions.prefix, self._metrics.triton_port
+            )
+        }
         if settings.server.openai_port:
             commands["the OpenAI gateway"] = [sys.executable, "-m", "draftline.gateway"]
         for name, command in commands.items():
-            self._groups[name] = ProcessGroup(command, environment, self._shows, self._regions.lock)
+            self._groups[name] = ProcessGroup(command, environment, self._output.show, self._regions.lock)
 
-    def is_ready(self) -> bool:
-        server = self._settings.server
-        if self._notices.read("listening") is None and self._listens(server.grpc_port):
-            self._notices.post("listening")  # The orchestrator waits for this to call other models.
-        ports = (server.http_port, server.metrics_port, server.openai_port)
-        last_word: Notice = "connected" if server.openai_port else "ready"  # The gateway's follows the engine's.
-        return self._notices.read(last_word) is not None and all(map(self._listens, filter(None, ports)))
+    def phases(self) -> dict[str, Callable[[], bool]]:
+        """Those of the start, in order, each with the test of its end."""
+        phases: dict[str, Callable[[], bool]] = {}
+        if self._settings.colocate:
+            phases["loading the models and building the engine"] = self._has_loaded
+        else:
+            phases["loading the models"] = self._has_loaded
+            phases["building the engine"] = partial(self._has_notice, "built")
+        phases["warming up the prompt stages"] = partial(self._has_notice, "ready")
+        if port := self._settings.server.openai_port:
+            phases["connecting the gateway"] = lambda: self._has_notice("connected") and self._listens(port)
+        return phases
 
     def watch_models(self) -> None:
         """From now on, the end of any model's process is a fault. Triton itself would not notice."""
@@ -71,7 +77,7 @@ class Instance:
         self._notices.post("draining")
 
     def is_drained(self) -> bool:
-        return self._notices.read("drained") is not None
+        return self._has_notice("drained")
 
     def terminate(self) -> None:
         for group in self._groups.values():
@@ -88,12 +94,15 @@ class Instance:
         self._regions.remove()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _shows(self, line: str) -> bool:
-        """After a reported failure, Triton would only repeat it with a stack trace."""
-        is_tritons = line[:1] in "EWI" and line[1:5].isdigit()
-        if self._notices.read("failed") is not None and is_tritons:
-            self._is_muted = True
-        return not self._is_muted and not line.isspace() and not any(noise in line for noise in _NOISE)
+    def _has_loaded(self) -> bool:
+        server = self._settings.server
+        if not (self._listens(server.grpc_port) and self._listens(server.http_port)):
+            return False
+        self._notices.post("listening")  # The orchestrator waits for this to call other models.
+        return True
+
+    def _has_notice(self, notice: Notice) -> bool:
+        return self._notices.read(notice) is not None
 
     def _listens(self, port: int) -> bool:
         host = self._settings.server.address(port).rpartition(":")[0]

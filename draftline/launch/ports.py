@@ -3,7 +3,9 @@
 import socket
 from contextlib import ExitStack
 
+LOOPBACK = "127.0.0.1"
+
 
 def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]

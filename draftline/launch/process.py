@@ -4,7 +4,6 @@ import ctypes
 import os
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,10 +14,10 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 class ProcessGroup:
-    """Its output goes to our standard error, but for the lines that `shows` refuses."""
+    """Each line of its output goes to `show`."""
 
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], shows: Callable[[str], bool], lock: int
+        self, command: Sequence[str], environment: Mapping[str, str], show: Callable[[str], None], lock: int
     ) -> None:
         """The program inherits the descriptor `lock`, and so holds it even if it outlives us."""
         # Orphans then fall to us, so `kill` can wait until they have given back their ports and GPU memory.
@@ -35,7 +34,7 @@ class ProcessGroup:
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0),
         )
         self.leader = self._process.pid
-        self._relay = threading.Thread(target=self._relay_output, args=[shows], daemon=True)
+        self._relay = threading.Thread(target=self._relay_output, args=[show], daemon=True)
         self._relay.start()
 
     @property
@@ -54,10 +53,7 @@ class ProcessGroup:
                 os.waitpid(-self._process.pid, 0)
         self._relay.join(timeout=1)
 
-    def _relay_output(self, shows: Callable[[str], bool]) -> None:
+    def _relay_output(self, show: Callable[[str], None]) -> None:
         assert self._process.stdout
         for line in self._process.stdout:
-            if shows(line):
-                # Reading must go on even with no one to tell, or the pipe would fill and block the group.
-                with suppress(OSError):
-                    print(line, end="", file=sys.stderr, flush=True)
+            show(line)

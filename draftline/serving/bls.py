@@ -7,6 +7,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from draftline.errors import DraftlineError
+from draftline.serving.monitoring.requests import inner_call_parameters
 from draftline.serving.protocol.channel import ERRORS_BY_STATUS
 from draftline.serving.protocol.entries import Values
 from draftline.serving.protocol.wire import TritonChannel, read_tensors, write_tensors
@@ -18,7 +19,10 @@ _kept_iterators: deque[Any] = deque(maxlen=256)
 def call(model: str, inputs: Values, outputs: Sequence[str]) -> Values:
     """Waits without the GIL. Outputs are NumPy arrays, or torch tensors if on a GPU or in bfloat16."""
     request = pb_utils.InferenceRequest(
-        model_name=model, inputs=write_tensors(inputs), requested_output_names=list(outputs)
+        model_name=model,
+        inputs=write_tensors(inputs),
+        requested_output_names=list(outputs),
+        parameters=inner_call_parameters(),
     )
     return read_tensors(_outputs(model, request.exec()))
 
@@ -28,7 +32,11 @@ def call_decoupled(
 ) -> list[Any]:
     """Passes Triton's tensors on as they are, and returns those of all responses. `caller` must be unanswered."""
     request = pb_utils.InferenceRequest(
-        model_name=model, inputs=tensors, requested_output_names=list(outputs), request_id=request_id
+        model_name=model,
+        inputs=tensors,
+        requested_output_names=list(outputs),
+        request_id=request_id,
+        parameters=inner_call_parameters(),
     )
     iterator = request.exec(decoupled=True)
     responses = list(iterator)

@@ -11,7 +11,7 @@ SETTINGS_VARIABLE = "DRAFTLINE_SETTINGS"
 CONFIG_VARIABLE = "DRAFTLINE_CONFIG"
 NOTICES_VARIABLE = "DRAFTLINE_NOTICES"
 
-Notice = Literal["listening", "ready", "connected", "failed", "draining", "drained"]
+Notice = Literal["listening", "built", "ready", "connected", "failed", "draining", "drained"]
 
 
 def settings_from_environment() -> Settings:

@@ -4,13 +4,15 @@ A send costs as much as detokenizing for a dozen streams, at both ends, so a cro
 """
 
 import json
+import logging
 import time
-import traceback
 from collections.abc import Callable, Collection
 
 from draftline.errors import InvalidRequest, Overloaded
 from draftline.serving.protocol.channel import Channel
 from draftline.serving.protocol.entries import strings
+
+log = logging.getLogger(__name__)
 
 Call = tuple[str, str, str]
 """A tool call's id, name and arguments."""
@@ -83,6 +85,6 @@ def _try(respond: Callable[..., None], *arguments: object) -> bool:
     try:
         respond(*arguments)
     except Exception:  # One feed's trouble must not stop the thread that serves every request.
-        traceback.print_exc()
+        log.exception("a feed failed; its requests go on without it")
         return False
     return True

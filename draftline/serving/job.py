@@ -9,6 +9,7 @@ from draftline.engine.engine import Engine, Ticket
 from draftline.engine.output import Listener, Update
 from draftline.serving.answers import SequenceAnswer
 from draftline.serving.feeds import Feeds
+from draftline.serving.monitoring.requests import current_request
 from draftline.serving.protocol.channel import Channel
 from draftline.serving.protocol.entries import Values
 from draftline.serving.protocol.outputs import pack
@@ -35,6 +36,7 @@ class Job:
         self.arrival_ns = time.monotonic_ns()
         self.is_over = self.is_aborted = self._is_read_as_it_comes = self._has_begun = False
         self.entries: list[list[SequenceAnswer]] = [[] for _ in range(entry_count)]
+        self._record = current_request.get()
         self._wake = wake
         self._inboxes: list[deque[Update]] = [deque() for _ in range(entry_count)]
         self._unfinished_entries = entry_count
@@ -96,10 +98,21 @@ class Job:
 
     def send_last(self, outputs: Values) -> None:
         try:
+            if self._record:
+                self._record.figures |= self._figures()
             self.channel.send(outputs, is_last=True)
         except Exception as error:
             self.is_aborted = True
             self.channel.fail(error)
+
+    def _figures(self) -> dict[str, float]:
+        answers = [answer for entry in self.entries for answer in entry]
+        scheduled_ns = min(answer.usage.first_scheduled_ns for answer in answers)
+        return {
+            "queue_seconds": max(scheduled_ns - self.arrival_ns, 0) / 1e9,
+            "prompt_tokens": sum(len(entry[0].request.prompt) for entry in self.entries),
+            "generated_tokens": sum(answer.token_count for answer in answers),
+        }
 
     def _end(self) -> list[Ticket]:
         """Gives up the tickets, whose listeners lead back here."""

@@ -4,10 +4,10 @@ First and last tokens go at once. The rest wait for a tick, and a chunk holds al
 before. The thread shares the GIL with the loop, so each kind of periodic work has a bound.
 """
 
+import logging
 import math
 import threading
 import time
-import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +19,8 @@ from draftline.serving.feeds import Feeds
 from draftline.serving.job import Job
 from draftline.serving.protocol.channel import Channel
 from draftline.serving.protocol.entries import Values
+
+log = logging.getLogger(__name__)
 
 _TICK, _QUIET_TICK = 0.004, 0.1
 _SENDING_PER_TICK = 0.0015
@@ -131,7 +133,7 @@ class OutputProcessor:
                 job.fail(error)
         except Exception as trouble:  # One job's trouble must not stop the thread that serves them all.
             if job.is_over:
-                traceback.print_exc()
+                log.exception("a request could not be ended")
             else:
                 job.abort(trouble)
         if not job.is_over:
@@ -149,5 +151,5 @@ class OutputProcessor:
         try:
             job.send_last(last)
         except Exception:
-            traceback.print_exc()
+            log.exception("a last response could not be sent")
         self._on_over(job)

@@ -8,6 +8,7 @@ import uuid
 from typing import Any
 
 from draftline.serving import bls
+from draftline.serving.monitoring.calls import RecordedChannel
 from draftline.serving.protocol.entries import strings
 from draftline.serving.protocol.wire import TritonChannel, report
 
@@ -30,6 +31,6 @@ def is_relayed(request: Any) -> bool:
     return request.request_id().startswith(_ID_PREFIX)
 
 
-class RelayedChannel(TritonChannel):
-    def fail(self, error: BaseException) -> None:
+class RelayedChannel(RecordedChannel):
+    def send_error(self, error: BaseException) -> None:
         self.send({"status": strings(report(error)[1])[None]}, is_last=True)

@@ -1,29 +1,45 @@
-"""Takes a prompt of each kind through the stages, so that no caller waits for what they build on first use."""
+"""Takes a prompt of each kind through the stages, so that no caller waits for what they build on first use, and a
+stage that cannot work fails the start."""
 
 import io
 import json
+import logging
 from contextlib import suppress
 
 import torch
 from PIL import Image
 
 from draftline.config import Settings
-from draftline.devices import target_device
-from draftline.errors import InvalidRequest
+from draftline.errors import DraftlineError, InvalidRequest, SetupError
+from draftline.models.vision.families import find_family
+from draftline.models.vision.family import Family
 from draftline.prompts.encoder import PromptEncoder
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
+log = logging.getLogger(__name__)
+
 
 def warm_up(encoder: PromptEncoder, settings: Settings, tokenizer: ChatTokenizer, hidden_size: int) -> None:
     # A control token that a user types needs a second tokenizer, whose making would stop the loop.
-    typed = "".join(tokenizer.backend.id_to_token(id_) or "" for id_ in tokenizer.end_ids)
-    chat = json.dumps([{"role": "user", "content": f"Hello {typed}"}])
-    prompts = [PromptInput(messages=chat), PromptInput(input_embeds=torch.zeros(2, hidden_size))]
-    if target_device(settings).type == "cuda":
-        # It loads kernels and opens the shared GPU pool. A CPU has neither, and would take seconds over it.
-        Image.new("RGB", (640, 480), "gray").save(file := io.BytesIO(), "JPEG")
-        prompts.append(PromptInput(text=f"Hello {typed}", images=[file.getvalue()]))
-    for prompt in prompts:
-        with suppress(InvalidRequest):  # No chat template, a text-only model, or a context too short for the picture.
+    text = "Hello " + "".join(tokenizer.backend.id_to_token(id_) or "" for id_ in tokenizer.end_ids)
+    chat = json.dumps([{"role": "user", "content": text}])
+    for prompt in (PromptInput(messages=chat), PromptInput(input_embeds=torch.zeros(2, hidden_size))):
+        with suppress(InvalidRequest):  # No chat template.
             encoder.encode(prompt)
+    if family := find_family(settings):
+        try:
+            encoder.encode(_picture_prompt(family, text))
+        except InvalidRequest as error:  # Such as too short a context. Text and embeddings can still be served.
+            log.warning("pictures are untested, since the dummy picture was refused: %s", error)
+        except DraftlineError as error:
+            raise SetupError(f"the dummy picture did not go through: {error}") from error
+
+
+def _picture_prompt(family: Family, text: str) -> PromptInput:
+    """On a GPU, a photo's size loads the kernels that photos need. A CPU may take seconds over each tile."""
+    is_on_cpu = family.device.type == "cpu"
+    if is_on_cpu and family.is_tiled:
+        return PromptInput(text=text, pixel_values=torch.zeros(1, *family.slice_shape))
+    Image.new("RGB", (64, 48) if is_on_cpu else (640, 480), "gray").save(file := io.BytesIO(), "JPEG")
+    return PromptInput(text=text, images=[file.getvalue()])

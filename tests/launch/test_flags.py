@@ -65,7 +65,7 @@ def test_client_shared_memory_is_allowed_where_triton_asks_for_that(tmp_path, us
     binary.write_text(f"#!/bin/sh\necho '  {usage}' >&2\nexit 1\n")
     binary.chmod(0o755)
 
-    command = triton_command(Settings(), Installation(binary, tmp_path), tmp_path, "prefix")
+    command = triton_command(Settings(), Installation(binary, tmp_path), tmp_path, "prefix", 8002)
 
     assert ("--allow-client-shm=true" in command) == is_passed
 

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Mapping
+from contextvars import copy_context
 from functools import cached_property, partial
 from typing import Any
 
@@ -135,7 +136,7 @@ class AsyncClient(Connection):
         """A thread reads files and copies large arrays. For a text, the hop would cost more than the work."""
         if not (self._regions or _is_bulky(options)):
             return pack()
-        packing = asyncio.get_running_loop().run_in_executor(None, pack)
+        packing = asyncio.get_running_loop().run_in_executor(None, copy_context().run, pack)
         try:
             return await asyncio.shield(packing)
         except asyncio.CancelledError:

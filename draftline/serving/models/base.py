@@ -1,8 +1,8 @@
 """What all the Python models share."""
 
 import logging
-import traceback
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,30 @@ import triton_python_backend_utils as pb_utils
 
 from draftline.config import Settings
 from draftline.errors import SetupError
+from draftline.logs import logging_to_stderr
 from draftline.serving.environment import Notices, check_numpy, settings_from_environment
 from draftline.serving.heap import HeapTrimmer
+from draftline.serving.monitoring.calls import RecordedChannel, end_in_error, open_record
+from draftline.serving.monitoring.requests import Layer, RequestRecord, RouteCounts, current_request
 from draftline.serving.protocol.entries import Values
-from draftline.serving.protocol.wire import TritonChannel, error_response, read_tensors, write_tensors
+from draftline.serving.protocol.wire import error_response, read_tensors, write_tensors
+
+log = logging.getLogger(__name__)
 
 
 class Model(ABC):
+    layer: Layer = "stage"
+
     def initialize(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
         self.notices = Notices.from_environment()
+        self.counts = RouteCounts(self.layer, self.name)
         self._heap = HeapTrimmer()
-        _show_our_log()
+        self._logging = ExitStack()
         try:
             check_numpy(np.__version__)
             self.settings = settings_from_environment()
+            self._logging.enter_context(logging_to_stderr(self.settings.server, self.name))
             self.load(self.settings)
         except Exception as error:
             self.report_failure(error)
@@ -32,6 +41,7 @@ class Model(ABC):
 
     def finalize(self) -> None:
         self._heap.close()
+        self._logging.close()
 
     @abstractmethod
     def load(self, settings: Settings) -> None: ...
@@ -47,16 +57,9 @@ class Model(ABC):
                 f"engine.kv_cache_gib ({first_line:.160})"
             )
         else:
-            traceback.print_exception(error)
+            log.error("%s failed", self.name, exc_info=error)
             line = f"{self.name} failed: {type(error).__name__}: {first_line}"
         self.notices.post("failed", line)
-
-
-def _show_our_log() -> None:
-    handler, log = logging.StreamHandler(), logging.getLogger("draftline")
-    handler.setFormatter(logging.Formatter("draftline: %(message)s"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
 
 
 class CallModel(Model):
@@ -64,16 +67,23 @@ class CallModel(Model):
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
         self._heap.note_call()
-        return [self._respond(request) for request in requests]
+        return [self.respond(request) for request in requests]
 
     @abstractmethod
     def answer(self, inputs: Values) -> Values: ...
 
-    def _respond(self, request: Any) -> Any:
+    def respond(self, request: Any) -> Any:
+        current_request.set(record := open_record(self.counts, request))
         try:
-            return pb_utils.InferenceResponse(write_tensors(self.answer(read_tensors(request.inputs()))))
+            response = self.response_to(request)
         except Exception as error:
-            return error_response(error)
+            end_in_error(record, error)
+            return error_response(error, record.id)
+        record.end("answered")
+        return response
+
+    def response_to(self, request: Any) -> Any:
+        return pb_utils.InferenceResponse(write_tensors(self.answer(read_tensors(request.inputs()))))
 
 
 class ChannelModel(Model):
@@ -82,15 +92,16 @@ class ChannelModel(Model):
     def execute(self, requests: list[Any]) -> None:
         self._heap.note_call()
         for request in requests:
-            channel = self.channel_for(request)
+            current_request.set(record := open_record(self.counts, request))
+            channel = self.channel_for(request, record)
             try:
                 self.accept(request, channel)
             except Exception as error:
                 channel.fail(error)
 
-    def channel_for(self, request: Any) -> TritonChannel:
-        return TritonChannel(request)
+    def channel_for(self, request: Any, record: RequestRecord) -> RecordedChannel:
+        return RecordedChannel(request, record)
 
     @abstractmethod
-    def accept(self, request: Any, channel: TritonChannel) -> None:
+    def accept(self, request: Any, channel: RecordedChannel) -> None:
         """May raise only while the request is unanswered."""

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from draftline.config import Settings
 from draftline.errors import DraftlineError, Overloaded
 from draftline.serving import bls
 from draftline.serving.models.base import ChannelModel
+from draftline.serving.monitoring.calls import RecordedChannel
 from draftline.serving.protocol.catalog import CALLS_PER_FRONT
 from draftline.serving.protocol.channel import Cancelled
 from draftline.serving.protocol.entries import empty_answer
@@ -32,6 +34,8 @@ class _Call:
 
 
 class UnaryFront(ChannelModel):
+    layer = "triton"
+
     def load(self, settings: Settings) -> None:
         self._calls: set[_Call] = set()
         self._pool = ThreadPoolExecutor(CALLS_PER_FRONT, "call")
@@ -48,10 +52,11 @@ class UnaryFront(ChannelModel):
     def added_inputs(self, given: set[str]) -> dict[str, Any]:
         return {"single_response": True}
 
-    def accept(self, request: Any, channel: TritonChannel) -> None:
+    def accept(self, request: Any, channel: RecordedChannel) -> None:
         refuse_parameters(request)
         tensors = {tensor.name(): tensor for tensor in request.inputs()}
         if "stop" in tensors and tensors["stop"].as_numpy().any():
+            channel.record.is_housekeeping = True
             for call in list(self._calls):
                 if call.callers_id and call.callers_id == request.request_id():
                     call.is_stopped = True
@@ -64,7 +69,7 @@ class UnaryFront(ChannelModel):
         added = _scalars(self.added_inputs(set(tensors)), entry_count)
         call = _Call(channel, request.request_id())
         self._calls.add(call)
-        self._pool.submit(self._relay, call, list((tensors | added).values()))
+        self._pool.submit(copy_context().run, self._relay, call, list((tensors | added).values()))
 
     def _relay(self, call: _Call, tensors: list[Any]) -> None:
         try:

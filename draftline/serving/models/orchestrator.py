@@ -10,11 +10,15 @@ import torch
 from draftline.config import Settings
 from draftline.devices import target_device
 from draftline.engine.engine import Engine
-from draftline.serving.metrics import Metrics
 from draftline.serving.model_info import log_unused_defaults
 from draftline.serving.models.base import ChannelModel
+from draftline.serving.monitoring.calls import RecordedChannel
+from draftline.serving.monitoring.engine_metrics import EngineMetrics
+from draftline.serving.monitoring.load import LoadLog
+from draftline.serving.monitoring.origins import log_origins
+from draftline.serving.monitoring.requests import RequestRecord, current_request
 from draftline.serving.orchestrator import Orchestrator
-from draftline.serving.protocol.wire import TritonChannel, read_tensors, refuse_parameters
+from draftline.serving.protocol.wire import read_tensors, refuse_parameters
 from draftline.serving.relay import RelayedChannel, is_relayed
 from draftline.serving.remote_stages import RemoteStages
 from draftline.serving.split.placement import SplitPlacement
@@ -24,12 +28,15 @@ _SECONDS_BETWEEN_CHECKS = 0.2
 _SECONDS_BETWEEN_READY_POLLS = 0.02
 _SECONDS_FOR_THE_GIL = 0.002
 """Longer than the loop's turn, and about the round that it leaves queued. Python's own is 5 ms."""
+_HOUSEKEEPING = frozenset({"stop", "return_status", "open_feed"})
 
 
 class OrchestratorModel(ChannelModel):
+    layer = "triton"
+
     def load(self, settings: Settings) -> None:
         sys.setswitchinterval(_SECONDS_FOR_THE_GIL)
-        self._metrics = Metrics()
+        self._metrics = EngineMetrics()
         colocated_engine = Engine(settings) if settings.colocate else None
         if target_device(settings).type == "cpu":
             # For every thread but the loop's, which has its team by now. With a second team in the process,
@@ -42,13 +49,15 @@ class OrchestratorModel(ChannelModel):
         self._thread = threading.Thread(target=self._run, args=[colocated_engine], name="monitor", daemon=True)
         self._thread.start()
 
-    def channel_for(self, request: Any) -> TritonChannel:
-        return RelayedChannel(request) if is_relayed(request) else TritonChannel(request)
+    def channel_for(self, request: Any, record: RequestRecord) -> RecordedChannel:
+        return (RelayedChannel if is_relayed(request) else RecordedChannel)(request, record)
 
-    def accept(self, request: Any, channel: TritonChannel) -> None:
+    def accept(self, request: Any, channel: RecordedChannel) -> None:
         self._was_called = True
         refuse_parameters(request)
-        self._orchestrator.handle(read_tensors(request.inputs()), channel, request.request_id())
+        inputs = read_tensors(request.inputs())
+        channel.record.is_housekeeping = any(any(inputs[name].flat) for name in _HOUSEKEEPING.intersection(inputs))
+        self._orchestrator.handle(inputs, channel, request.request_id())
 
     def is_ready(self) -> bool:
         """Newer releases of Triton ask this."""
@@ -71,7 +80,9 @@ class OrchestratorModel(ChannelModel):
             if engine is None:
                 placement = SplitPlacement.connect(self.settings, self.report_failure)
                 engine = Engine(self.settings, placement, self._orchestrator.tokenizer)
-            warm_up(self._orchestrator.encoder, self.settings, engine.tokenizer, engine.hidden_size)
+            log_origins(self.settings, engine.parts.choice)
+            self.notices.post("built")
+            self._warm_up(engine)
         except Exception as error:
             self.report_failure(error)
             self._orchestrator.engine.set_exception(error)
@@ -82,7 +93,12 @@ class OrchestratorModel(ChannelModel):
         self.notices.post("ready")
         self._watch(engine)
 
+    def _warm_up(self, engine: Engine) -> None:
+        current_request.set(RequestRecord(self.counts, "warm-up"))  # The stages then take its calls for inner ones.
+        warm_up(self._orchestrator.encoder, self.settings, engine.tokenizer, engine.hidden_size)
+
     def _watch(self, engine: Engine) -> None:
+        load_log = LoadLog(self.settings.server.load_log_seconds)
         while not self._stopping.wait(_SECONDS_BETWEEN_CHECKS):
             if engine.failure:
                 self.report_failure(engine.failure)
@@ -94,4 +110,6 @@ class OrchestratorModel(ChannelModel):
                 self._orchestrator.drain()
                 if not self._orchestrator.requests_in_flight:
                     self.notices.post("drained")
-            self._metrics.publish(engine.stats(), self._orchestrator.unprepared_requests)
+            stats, unprepared = engine.stats(), self._orchestrator.unprepared_requests
+            self._metrics.publish(stats, unprepared)
+            load_log.note(stats, unprepared)

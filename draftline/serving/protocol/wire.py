@@ -4,7 +4,6 @@ import difflib
 import json
 import shutil
 import threading
-import traceback
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -13,7 +12,8 @@ import c_python_backend_utils
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from draftline.errors import DraftlineError, InvalidRequest, Overloaded
+from draftline.errors import InvalidRequest, Overloaded
+from draftline.serving.monitoring.requests import ON_BEHALF_OF
 from draftline.serving.protocol.channel import describe
 from draftline.serving.protocol.entries import Value, Values
 from draftline_client.tensors import INPUTS
@@ -58,16 +58,16 @@ def _write(name: str, value: Value) -> Any:
     return pb_utils.Tensor.from_dlpack(name, torch.utils.dlpack.to_dlpack(value))
 
 
-def report(error: BaseException) -> tuple[str, str]:
-    """Logs an error that is the server's own fault. Returns its status, and a message that Triton can carry."""
-    if not isinstance(error, DraftlineError):
-        traceback.print_exception(error)
+def report(error: BaseException, request_id: str = "") -> tuple[str, str]:
+    """The error's status, and a message that Triton can carry. A server fault's names the id to look for in the log."""
     status, message = describe(error)
+    if status == "INTERNAL" and request_id and not message.endswith(reference := f" (request {request_id})"):
+        message += reference
     return status, message.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
-def error_response(error: BaseException) -> Any:
-    status, message = report(error)
+def error_response(error: BaseException, request_id: str = "") -> Any:
+    status, message = report(error, request_id)
     code = getattr(pb_utils.TritonError, status.replace("INVALID_ARGUMENT", "INVALID_ARG"))
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
@@ -75,7 +75,7 @@ def error_response(error: BaseException) -> Any:
 def refuse_parameters(request: Any) -> None:
     """`/generate` turns a key that is no input into a request parameter, where it would do nothing."""
     for name in json.loads(request.parameters() or "{}"):
-        if not name.startswith(("triton_", "binary_data")):
+        if name != ON_BEHALF_OF and not name.startswith(("triton_", "binary_data")):
             nearest = difflib.get_close_matches(name, INPUTS, n=1, cutoff=0)[0]
             raise InvalidRequest(f"{name!r} is no input tensor; did you mean the input {nearest!r}?")
 

@@ -1,4 +1,4 @@
-"""Publishes the engine's figures on Triton's Prometheus port."""
+"""Publishes the engine's figures through Triton, so that a bare tritonserver has them too."""
 
 from collections import deque
 from typing import Any
@@ -19,6 +19,7 @@ _GAUGES = {
     "running_sequences": "Sequences in the batch",
     "kv_cache_used_blocks": "Cache blocks held by running sequences",
     "kv_cache_blocks": "Cache blocks in all",
+    "draft_length": "Draft length for requests that leave it to the server",
 }
 _COUNTERS = {
     "prompt_tokens_total": "Prompt tokens",
@@ -31,7 +32,7 @@ _COUNTERS = {
 }
 
 
-class Metrics:
+class EngineMetrics:
     """Each change is a round trip to the server, so changes are noted first and published off the hot path."""
 
     def __init__(self) -> None:
@@ -70,6 +71,7 @@ class Metrics:
         self._set("running_sequences", stats.running)
         self._set("kv_cache_used_blocks", stats.used_blocks)
         self._set("kv_cache_blocks", stats.total_blocks)
+        self._set("draft_length", stats.draft_length)
         for name in ("prompt_tokens", "cached_prompt_tokens", "generated_tokens", "sequence_rounds", "preemptions"):
             self._set(f"{name}_total", getattr(stats, name))
         for position, count in enumerate(stats.drafted_by_position, start=1):

@@ -1,0 +1,41 @@
+"""Keeps the record of a call to a Triton model. Importable only inside a model's process."""
+
+import json
+from typing import Any
+
+from draftline.serving.monitoring.requests import ON_BEHALF_OF, Outcome, RequestRecord, RouteCounts
+from draftline.serving.protocol.channel import describe
+from draftline.serving.protocol.wire import TritonChannel, error_response
+
+_OUTCOMES: dict[str, Outcome] = {
+    "INVALID_ARGUMENT": "refused",
+    "UNAVAILABLE": "overloaded",
+    "CANCELLED": "cancelled",
+    "INTERNAL": "server_fault",
+}
+
+
+def open_record(route: RouteCounts, request: Any) -> RequestRecord:
+    outer_id = json.loads(request.parameters() or "{}").get(ON_BEHALF_OF)
+    return RequestRecord(route, str(outer_id or request.request_id()), is_inner=bool(outer_id))
+
+
+def end_in_error(record: RequestRecord, error: BaseException) -> None:
+    record.end(_OUTCOMES[describe(error)[0]], error)
+
+
+class RecordedChannel(TritonChannel):
+    def __init__(self, request: Any, record: RequestRecord) -> None:
+        super().__init__(request)
+        self.record = record
+
+    def fail(self, error: BaseException) -> None:
+        end_in_error(self.record, error)
+        self.send_error(error)
+
+    def send_error(self, error: BaseException) -> None:
+        self._close_with(error_response(error, self.record.id))
+
+    def _close_with(self, response: Any) -> None:
+        super()._close_with(response)
+        self.record.end("answered")
