@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from dataclasses import asdict
 
 from draftline.config import Settings
@@ -111,7 +112,7 @@ class Orchestrator:
             self._count_in()
             self._jobs.add(job)
             self._cancellations.add(job)
-        self._lanes.of(entries).submit(self._prepare, job, entries)
+        self._lanes.of(entries).submit(copy_context().run, self._prepare, job, entries)
 
     def _accept_query(self, entries: list[Entry], channel: Channel) -> None:
         def respond(done: Future[Values]) -> None:
@@ -124,7 +125,7 @@ class Orchestrator:
 
         with self._lock:
             self._count_in()
-        self._lanes.of(entries).submit(self._answer_query, entries).add_done_callback(respond)
+        self._lanes.of(entries).submit(copy_context().run, self._answer_query, entries).add_done_callback(respond)
 
     def _answer_query(self, entries: list[Entry]) -> Values:
         engine = self.engine.result()

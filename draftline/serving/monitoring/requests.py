@@ -22,8 +22,8 @@ Outcome = Literal["answered", "refused", "overloaded", "cancelled", "server_faul
 Layer = Literal["gateway", "triton", "stage"]
 
 ON_BEHALF_OF = "on_behalf_of"
-"""The Triton request parameter of a call that serves another request, which is counted already. It holds that one's id."""
-LONGEST_ID = 128
+"""A Triton request parameter. It marks an inner call, and holds the id of the request that the call serves."""
+_LONGEST_ID = 128
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _REQUESTS = Counter(
@@ -107,7 +107,7 @@ def inner_call_parameters() -> dict[str, str]:
 
 def _harmless(given_id: str | bytes) -> str:
     """Printable ASCII without spaces can go into any log line or header. The rest is escaped as in a URL."""
-    return quote(given_id[:LONGEST_ID], safe=string.punctuation)[:LONGEST_ID]
+    return quote(given_id[:_LONGEST_ID], safe=string.punctuation)[:_LONGEST_ID]
 
 
 def _names_its_cause(error: BaseException | None) -> bool:
