@@ -5,21 +5,22 @@ from typing import Any
 
 from draftline.config import Settings
 from draftline.config.settings import DRAFT_KEYWORDS
-from draftline.models.formats import read_table, require_known_format
+from draftline.models.formats import read_table
 from draftline.models.weight_files import model_files
 
 
-def download_checkpoints(settings: Settings) -> None:
-    """Once and with progress bars, before every model's process asks for the same files."""
-    names = [settings.model, *([] if settings.draft in DRAFT_KEYWORDS else [settings.draft])]
-    for name in names:
-        if folder := cached_folder(name):
-            require_known_format(folder, name)
-    if missing := [name for name in names if not has_weights(name)]:
+def download_checkpoints(settings: Settings) -> bool:
+    """Once and with progress bars, before every model's process asks for the same files. Tells if any was missing."""
+    missing = [name for name in checkpoint_names(settings) if not (Path(name).exists() or has_weights(name))]
+    for name in missing:
         from draftline.models.checkpoint import locate
 
-        for name in missing:
-            locate(name)
+        locate(name)
+    return bool(missing)
+
+
+def checkpoint_names(settings: Settings) -> list[str]:
+    return [settings.model, *([] if settings.draft in DRAFT_KEYWORDS else [settings.draft])]
 
 
 def cached_folder(name: str) -> Path | None:
