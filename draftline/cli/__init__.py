@@ -13,6 +13,7 @@ from draftline_client import RequestError
 
 _COMMANDS = {
     "serve": ("draftline.cli.serve", "Start the server"),
+    "inspect": ("draftline.cli.inspect", "Tell from its configs whether and how a model would be served"),
     "generate": ("draftline.cli.generate", "Stream an answer from a running server"),
     "train-head": ("draftline.training.command", "Train a draft head for a model"),
 }

@@ -24,8 +24,9 @@ class DrafterChoice:
     """Vanilla MTP drafts this many tokens in every round."""
 
 
-def choose_drafter(settings: Settings, target: LanguageCheckpoint) -> DrafterChoice:
-    choice = _choose(settings, target)
+def choose_drafter(settings: Settings, target: LanguageCheckpoint, draft: Checkpoint | None = None) -> DrafterChoice:
+    """`draft` stands in for the checkpoint that the settings name."""
+    choice = _choose(settings, target, draft)
     if not settings.speculation.tree:
         return choice
     if choice.kind != "eagle":
@@ -39,7 +40,7 @@ def choose_drafter(settings: Settings, target: LanguageCheckpoint) -> DrafterCho
     return DrafterChoice("eagle", choice.head, tree=tree)
 
 
-def _choose(settings: Settings, target: LanguageCheckpoint) -> DrafterChoice:
+def _choose(settings: Settings, target: LanguageCheckpoint, draft: Checkpoint | None) -> DrafterChoice:
     match settings.draft:
         case "none":
             return DrafterChoice("none")
@@ -53,9 +54,10 @@ def _choose(settings: Settings, target: LanguageCheckpoint) -> DrafterChoice:
                     "train one with `draftline train-head`, or use --draft ngram"
                 )
             return _with_head(head, settings) if head else DrafterChoice("ngram")
-    if head := describe_head(Checkpoint(settings.draft), target):
+    draft = draft or Checkpoint(settings.draft)
+    if head := describe_head(draft, target):
         return _with_head(head, settings)
-    model = LanguageCheckpoint(settings.draft, settings.engine.random_weights)
+    model = LanguageCheckpoint(draft, settings.engine.random_weights)
     _require_same_tokens(model.checkpoint, target.checkpoint)
     return DrafterChoice("model", model=model)
 

@@ -1,4 +1,4 @@
-"""Faults of the host that would otherwise show only later, and obscurely."""
+"""Faults of the host and the models that would otherwise show only later, and obscurely."""
 
 import errno
 import shutil
@@ -10,6 +10,8 @@ from draftline.config import Settings
 from draftline.config.server import ServerSettings
 from draftline.errors import SetupError
 from draftline.launch.shared_memory import SHARED_MEMORY
+from draftline.models.downloads import cached_folder, checkpoint_names, has_weights
+from draftline.models.formats import require_known_format
 from draftline.serving.environment import check_numpy
 
 
@@ -18,6 +20,18 @@ def check_host(settings: Settings) -> None:
     check_ports(settings.server)
     _check_shared_memory(settings.server)
     _check_paths(settings.server)
+
+
+def check_models(settings: Settings) -> None:
+    """Refuses before any download what `inspect` would. With the weights here, loading them is the check."""
+    names = checkpoint_names(settings)
+    if all(map(has_weights, names)):
+        for name, folder in zip(names, filter(None, map(cached_folder, names)), strict=True):
+            require_known_format(folder, name)
+    else:
+        from draftline.inspection import require_supported  # Loads torch.
+
+        require_supported(settings)
 
 
 def check_ports(server: ServerSettings) -> None:

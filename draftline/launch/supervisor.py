@@ -9,7 +9,7 @@ from http import HTTPStatus
 
 from draftline.config import Settings
 from draftline.errors import SetupError
-from draftline.launch.checks import check_host
+from draftline.launch.checks import check_host, check_models
 from draftline.launch.instance import Instance
 from draftline.launch.metrics import ServerMetrics
 from draftline.launch.pages import Page, serving_pages
@@ -39,6 +39,7 @@ class Supervisor:
         check_host(self._settings)
         with closing(ServerMetrics(self._is_ready)) as metrics, self._serving_ports(metrics):
             started = time.monotonic()
+            check_models(self._settings)
             if download_checkpoints(self._settings):
                 _log_phase("downloading", started)
             with self._noting_signals():

@@ -13,7 +13,7 @@ from huggingface_hub.utils import tqdm
 from draftline.errors import SetupError
 from draftline.models.downloads import has_weights
 from draftline.models.formats import read_table, require_known_format
-from draftline.models.weight_files import model_files, open_tensors
+from draftline.models.weight_files import indexed_names, model_files, open_tensors
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
@@ -27,9 +27,11 @@ logging.getLogger("transformers.configuration_utils").addFilter(
 class Checkpoint:
     """A folder in transformers' layout: `config.json` beside one or many weight files."""
 
-    def __init__(self, name: str) -> None:
+    has_tensors = True
+
+    def __init__(self, name: str, folder: Path | None = None) -> None:
         self.name = name
-        self.folder = locate(name)
+        self.folder = folder or locate(name)
         self.read_names: set[str] = set()
 
     @cached_property
@@ -58,6 +60,18 @@ class Checkpoint:
     @cached_property
     def _files(self) -> dict[str, Any]:
         return open_tensors(self.folder)
+
+
+class Outline(Checkpoint):
+    """Downloads no weights. Where they are missing, it knows the names in their index, if there is one."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, locate_configs(name))
+        self.has_tensors = has_weights(str(self.folder))
+
+    @cached_property
+    def _files(self) -> dict[str, Any]:
+        return open_tensors(self.folder) if self.has_tensors else dict.fromkeys(indexed_names(self.folder))
 
 
 def locate(name: str) -> Path:

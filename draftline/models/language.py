@@ -48,7 +48,7 @@ class LanguageCheckpoint:
     @cached_property
     def vocab_size(self) -> int:
         """The table's length, which fine-tunes often grow without telling the config."""
-        if self.is_native and self._prefix is not None:
+        if self.is_native and self.checkpoint.has_tensors and self._prefix is not None:
             return len(self._stored("embed_tokens.weight"))
         return self.config.vocab_size
 
@@ -168,10 +168,12 @@ def _read_configs(checkpoint: Checkpoint) -> tuple[Any, Any]:
     try:
         fields = {name: value for name, value in values.items() if name != "model_type"}
         whole = AutoConfig.for_model(model_type, **copy.deepcopy(fields))
-    except ValueError as error:
-        reason = "transformers does not know it" if "Unrecognized" in str(error) else str(error)
+        config = whole.get_text_config()
+    except Exception as error:  # The checks of a config's fields raise errors with no common base.
+        reason = "transformers does not know it" if "Unrecognized" in str(error) else " ".join(str(error).split())
         raise SetupError(f"cannot run {checkpoint.name} of model type {model_type!r}: {reason}") from error
-    config = whole.get_text_config()
+    if not all(hasattr(config, size) for size in ("hidden_size", "vocab_size", "num_hidden_layers")):
+        raise SetupError(f"cannot run {checkpoint.name} of model type {model_type!r}: it is no language model")
     # The flag stands on the outer config, the inner one or both, and some classes of text config lack it.
     stated = _stated_ties(checkpoint)
     defaults = [getattr(part, _TIE, False) for part in ([whole] if stated else [whole, config])]

@@ -37,7 +37,8 @@ class TransformersDecoder:
         self._adopt_attention()
         self._model.to(device)
         embedding = self._model.get_input_embeddings()
-        self.table = embedding.weight.data if type(embedding) is nn.Embedding else self.table.to(device)
+        is_plain = type(embedding) is nn.Embedding  # Then the device needs no second copy.
+        self.table = embedding.weight.data[: len(self.table)] if is_plain else self.table.to(device)
         self._padding = padding_mask(len(self.table), live_vocab, device)
 
     def make_rope(self, positions: int) -> _NoRope:
@@ -74,8 +75,9 @@ class TransformersDecoder:
                 expected = self._model(ids[None], use_cache=False).logits[0, -1]
                 rows = self._model.get_input_embeddings()(ids)
                 self._model.set_attn_implementation(_ATTENTION)
-                self.forward(rows[:3], _run(0, 3), cache)
-                logits = self.logits(self.forward(rows[3:], _run(3, 1), cache)[-1], torch.empty(1, len(self.table)))
+                self.forward(rows[:3].clone(), _run(0, 3), cache)
+                hidden = self.forward(rows[3:].clone(), _run(3, 1), cache)[-1]
+                logits = self.logits(hidden, torch.empty(1, len(self.table)))
         except Exception as error:  # Each unsupported design fails in its own way.
             raise not_plain(self._config, f"{type(error).__name__}: {error}") from error
         if not torch.allclose(logits[0], expected, rtol=1e-3, atol=1e-3):

@@ -1,6 +1,8 @@
 """A language model as transformers builds it, for the families that our own decoder does not run."""
 
 import copy
+import re
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,22 +12,20 @@ from transformers.initialization import no_init_weights
 
 from draftline.errors import SetupError
 from draftline.models.language import LanguageCheckpoint
+from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.tensors import checked, random_weight
 
 
 def load_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
     """On the CPU, with transformers' plainest attention."""
-    if language.random_weights:
-        model = _random_model(language, dtype)
-    else:
-        model = _stored_model(language, dtype)
+    model = _random_model(language, dtype) if language.random_weights else _stored_model(language, dtype)
     return model.eval().requires_grad_(False)
 
 
-def skeleton(language: LanguageCheckpoint, **options: Any) -> Any:
+def skeleton(language: LanguageCheckpoint) -> Any:
     """The model on the meta device: shapes without data."""
     with torch.device("meta"):
-        return _build(language, torch.bfloat16, **options).eval().requires_grad_(False)
+        return _build(language, torch.bfloat16).eval().requires_grad_(False)
 
 
 def embedding_table(language: LanguageCheckpoint) -> torch.Tensor:
@@ -39,38 +39,48 @@ def embedding_table(language: LanguageCheckpoint) -> torch.Tensor:
         name = _table_name(language, model)
         table = checked(language.checkpoint[name], shape, f"{name} in {language.checkpoint.name}")
     if type(module) is nn.Embedding:
-        return table
+        return table[: language.vocab_size]
     for name, buffer in list(module.named_buffers(recurse=False)):
         setattr(module, name, torch.empty_like(buffer, device="cpu", dtype=torch.float32))
     for part in model.modules():  # As `from_pretrained` gives buffers their values.
         part._is_hf_initialized = part is not module
     model.initialize_weights()
     module.weight = nn.Parameter(table.float(), requires_grad=False)
-    return module(torch.arange(len(table)))
+    return module(torch.arange(language.vocab_size))
 
 
 def _table_name(language: LanguageCheckpoint, model: Any) -> str:
-    """Files differ from the model in their prefixes, and may hold a tied table as the output head."""
-    weight = model.get_input_embeddings().weight
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        ending = "." + ".".join(name.split(".")[-2:])
-        if parameter is weight and (found := [key for key in language.checkpoint.keys() if f".{key}".endswith(ending)]):  # noqa: SIM118
-            return min(found, key=lambda key: ("mtp" in key, len(key)))
-    raise SetupError(f"{language.checkpoint.name} holds no language model weights (no embedding table)")
+    """Files differ from the model in their prefixes, may use older words, and may hold a tied table as the head."""
+    checkpoint, weight = language.checkpoint, model.get_input_embeddings().weight
+    names = sorted((name for name in checkpoint.keys() if not MTP_OR_VISION.search(name)), key=len)  # noqa: SIM118
+    own, *tied = (
+        "." + ".".join(name.split(".")[-2:])
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if parameter is weight
+    )
+    for name in chain(
+        (name for name in names if f".{name}".endswith(own)),
+        (name for name in names if re.search("emb|wte", name) and checkpoint[name].shape == weight.shape),
+        (name for name in names if f".{name}".endswith(tuple(tied))),
+    ):
+        return name
+    raise SetupError(f"{checkpoint.name} holds no language model weights (no embedding table)")
 
 
-def _build(language: LanguageCheckpoint, dtype: torch.dtype, **options: Any) -> Any:
+def _build(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(language.whole_config)
     if "llm_config" in language.checkpoint.config:
         outer = language.checkpoint.config.get("model_type")
-        raise SetupError(f"cannot run {config.model_type} inside {outer}: only Draftline's own decoder reads that layout")
+        raise SetupError(f"cannot run {config.model_type} inside {outer}: only our own decoder reads that layout")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise SetupError(
             f"cannot run model type {config.model_type!r}: Draftline's own decoder does not cover "
             f"{language.config.model_type!r}, and transformers has no causal language model for it"
         )
     try:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+        return AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+        )
     except Exception as error:  # A config that makes no model fails wherever its first bad value is used.
         raise SetupError(f"cannot run model type {config.model_type!r}: {type(error).__name__}: {error}") from error
 
@@ -96,7 +106,7 @@ def _stored_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
 
 def _random_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
     with no_init_weights():
-        model = _build(language, dtype, attn_implementation="eager")
+        model = _build(language, dtype)
     model.tie_weights()
     table = model.get_input_embeddings().weight
     for name, parameter in model.named_parameters():

@@ -50,6 +50,12 @@ def model_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model-*-of-*.safetensors")) or sorted(folder.glob("pytorch_model-*-of-*.bin"))
 
 
+def indexed_names(folder: Path) -> list[str]:
+    """The tensors that an index lists, whether or not their files are there."""
+    indexes = [optional_table(folder / name) for name in _TRANSFORMERS_ORDER if name.endswith(".json")]
+    return next((list(index["weight_map"]) for index in indexes if index.get("weight_map")), [])
+
+
 def _listed(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]

@@ -52,9 +52,9 @@ def test_no_one_is_asked_whether_to_run_a_checkpoints_code(tmp_path, monkeypatch
     monkeypatch.setattr("builtins.input", questions.append)
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     write_json(
-        tmp_path / "config.json", {"model_type": "own", "auto_map": classes, "llm_config": {"model_type": "phi3"}}
+        tmp_path / "config.json", {"model_type": "own", "auto_map": classes, "llm_config": {"model_type": "gemma"}}
     )
-    with pytest.raises(SetupError, match="cannot run phi3"):
+    with pytest.raises(SetupError, match="cannot run gemma"):
         LanguageCheckpoint(str(tmp_path)).embedding_table()
     assert not questions
 

@@ -32,10 +32,13 @@ FAMILIES: dict[str, type[Family]] = {
 
 def find_family(settings: Settings) -> Family | None:
     """None for a model that takes no images."""
+    return family_of(settings, Checkpoint(settings.model))
+
+
+def family_of(settings: Settings, checkpoint: Checkpoint) -> Family | None:
     vision = settings.vision
     if not vision.enabled:
         return None
-    checkpoint = Checkpoint(settings.model)
     model_type = checkpoint.config.get("model_type", "")
     has_vision_config = "vision_config" in checkpoint.config
     if checkpoint.config.get("mm_vision_tower") and not has_vision_config:

@@ -51,7 +51,7 @@ class OriginalInternVL(InternVL):
         )
         return transformers.InternVLConfig(
             vision_config=vision_config,
-            text_config=LanguageCheckpoint(self.checkpoint.name).config,
+            text_config=LanguageCheckpoint(self.checkpoint).config,
             downsample_ratio=given.get("downsample_ratio", 0.5),
             vision_feature_layer=given.get("select_layer", -1),
         )

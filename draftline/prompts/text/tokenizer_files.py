@@ -9,15 +9,22 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from draftline.errors import SetupError
 from draftline.textfiles import read_json, read_text
 
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def tokenizer_file(folder: Path, name: str) -> str:
+    for file in _FILES:
+        if (folder / file).exists():
+            return file
+    raise SetupError(f"{name} has no tokenizer: expected {', '.join(_FILES[:-1])} or {_FILES[-1]}")
+
 
 def load_tokenizer(folder: Path, name: str) -> Any:
-    files = [file for file in ("tokenizer.json", "tokenizer.model", "vocab.json") if (folder / file).exists()]
-    if not files:
-        raise SetupError(f"{name} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json")
+    file = tokenizer_file(folder, name)
     config = _optional_json(folder / "tokenizer_config.json")
     has_remote_class = "auto_map" in config and not hasattr(transformers, config.get("tokenizer_class") or "")
     try:
-        if files[0] == "tokenizer.model":
+        if file == "tokenizer.model":
             return _from_sentencepiece(folder, config)
         if has_remote_class:
             return transformers.TokenizersBackend.from_pretrained(folder)

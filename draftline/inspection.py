@@ -1,0 +1,200 @@
+"""What serving a model would come to, told from its configs. Downloads no weights, and loads none."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from transformers import AutoModel
+
+from draftline.config import Settings
+from draftline.config.settings import DRAFT_KEYWORDS
+from draftline.devices import dtype_on, target_device
+from draftline.drafters.choice import DrafterChoice, choose_drafter
+from draftline.engine.kv_cache.sizing import batch_config
+from draftline.errors import SetupError
+from draftline.kernels.records import PAGE
+from draftline.models.cache import CacheShape
+from draftline.models.checkpoint import Checkpoint, Outline
+from draftline.models.formats import config_tables
+from draftline.models.heads.eagle_config import read_eagle_config
+from draftline.models.heads.spec import find_head
+from draftline.models.heads.unbuilt import refuse_unbuilt_design
+from draftline.models.language import LanguageCheckpoint
+from draftline.models.mixers.attention import head_size_of
+from draftline.models.rope import rope_frequencies
+from draftline.models.transformers_model import skeleton
+from draftline.models.transformers_survey import survey
+from draftline.models.vision.composed import Composed
+from draftline.models.vision.families import family_of
+from draftline.models.vision.family import Family
+from draftline.prompts.text.tokenizer_files import tokenizer_file
+
+_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+
+
+@dataclass(frozen=True)
+class Report:
+    """A size that the configs do not give is None, as is all that follows `reason` for a model that is refused."""
+
+    model: str
+    supported: bool
+    exact: bool
+    """Whether it takes our own decoder, which on a GPU is bit-exact."""
+    reason: str
+    path: Literal["native", "transformers"] | None = None
+    model_type: str | None = None
+    images: bool | None = None
+    max_context: int | None = None
+    dtype: str | None = None
+    weight_bytes: int | None = None
+    vision_weight_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
+    drafter: Literal["none", "ngram", "head", "model"] | None = None
+    draft_source: str | None = None
+    draft_weight_bytes: int | None = None
+    draft_kv_bytes_per_token: int | None = None
+
+
+class _Drafter(NamedTuple):
+    kind: Literal["none", "ngram", "head", "model"]
+    source: str | None = None
+    weight_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
+
+
+def inspect_model(settings: Settings) -> Report:
+    try:
+        return require_supported(settings)
+    except SetupError as error:
+        return Report(settings.model, supported=False, exact=False, reason=str(error))
+
+
+def require_supported(settings: Settings) -> Report:
+    """Raises what a start would, as far as the configs show it."""
+    # A named GPU need not be in this machine.
+    device = target_device(settings) if settings.target_device == "auto" else torch.device(settings.target_device)
+    dtype = dtype_on(device, settings)
+    settings = settings.model_copy(update={"target_device": "cpu", "draft_device": "auto"})
+    outline = Outline(settings.model)
+    target = LanguageCheckpoint(outline, settings.engine.random_weights or not outline.has_tensors)
+    weight_bytes, token_bytes = _memory(target, dtype)
+    family = family_of(settings, outline)
+    if outline.has_tensors or not _is_folder(outline):  # A folder may hold a config alone, to be inspected.
+        tokenizer_file(outline.folder, outline.name)
+    drafter = _drafter(settings, target, dtype)
+    runs_on = (
+        "Draftline's own decoder: on a GPU with CUDA graphs, and bit-exact"
+        if target.is_native
+        else "transformers' forward: slower, without heads or CUDA graphs, and not bit-exact"
+    )
+    return Report(
+        settings.model,
+        supported=True,
+        exact=target.is_native,
+        reason=f"it runs on {runs_on}",
+        path="native" if target.is_native else "transformers",
+        model_type=outline.config.get("model_type"),
+        images=family is not None,
+        max_context=batch_config(settings, target, DrafterChoice("none")).max_context,
+        dtype=str(dtype).removeprefix("torch."),
+        weight_bytes=weight_bytes,
+        vision_weight_bytes=_vision_bytes(family, target, dtype),
+        kv_bytes_per_token=token_bytes,
+        drafter=drafter.kind,
+        draft_source=drafter.source,
+        draft_weight_bytes=drafter.weight_bytes,
+        draft_kv_bytes_per_token=drafter.kv_bytes_per_token,
+    )
+
+
+def _memory(language: LanguageCheckpoint, dtype: torch.dtype) -> tuple[int, int]:
+    """Bytes for the weights, and for each token in the KV cache."""
+    config = language.config
+    if not language.is_native:
+        token_bytes = survey(language, dtype).block_bytes // PAGE
+        return skeleton(language).num_parameters() * dtype.itemsize, token_bytes
+    rope_frequencies(config, head_size_of(config))
+    head = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+    return (_parameters(config) + head) * dtype.itemsize, _token_bytes(config, config.num_hidden_layers, dtype)
+
+
+def _token_bytes(config: Any, layers: int, dtype: torch.dtype) -> int:
+    return CacheShape(layers, config.num_key_value_heads, head_size_of(config), dtype).block_bytes // PAGE
+
+
+def _parameters(config: Any) -> int:
+    """Without an output head."""
+    try:
+        with torch.device("meta"):
+            model = AutoModel.from_config(copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False)
+    except Exception as error:  # A config that makes no model fails wherever its first bad value is used.
+        raise SetupError(f"cannot run model type {config.model_type!r}: {type(error).__name__}: {error}") from error
+    return model.num_parameters()
+
+
+def _vision_bytes(family: Family | None, target: LanguageCheckpoint, dtype: torch.dtype) -> int | None:
+    if family is None:
+        return 0
+    vision = family.vision
+    if (
+        isinstance(family, Composed)
+        or vision.tower
+        or vision.projector
+        or vision.encoder_model
+        or vision.projector_model
+    ):
+        return None
+    return (_parameters(family.config) - _parameters(target.config)) * dtype.itemsize
+
+
+def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype) -> _Drafter:
+    draft = None if settings.draft in DRAFT_KEYWORDS else Outline(settings.draft)
+    if draft and not draft.keys() and _is_eagle(draft):
+        return _unseen_eagle(draft, target, dtype)
+    if settings.draft in ("auto", "mtp") and _may_hold_unseen_head(settings, target):
+        return _Drafter("head", settings.model, None, _token_bytes(target.config, 1, dtype))
+    choice = choose_drafter(settings, target, draft)
+    if choice.model:
+        return _Drafter("model", settings.draft, *_memory(choice.model, dtype))
+    if not (head := choice.head):
+        return _Drafter("ngram" if choice.kind == "ngram" else "none", None, 0, 0)
+    stored = head.checkpoint
+    names = [name for name in stored.keys() if name.startswith(head.own_prefixes)]  # noqa: SIM118
+    weight_bytes = sum(stored[name].numel() for name in names) * dtype.itemsize if stored.has_tensors else None
+    layers = choice.window or (head.eagle.num_hidden_layers if head.eagle else 1)
+    return _Drafter("head", stored.name, weight_bytes, _token_bytes(head.config, layers, dtype))
+
+
+def _is_eagle(draft: Outline) -> bool:
+    """Its tensors would tell for certain. The first EAGLE heads call themselves a Llama of one layer."""
+    refuse_unbuilt_design(draft)
+    config = draft.config
+    names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    return "eagle" in names or "draft_vocab_size" in config or config.get("num_hidden_layers") == 1
+
+
+def _unseen_eagle(draft: Outline, target: LanguageCheckpoint, dtype: torch.dtype) -> _Drafter:
+    eagle = read_eagle_config(draft.name, draft.config)
+    if not target.is_native:
+        raise SetupError(f"draft heads need a Llama-family target, not {target.config.model_type!r}")
+    if eagle.hidden_size != target.hidden_size:
+        raise SetupError(
+            f"head {draft.name} has hidden_size {eagle.hidden_size}, but the target's is {target.hidden_size}"
+        )
+    return _Drafter("head", draft.name, None, _token_bytes(eagle.layer_config(), eagle.num_hidden_layers, dtype))
+
+
+def _may_hold_unseen_head(settings: Settings, target: LanguageCheckpoint) -> bool:
+    """Only tensors show MTP modules. Until they are here we take the config's word, or that of the settings."""
+    checkpoint = target.checkpoint
+    if checkpoint.has_tensors or not target.is_native or find_head(target):
+        return False
+    is_announced = any(table.get(key) for table in config_tables(checkpoint.config) for key in _MTP_KEYS)
+    is_asked_for = settings.draft == "mtp" or bool(settings.speculation.tree)
+    return (is_announced and not checkpoint.keys()) or (is_asked_for and not _is_folder(checkpoint))
+
+
+def _is_folder(checkpoint: Checkpoint) -> bool:
+    return Path(checkpoint.name).expanduser().is_dir()

@@ -1,0 +1,91 @@
+"""Every published config in ../shared gets the verdict that a start bears out."""
+
+import re
+
+import pytest
+
+from draftline.config import Settings
+from draftline.errors import SetupError
+from draftline.inspection import inspect_model
+from draftline.kernels.records import PAGE
+from draftline.textfiles import read_json
+from tests.support.engine import random_ids, run, start_engine
+from tests.support.tiny_tokenizers import byte_level_tokenizer
+from tests.support.tiny_vision import write_json
+
+SUPPORTED = {
+    # The path, then the published size: billions of parameters, and KiB of cache for a token in 16 bits.
+    "Qwen--Qwen2-VL-2B-Instruct": ("native", 2.21, 28),
+    "Qwen--Qwen2.5-VL-3B-Instruct": ("native", 3.75, 36),
+    "Qwen--Qwen3-30B-A3B": ("transformers", 30.53, 96),
+    "google--gemma-3-4b-it": ("transformers", 4.30, 136),
+    "google--gemma-3-27b-it": ("transformers", 27.43, 496),
+    "ibm-granite--granite-3.1-1b-a400m-instruct": ("transformers", 1.33, 48),
+    "zai-org--GLM-4.7-Flash": ("transformers", 29.94, 940),
+}
+REFUSED = {
+    "FP8$|DeepSeek-V3": r"quantised with (fp8|compressed-tensors \(float-quantized)",
+    "GPTQ": r"quantised with gptq \(4 bits\)",
+    "AWQ": r"quantised with awq \(4 bits\)",
+    "NVFP4": "quantised with modelopt .*NVFP4",
+    "Kimi": r"quantised with compressed-tensors \(pack-quantized, 4 bits\)",
+    r"Qwen3\.[56]": "'qwen3_5.*linear_attention layers",
+    "Qwen3-VL-30B": "does not cover 'qwen3_vl_moe_text'",
+    "gemma-4": "'gemma4_text'.*its layers (differ|look up)",
+    "InternVL2|Qwen-14B": "phi3|qwen",
+}
+
+
+def folder_with(config, folder):
+    folder.mkdir()
+    write_json(folder / "config.json", config)
+    return folder
+
+
+def inspect(folder):
+    vision = {"enabled": "gemma" not in folder.name}
+    return inspect_model(Settings(model=str(folder), dtype="bfloat16", vision=vision))
+
+
+def test_the_others_are_refused_by_name_as_at_a_start(shared, tmp_path):
+    files = [file for file in (shared / "data/configs").glob("*.json") if file.stem not in SUPPORTED]
+    assert files
+    for file in files:
+        folder = folder_with(read_json(file), tmp_path / file.stem)
+        report = inspect(folder)
+        expected = next(reason for pattern, reason in REFUSED.items() if re.search(pattern, file.stem))
+        assert not report.supported and re.search(expected, report.reason), report
+        byte_level_tokenizer().save_pretrained(folder)
+        with pytest.raises(SetupError) as refusal:
+            start_engine(folder, engine__random_weights=True)
+        assert str(refusal.value) == report.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_a_supported_one_has_its_published_size_and_starts(shared, tmp_path, name):
+    config = read_json(shared / "data/configs" / f"{name}.json")
+    report = inspect(folder_with(config, tmp_path / name))
+    billions = round((report.weight_bytes + report.vision_weight_bytes) / 2e9, 2)
+    assert (report.path, billions, report.kv_bytes_per_token / 1024) == SUPPORTED[name]
+    assert report.exact == (report.path == "native")
+
+    folder = folder_with(cut(config), tmp_path / f"{name}-cut")
+    report = inspect(folder)
+    byte_level_tokenizer().save_pretrained(folder)
+    with start_engine(folder, "auto", dtype="bfloat16", engine__random_weights=True) as engine:
+        assert len(run(engine, random_ids(5), 2).ids) == 2
+        assert engine.parts.target.cache_cost().block_bytes == report.kv_bytes_per_token * PAGE
+        assert engine.parts.choice.kind == report.drafter
+        assert engine.parts.state.config.max_context == report.max_context
+
+
+def cut(config):
+    """Two layers with the published attention, and as little else as will do."""
+    text = config.get("text_config") or config.get("llm_config") or config
+    most = {"num_hidden_layers": 2, "intermediate_size": 256, "moe_intermediate_size": 32}
+    most |= dict.fromkeys(("num_experts", "n_routed_experts", "num_local_experts"), 8)
+    text |= {key: size for key, size in most.items() if key in text} | {"vocab_size": 512, "pad_token_id": 0}
+    if config["model_type"] == "gemma3":
+        config["vision_config"]["num_hidden_layers"] = 1
+    return config
