@@ -26,3 +26,9 @@ def require_all_read(unread: Iterable[str], checkpoint: str, reader: str) -> Non
             f"{checkpoint} holds tensors that {reader} does not read: {examples}. It would run without them, "
             "so check that config.json describes these weights, and remove any that are spare"
         )
+
+
+def require_layers_whole(unread: Iterable[str], read: Iterable[str], checkpoint: str, reader: str) -> None:
+    """For a part that may be taken from a larger model: only what is stored inside a layer that it uses is missed."""
+    layers = tuple(name.removesuffix("weight") for name in read if name.endswith(".weight"))
+    require_all_read((name for name in unread if name.startswith(layers)), checkpoint, reader)

@@ -16,6 +16,7 @@ from draftline.textfiles import read_json
 from tests.support.engine import run, start_engine
 from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
 from tests.support.tiny_vision import tiny, write_json
+from tests.vision.original_layouts import tower_folder, write_original_llava
 
 INT4 = {"format": "pack-quantized", "config_groups": {"group_0": {"weights": {"num_bits": 4}}}}
 MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
@@ -127,3 +128,27 @@ def test_a_vision_part_reads_all_of_its_tensors_unless_it_is_turned_off(tmp_path
     with pytest.raises(SetupError, match=f"does not read: {name}"):
         stage(tiny(family).settings(model=str(tmp_path)))
     stage(tiny(family).settings(model=str(tmp_path), vision={"enabled": False}))
+
+
+def test_a_tower_of_ones_own_may_come_from_a_larger_model_but_its_layers_are_read_whole(tmp_path):
+    tower = shutil.copytree(tower_folder(), tmp_path / "tower")
+    settings = tiny("llava").settings(model=str(write_original_llava(tmp_path, mm_vision_tower=str(tower))))
+    layer = next(name for name in Checkpoint(str(tower)).keys() if name.endswith("q_proj.weight"))  # noqa: SIM118
+    rewrite(tower, adding("text_model.final_layer_norm.weight", "logit_scale"))
+    VisionEncoder(settings)
+    rewrite(tower, adding(f"{layer}_scale"))
+    with pytest.raises(SetupError, match=r"does not read: .*q_proj\.weight_scale"):
+        VisionEncoder(settings)
+
+
+def test_so_are_those_of_a_plug_in_tower(tmp_path):
+    file = tmp_path / "tower.safetensors"
+    options = {"in_channels": 3, "out_channels": 32, "kernel_size": 8, "stride": 8, "bias": False}
+    vision = {"tower": "torch.nn:Conv2d", "tower_options": options, "tower_weights": str(file)}
+    settings = tiny("llava").settings(vision=vision)
+    tensors = {"stem.weight": torch.ones(32, 3, 8, 8), "loss.temperature": torch.ones(1)}
+    save_file(tensors, file)
+    VisionEncoder(settings)
+    save_file(tensors | {"stem.bias": torch.ones(32)}, file)
+    with pytest.raises(SetupError, match=r"Conv2d does not read: stem\.bias"):
+        VisionEncoder(settings)

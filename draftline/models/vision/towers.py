@@ -12,6 +12,7 @@ from PIL import Image
 from draftline.config.vision import VisionSettings
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint, locate
+from draftline.models.unread import require_layers_whole
 from draftline.models.vision.family import Family, ImageLayout, Tower
 from draftline.models.vision.onnx_part import OnnxPart
 from draftline.models.vision.weights import Part, load_module, named_weights, names_with, plugin_module
@@ -101,6 +102,9 @@ def _transformers_tower(family: Family, weights: Part) -> _Forward:
     )
     if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
         raise SetupError(f"the weights of vision.tower lack {len(missing)} tensors, such as {missing[0]}")
+    unread = [name.removeprefix("vision_model.") for name in report["unexpected_keys"]]
+    read = [name.removeprefix("vision_model.") for name in tower.state_dict()]
+    require_layers_whole(unread, read, "vision.tower", model_class.__name__)
     tower.to(family.device)
 
     def forward(pixels: torch.Tensor) -> torch.Tensor:

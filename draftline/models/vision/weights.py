@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from draftline.errors import SetupError
+from draftline.models.unread import require_layers_whole
 from draftline.plugins import load_plugin
 
 
@@ -84,6 +85,8 @@ def stored_names(module: nn.Module, weights: Weights, part: str) -> dict[str, st
 def fill(module: nn.Module, weights: Weights, part: str) -> None:
     """Reads only the tensors that the module has."""
     wanted, places = module.state_dict(), stored_names(module, weights, part)
+    read = set(places.values())
+    require_layers_whole(set(weights.keys()) - read, read, part or "the weight file", type(module).__name__)
     tensors = {name: weights[place] for name, place in places.items()}
     for name, tensor in tensors.items():
         if tensor.shape != wanted[name].shape:
