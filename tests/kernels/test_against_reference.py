@@ -58,7 +58,10 @@ def test_a_stream_from_a_pair_of_rows(dtype, normed):
     assert_close(*both(start, table, ints([8, -1, 9, 0]), hidden, norms, *layers), dtype)
 
 
-@pytest.mark.parametrize(("head_size", "head_norms"), [(16, False), (48, False), (16, True), (48, True)])
+@pytest.mark.parametrize(
+    ("head_size", "head_norms"),
+    [(16, False), (48, False), pytest.param(96, False, marks=pytest.mark.gpu), (16, True), (48, True)],
+)
 def test_queries_keys_and_values(dtype, head_size, head_norms):
     def project(kernels, rows, norm, inputs, layout, cache):
         queries = kernels.project_qkv(kernels.enter(rows, norm, dtype), inputs, layout, cache)
@@ -73,7 +76,9 @@ def test_queries_keys_and_values(dtype, head_size, head_norms):
 
 
 @pytest.mark.parametrize("runs", [MIXED_RUNS, DECODE_RUNS])
-@pytest.mark.parametrize(("head_size", "with_holes"), [(16, False), (48, True)])
+@pytest.mark.parametrize(
+    ("head_size", "with_holes"), [(16, False), (48, True), pytest.param(96, False, marks=pytest.mark.gpu)]
+)
 def test_attention(dtype, runs, head_size, with_holes):
     layout = layout_of(runs, head_size)
     if with_holes:
