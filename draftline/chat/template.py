@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from draftline.chat.supplied_templates import supplied_template
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
 from draftline.textfiles import read_json, read_text
@@ -29,31 +30,17 @@ _OWN_VARIABLES = frozenset(
 )
 _LONGEST_REFUSAL = 300
 _FIELDS_WITH_CONTENT = ("function_call", "image", "images", "audio")
-# The format that original LLaVA checkpoints were trained on. They do not carry it themselves.
-_VICUNA = (
-    "{% if messages[0].role not in ('system', 'developer') %}"
-    "A chat between a curious user and an artificial intelligence assistant. "
-    "The assistant gives helpful, detailed, and polite answers to the user's questions. {% endif %}"
-    "{% for message in messages %}"
-    "{% if message.role in ('system', 'developer') %}{{ message.content + ' ' }}"
-    "{% elif message.role == 'user' %}{{ 'USER: ' + message.content + ' ' }}"
-    "{% elif message.role == 'assistant' %}{{ 'ASSISTANT: ' + message.content + eos_token }}{% endif %}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
-)
 
 
 def find_template(settings: Settings, folder: Path, tokenizer_template: str | dict[str, str] | None) -> str | None:
-    """The operator's template, else the processor's, else the tokenizer's."""
+    """The operator's template, else the processor's, else the tokenizer's, else ours for the family."""
     if settings.vision.chat_template:
         return read_text(Path(settings.vision.chat_template))
     if (folder / "chat_template.json").exists():
         return read_json(folder / "chat_template.json")["chat_template"]
     if isinstance(tokenizer_template, dict):
         return tokenizer_template.get("default")
-    if tokenizer_template is None and "mm_vision_tower" in read_json(folder / "config.json"):
-        return _VICUNA
-    return tokenizer_template
+    return supplied_template(folder) if tokenizer_template is None else tokenizer_template
 
 
 class ChatTemplate:
