@@ -17,6 +17,7 @@ from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
 from draftline.models.cache import CacheShape
 from draftline.models.checkpoint import Checkpoint, Outline
+from draftline.models.decoder import context_bound
 from draftline.models.formats import config_tables
 from draftline.models.heads.eagle_config import read_eagle_config
 from draftline.models.heads.spec import find_head
@@ -47,6 +48,8 @@ class Report:
     model_type: str | None = None
     images: bool | None = None
     max_context: int | None = None
+    longer_context_needs: str | None = None
+    """What is not built, if that ends the context before the model's own end."""
     dtype: str | None = None
     weight_bytes: int | None = None
     vision_weight_bytes: int | None = None
@@ -89,6 +92,8 @@ def require_supported(settings: Settings) -> Report:
         if target.is_native
         else "transformers' forward: slower, without heads or CUDA graphs, and not bit-exact"
     )
+    max_context = batch_config(settings, target, DrafterChoice("none")).max_context
+    limit, unbuilt = context_bound(target.config)
     return Report(
         settings.model,
         supported=True,
@@ -97,7 +102,8 @@ def require_supported(settings: Settings) -> Report:
         path="native" if target.is_native else "transformers",
         model_type=outline.config.get("model_type"),
         images=family is not None,
-        max_context=batch_config(settings, target, DrafterChoice("none")).max_context,
+        max_context=max_context,
+        longer_context_needs=unbuilt if max_context == limit else None,
         dtype=str(dtype).removeprefix("torch."),
         weight_bytes=weight_bytes,
         vision_weight_bytes=_vision_bytes(family, target, dtype),

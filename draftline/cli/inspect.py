@@ -30,10 +30,12 @@ def _as_text(report: "Report") -> str:
         return f"{report.model} is not supported: {report.reason}"
     weights = {"model": report.weight_bytes, "vision": report.vision_weight_bytes, "drafter": report.draft_weight_bytes}
     cache = {"model": report.kv_bytes_per_token, "drafter": report.draft_kv_bytes_per_token}
+    unbuilt = report.longer_context_needs
     rows = {
         "Type": f"{report.model_type}, {'with' if report.images else 'without'} images",
         "Drafter": f"{report.drafter}" + (f", from {report.draft_source}" if report.draft_source else ""),
-        "Context": f"{report.max_context:,} tokens",
+        "Context": f"{report.max_context:,} tokens"
+        + (f"; more would need what is not built: {unbuilt}" if unbuilt else ""),
         "Weights": f"{_sizes(weights)}; in {report.dtype}",
         "Each token": _sizes(cache),
     }

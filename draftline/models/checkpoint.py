@@ -15,12 +15,16 @@ from draftline.models.downloads import has_weights
 from draftline.models.formats import read_table, require_known_format
 from draftline.models.weight_files import indexed_names, model_files, open_tensors
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
 # SmolVLM's config sets off this warning in every process, about a default padding id that nothing reads.
 logging.getLogger("transformers.configuration_utils").addFilter(
     lambda record: "pad_token_id" not in record.getMessage()
+)
+# So does Phi-3's, about spelling LongRoPE as it was published.
+logging.getLogger("transformers.modeling_rope_utils").addFilter(
+    lambda record: "Please set the `factor` field" not in record.getMessage()
 )
 
 

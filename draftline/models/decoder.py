@@ -100,12 +100,21 @@ def served_context(config: Any, asked: int | None) -> int:
 
 def context_limit(config: Any) -> int:
     """How far the model attends in full with one set of RoPE frequencies."""
+    return context_bound(config)[0]
+
+
+def context_bound(config: Any) -> tuple[int, str | None]:
+    """The limit and, if the model itself goes further, what it would need that is not built."""
     rope = getattr(config, "rope_parameters", None) or {}
     limit = getattr(config, "max_position_embeddings", None) or 2048
-    if rope.get("rope_type") == "yarn":
-        limit = max(limit, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
-    if rope.get("rope_type") == "longrope":
-        limit = rope["original_max_position_embeddings"]
+    unbuilt = getattr(config, "unbuilt_past_context", None) or None
+    match rope.get("rope_type"):
+        case "yarn":
+            limit = max(limit, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
+        case "longrope":
+            limit, unbuilt = rope["original_max_position_embeddings"], "LongRoPE's long factors"
+        case "dynamic":
+            unbuilt = "dynamic NTK"
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     window = getattr(config, "sliding_window", None)
-    return min(limit, window) if slides and window else limit
+    return (window, "a sliding window") if slides and window and window < limit else (limit, unbuilt)

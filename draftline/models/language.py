@@ -12,23 +12,15 @@ from transformers import AutoConfig
 
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.families import stack_loader
+from draftline.models.families import naming_of, qwen, stack_loader
+from draftline.models.families.naming import Naming
 from draftline.models.formats import config_tables
 from draftline.models.unread import require_all_read
 from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.tensors import WeightReader, checked, random_weight
 
 _TIE = "tie_word_embeddings"
-_TABLE_NAMES = ("embed_tokens.weight", "tok_embeddings.weight")
-_INTERNLM2_NAMES = {
-    "embed_tokens": "tok_embeddings",
-    "self_attn.o_proj": "attention.wo",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-}
+_TABLE = "embed_tokens.weight"
 
 
 class LanguageCheckpoint:
@@ -49,7 +41,7 @@ class LanguageCheckpoint:
     def vocab_size(self) -> int:
         """The table's length, which fine-tunes often grow without telling the config."""
         if self.is_native and self.checkpoint.has_tensors and self._prefix is not None:
-            return len(self._stored("embed_tokens.weight"))
+            return len(self._stored(_TABLE))
         return self.config.vocab_size
 
     @cached_property
@@ -60,7 +52,7 @@ class LanguageCheckpoint:
 
     def embedding_table(self) -> torch.Tensor:
         if self.is_native:
-            return self.reader()("embed_tokens.weight", (self.vocab_size, self.hidden_size))
+            return self.reader()(_TABLE, (self.vocab_size, self.hidden_size))
         from draftline.models.transformers_model import embedding_table  # Slow to import.
 
         return embedding_table(self)
@@ -86,7 +78,7 @@ class LanguageCheckpoint:
         return lambda name, shape: checked(self._stored(name), shape, f"{name} in {self.checkpoint.name}")
 
     def has(self, name: str) -> bool:
-        return f"{self._prefix}{name}" in self.checkpoint
+        return f"{self._prefix}{self._naming.stored_name(name)}" in self.checkpoint
 
     def require_all_read(self, has_unknown_parts: bool) -> None:
         """After our decoder has loaded. Parts that we do not know, such as an audio tower, lie outside its prefix."""
@@ -104,24 +96,28 @@ class LanguageCheckpoint:
         require_all_read(own, self.checkpoint.name, f"a {self.config.model_type} model")
 
     @cached_property
+    def _naming(self) -> Naming:
+        return naming_of(str(config_tables(self.checkpoint.config)[-1].get("model_type")), self.checkpoint.keys())
+
+    @cached_property
     def _prefix(self) -> str | None:
-        prefixes = self._prefixes_of(*_TABLE_NAMES)
-        if (
-            not prefixes and self.config.tie_word_embeddings and self._head_name()
-        ):  # The table may be stored as the head alone.
+        prefixes = self._prefixes_of(_TABLE)
+        if not prefixes and self.config.tie_word_embeddings and self._head_name():
+            # The table may be stored as the head alone.
             last_layer = f"layers.{self.config.num_hidden_layers - 1}.input_layernorm.weight"
             prefixes = [prefix for prefix in self._prefixes_of(last_layer) if "mtp" not in prefix]
         return min(prefixes, key=len, default=None)
 
-    def _prefixes_of(self, *endings: str) -> list[str]:
+    def _prefixes_of(self, name: str) -> list[str]:
         names = self.checkpoint.keys()
-        prefixes = [key.removesuffix(ending) for key in names for ending in endings if key.endswith(ending)]
+        ending, final_norm = map(self._naming.stored_name, (name, "norm.weight"))
+        prefixes = [key.removesuffix(ending) for key in names if key.endswith(ending)]
         # Draft modules and vision towers may hold tables of their own, but no final norm beside them.
-        return [prefix for prefix in prefixes if f"{prefix}norm.weight" in names]
+        return [prefix for prefix in prefixes if prefix + final_norm in names]
 
     @property
     def _head_is_table(self) -> bool:
-        return bool(self._head_name()) and self._prefix is not None and not any(map(self.has, _TABLE_NAMES))
+        return bool(self._head_name()) and self._prefix is not None and not self.has(_TABLE)
 
     def _head_name(self) -> str | None:
         if self.random_weights:
@@ -134,25 +130,9 @@ class LanguageCheckpoint:
     def _stored(self, name: str) -> torch.Tensor:
         if self._prefix is None:
             raise SetupError(f"{self.checkpoint.name} holds no language model weights (no embed_tokens)")
-        if self.has("tok_embeddings.weight"):
-            return self._stored_by_internlm2(name)
-        if name == "embed_tokens.weight" and self._head_is_table and (head := self._head_name()):
+        if name == _TABLE and self._head_is_table and (head := self._head_name()):
             return self.checkpoint[head]
-        return self.checkpoint[self._prefix + name]
-
-    def _stored_by_internlm2(self, name: str) -> torch.Tensor:
-        if self.has("layers.0.attention.wqkv.bias"):
-            raise SetupError(f"{self.checkpoint.name} is InternLM2 with attention biases, which are not read")
-        layer, _, projection = name.partition("self_attn.")
-        if projection[:2] in ("q_", "k_", "v_"):
-            # One matrix holds, for each KV head, its query heads, then its key, then its value.
-            fused = self.checkpoint[f"{self._prefix}{layer}attention.wqkv.weight"]
-            heads = fused.view(self.config.num_key_value_heads, -1, self.config.head_dim, self.hidden_size)
-            part = {"q": heads[:, :-2], "k": heads[:, -2], "v": heads[:, -1]}[projection[0]]
-            return part.reshape(-1, self.hidden_size)
-        for ours, theirs in _INTERNLM2_NAMES.items():
-            name = name.replace(ours, theirs)
-        return self.checkpoint[f"{self._prefix}{name}"]
+        return self._naming.part(name, self.checkpoint[self._prefix + self._naming.stored_name(name)], self.config)
 
 
 def _read_configs(checkpoint: Checkpoint) -> tuple[Any, Any]:
@@ -167,7 +147,8 @@ def _read_configs(checkpoint: Checkpoint) -> tuple[Any, Any]:
         model_type = next((twin for hint, twin in twins.items() if hint in hints), "llama")
     try:
         fields = {name: value for name, value in values.items() if name != "model_type"}
-        whole = AutoConfig.for_model(model_type, **copy.deepcopy(fields))
+        twin, fields = ("qwen2", qwen.as_qwen2(fields)) if model_type == "qwen" else (model_type, fields)
+        whole = AutoConfig.for_model(twin, **copy.deepcopy(fields))
         config = whole.get_text_config()
     except Exception as error:  # The checks of a config's fields raise errors with no common base.
         reason = "transformers does not know it" if "Unrecognized" in str(error) else " ".join(str(error).split())

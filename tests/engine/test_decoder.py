@@ -24,9 +24,9 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 128, "head_dim": 24}),
     "qwen2": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=128)),
     "qwen3": ("qwen3", {}),
+    "phi3, tied": ("phi3", {"tie_word_embeddings": True}),
     # These run through transformers' own forward.
     "gpt2": ("gpt2", {}),
-    "phi3": ("phi3", {}),
     "granite": ("granite", {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.2}),
     "gemma": ("gemma", {}),
     "gemma 3": ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"]}),

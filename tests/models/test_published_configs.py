@@ -15,6 +15,8 @@ from tests.support.tiny_vision import write_json
 
 SUPPORTED = {
     # The path, then the published size: billions of parameters, and KiB of cache for a token in 16 bits.
+    "OpenGVLab--InternVL2-4B": ("native", 4.15, 384),
+    "Qwen--Qwen-14B-Chat": ("native", 14.17, 800),
     "Qwen--Qwen2-VL-2B-Instruct": ("native", 2.21, 28),
     "Qwen--Qwen2.5-VL-3B-Instruct": ("native", 3.75, 36),
     "Qwen--Qwen3-30B-A3B": ("transformers", 30.53, 96),
@@ -32,7 +34,6 @@ REFUSED = {
     r"Qwen3\.[56]": "'qwen3_5.*linear_attention layers",
     "Qwen3-VL-30B": "does not cover 'qwen3_vl_moe_text'",
     "gemma-4": "'gemma4_text'.*its layers (differ|look up)",
-    "InternVL2|Qwen-14B": "phi3|qwen",
 }
 
 
@@ -47,6 +48,7 @@ def inspect(folder):
     return inspect_model(Settings(model=str(folder), dtype="bfloat16", vision=vision))
 
 
+@pytest.mark.slow
 def test_the_others_are_refused_by_name_as_at_a_start(shared, tmp_path):
     files = [file for file in (shared / "data/configs").glob("*.json") if file.stem not in SUPPORTED]
     assert files

@@ -71,3 +71,16 @@ def oracle_ids(model, ids=None, count=16, embeds=None, **options):
     options = {"eos_token_id": None, "pad_token_id": 0} | options
     output = model.generate(**inputs, attention_mask=mask, max_new_tokens=count, do_sample=False, **options)
     return output[0, 0 if ids is None else len(ids) :].tolist()
+
+
+def longrope(head_size, trained_length):
+    """As transformers 5 takes it, and as the published configs spell it."""
+    factors = {
+        "short_factor": torch.linspace(1.05, 3, head_size // 2).tolist(),
+        "long_factor": torch.linspace(1.03, 65, head_size // 2).tolist(),
+    }
+    lengths = {"original_max_position_embeddings": trained_length, "max_position_embeddings": 32 * trained_length}
+    return (
+        lengths | {"rope_parameters": {"rope_type": "longrope", "rope_theta": 10000.0, **factors}},
+        lengths | {"rope_theta": 10000.0, "rope_scaling": {"type": "su", **factors}, "sliding_window": 262144},
+    )

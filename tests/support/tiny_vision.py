@@ -19,6 +19,7 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from draftline.config import Settings
 from draftline.models.checkpoint import locate
 from draftline.textfiles import read_json
+from tests.support.tiny_models import longrope
 from tests.support.tiny_tokenizers import byte_level_tokenizer, parts_template, sentencepiece_tokenizer
 
 HIDDEN = 64
@@ -191,7 +192,7 @@ def _llava(tiled=False, siglip=False):
     return tf.LlavaForConditionalGeneration, tf.LlavaConfig(**shared), processor
 
 
-def _internvl(text_type="qwen2", **tower):
+def _internvl(text_type="qwen2", text=None, **tower):
     named = {
         "start_image_token": "<img>",
         "end_image_token": "</img>",
@@ -201,7 +202,7 @@ def _internvl(text_type="qwen2", **tower):
     tokenizer = byte_level_tokenizer(named.values(), parts_template("<IMG_CONTEXT>\n"), extra_special_tokens=named)
     config = tf.InternVLConfig(
         vision_config=TOWER | {"image_size": 32, "patch_size": 8} | tower,
-        text_config=_text(model_type=text_type),
+        text_config=_text(model_type=text_type, **text or {}),
         image_token_id=tokenizer.convert_tokens_to_ids("<IMG_CONTEXT>"),
         tie_word_embeddings=False,
     )
@@ -254,6 +255,7 @@ _VISION_BUILDERS = {
     ),
 }
 _BUILDERS = _VISION_BUILDERS | {
+    "internvl_phi3": lambda: _internvl("phi3", longrope(16, 256)[0], attention_bias=True),
     "byte_level": lambda: (tf.LlamaForCausalLM, tf.LlamaConfig(**_text()), byte_level_tokenizer()),
     "sentencepiece": lambda: (tf.LlamaForCausalLM, tf.LlamaConfig(**_text()), sentencepiece_tokenizer()),
 }

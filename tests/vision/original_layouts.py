@@ -52,7 +52,7 @@ def write_original_llava(folder, name="llava", with_tower=False, projector=None,
 
 
 def write_original_internvl(folder, name, **config):
-    """`internvl` keeps its Qwen2; `internvl_llama` becomes InternLM2."""
+    """`internvl_llama` becomes InternLM2; the others keep their language model."""
     model = tiny(name).model
     inner, vision = model.model, model.config.vision_config
     mlp = inner.multi_modal_projector
@@ -60,7 +60,7 @@ def write_original_internvl(folder, name, **config):
     tensors |= _prefixed("mlp1.1.", mlp.linear_1) | _prefixed("mlp1.3.", mlp.linear_2)
     text = model.config.text_config.to_dict()
     if name == "internvl_llama":
-        tensors |= _internlm2(inner.language_model) | _prefixed("language_model.output.", model.lm_head)
+        tensors |= as_internlm2(inner.language_model) | _prefixed("language_model.output.", model.lm_head)
         text |= {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"], "bias": False}
     else:
         tensors |= _prefixed("language_model.model.", inner.language_model)
@@ -129,7 +129,7 @@ def _intern_vit(tower):
     return {f"vision_model.{key}": tensor for key, tensor in tensors.items()}
 
 
-def _internlm2(decoder):
+def as_internlm2(decoder):
     names = {
         "embed_tokens": "tok_embeddings",
         "self_attn.o_proj": "attention.wo",
@@ -147,8 +147,9 @@ def _internlm2(decoder):
     groups = decoder.config.num_key_value_heads
     for index, layer in enumerate(decoder.layers):
         parts = (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj)
-        grouped = torch.cat([part.weight.unflatten(0, (groups, -1)) for part in parts], dim=1)
-        tensors[f"layers.{index}.attention.wqkv.weight"] = grouped.flatten(0, 1)
+        for kind in parts[0].state_dict():
+            grouped = torch.cat([getattr(part, kind).unflatten(0, (groups, -1)) for part in parts], dim=1)
+            tensors[f"layers.{index}.attention.wqkv.{kind}"] = grouped.flatten(0, 1)
     return {f"language_model.model.{key}": tensor for key, tensor in tensors.items()}
 
 

@@ -53,7 +53,7 @@ def family_of(settings: Settings, checkpoint: Checkpoint) -> Family | None:
         return family(settings, checkpoint)
     if vision.tower or vision.encoder_model or vision.projector or vision.projector_model:
         return Composed(settings, checkpoint)
-    if has_vision_config:
+    if has_vision_config or (model_type == "qwen" and "visual" in checkpoint.config):  # Or the first Qwen-VL.
         raise SetupError(
             f"Draftline cannot read images for {model_type}, only for {', '.join(FAMILIES)}; "
             "set vision.enabled = false to serve its text and embeddings, or set vision.tower"

@@ -8,7 +8,9 @@ import transformers
 from PIL import Image
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
+from draftline.config import Settings
 from draftline.errors import SetupError
+from draftline.models.checkpoint import Checkpoint
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.family import ImageLayout
 from draftline.models.vision.internvl import InternVL
@@ -32,7 +34,10 @@ _PROJECTOR_NAMES = {"0": "layer_norm", "1": "linear_1", "3": "linear_2"}
 
 
 class OriginalInternVL(InternVL):
-    adds_special_tokens = False
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        # Phi-3's templates may leave the BOS token, which InternVL2-4B was trained with, to the tokenizer.
+        self.adds_special_tokens = checkpoint.config.get("template") == "phi3-chat"
 
     @cached_property
     def config(self) -> Any:

@@ -1,15 +1,17 @@
 """Loads a checkpoint's tokenizer without running any code that came with it."""
 
+from base64 import b64decode
 from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from draftline.errors import SetupError
 from draftline.textfiles import read_json, read_text
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "qwen.tiktoken")
+_QWEN_CONTROLS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205)))
 
 
 def tokenizer_file(folder: Path, name: str) -> str:
@@ -26,6 +28,8 @@ def load_tokenizer(folder: Path, name: str) -> Any:
     try:
         if file == "tokenizer.model":
             return _from_sentencepiece(folder, config)
+        if file == "qwen.tiktoken":
+            return _from_qwen_tiktoken(folder, config)
         if has_remote_class:
             return transformers.TokenizersBackend.from_pretrained(folder)
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -45,14 +49,47 @@ def _from_sentencepiece(folder: Path, config: dict[str, Any]) -> Any:
     if model.trainer_spec.model_type != model.trainer_spec.BPE:
         raise SetupError("tokenizer.model must be a BPE model; save other kinds as tokenizer.json")
     backend = _bpe_tokenizer(model, _added_tokens(folder, config, model), config.get("legacy", False))
-    names = {"bos_token": model.trainer_spec.bos_piece, "eos_token": model.trainer_spec.eos_piece}
-    for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
-        if token := config.get(name):
-            names[name] = token["content"] if isinstance(token, dict) else token
+    names = {"bos_token": model.trainer_spec.bos_piece, "eos_token": model.trainer_spec.eos_piece} | _named(config)
     if config.get("add_bos_token", True):
         first = names["bos_token"]
         known = [(first, backend.token_to_id(first))]
         backend.post_processor = processors.TemplateProcessing([first, "$A"], special_tokens=known)
+    return _with_template(backend, folder, config, names)
+
+
+def _from_qwen_tiktoken(folder: Path, config: dict[str, Any]) -> Any:
+    """The file has a token in base64 and its rank on each line. All else is in Qwen's code, and as in Qwen2.
+
+    transformers would read it through the tiktoken package, whose cache goes by path and so misses a changed file.
+    """
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+    from transformers.tokenization_utils_base import generate_merges
+
+    if config.get("extra_vocab_file"):
+        raise SetupError("its extra_vocab_file is not read; save the whole vocabulary as tokenizer.json")
+    letters = bytes_to_unicode()
+    lines = (line.split() for line in read_text(folder / "qwen.tiktoken").splitlines() if line)
+    vocab = {b64decode(token, validate=True).decode("latin-1").translate(letters): int(rank) for token, rank in lines}
+    if sorted(vocab.values()) != list(range(len(vocab))) or not vocab.keys() >= set(letters.values()):
+        raise SetupError("qwen.tiktoken lacks some ranks or bytes; download it again")
+    backend = Tokenizer(models.BPE(vocab, generate_merges(vocab), ignore_merges=True))
+    backend.normalizer = normalizers.NFC()
+    split = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(list(_QWEN_CONTROLS))
+    return _with_template(backend, folder, config, {"eos_token": _QWEN_CONTROLS[0]} | _named(config))
+
+
+def _named(config: dict[str, Any]) -> dict[str, str]:
+    tokens = {name: config.get(name) for name in ("bos_token", "eos_token", "unk_token", "pad_token")}
+    return {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items() if token}
+
+
+def _with_template(backend: Tokenizer, folder: Path, config: dict[str, Any], names: dict[str, str]) -> Any:
     template_file = folder / "chat_template.jinja"
     template = read_text(template_file) if template_file.exists() else config.get("chat_template")
     return transformers.TokenizersBackend(tokenizer_object=backend, chat_template=template, **names)
