@@ -157,7 +157,7 @@ def _vision_bytes(family: Family | None, target: LanguageCheckpoint, dtype: torc
 
 def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype) -> _Drafter:
     draft = None if settings.draft in DRAFT_KEYWORDS else Outline(settings.draft)
-    if draft and not draft.keys() and _is_eagle(draft):
+    if draft and not draft.keys() and _is_eagle(draft, target):
         return _unseen_eagle(draft, target, dtype)
     if settings.draft in ("auto", "mtp") and _may_hold_unseen_head(settings, target):
         return _Drafter("head", settings.model, None, _token_bytes(target.config, 1, dtype))
@@ -173,12 +173,13 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype)
     return _Drafter("head", stored.name, weight_bytes, _token_bytes(head.config, layers, dtype))
 
 
-def _is_eagle(draft: Outline) -> bool:
+def _is_eagle(draft: Outline, target: LanguageCheckpoint) -> bool:
     """Its tensors would tell for certain. The first EAGLE heads call themselves a Llama of one layer."""
     refuse_unbuilt_design(draft)
     config = draft.config
     names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
-    return "eagle" in names or "draft_vocab_size" in config or config.get("num_hidden_layers") == 1
+    fits = target.is_native and (config.get("num_hidden_layers"), config.get("hidden_size")) == (1, target.hidden_size)
+    return "eagle" in names or "draft_vocab_size" in config or fits
 
 
 def _unseen_eagle(draft: Outline, target: LanguageCheckpoint, dtype: torch.dtype) -> _Drafter:

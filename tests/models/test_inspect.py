@@ -70,6 +70,11 @@ def test_a_head_is_known_with_and_without_its_weights(tmp_path, style):
             assert (report.drafter, report.draft_kv_bytes_per_token) == ("head", cache_bytes(engine.parts.drafter))
 
 
+def test_a_draft_model_of_one_layer_is_not_refused_as_a_head_that_does_not_fit(tmp_path):
+    save_tiny_model(tmp_path / "draft", num_hidden_layers=1, hidden_size=32)
+    assert inspect(tiny("byte_level").folder, draft=str(configs_of(tmp_path / "draft"))).drafter == "model"
+
+
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl"])
 def test_a_vision_models_parts_add_up(name, capsys):
     report = inspect(tiny(name).folder, target_device="cuda:7")
