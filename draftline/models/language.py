@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.families import naming_of, qwen, stack_loader
+from draftline.models.families import naming_of, phi3, qwen, stack_loader
 from draftline.models.families.naming import Naming
 from draftline.models.formats import config_tables
 from draftline.models.unread import require_all_read
@@ -147,6 +147,7 @@ def _read_configs(checkpoint: Checkpoint) -> tuple[Any, Any]:
         model_type = next((twin for hint, twin in twins.items() if hint in hints), "llama")
     try:
         fields = {name: value for name, value in values.items() if name != "model_type"}
+        fields = phi3.in_current_words(fields) if model_type == "phi3" else fields
         twin, fields = ("qwen2", qwen.as_qwen2(fields)) if model_type == "qwen" else (model_type, fields)
         whole = AutoConfig.for_model(twin, **copy.deepcopy(fields))
         config = whole.get_text_config()

@@ -73,7 +73,7 @@ def oracle_ids(model, ids=None, count=16, embeds=None, **options):
     return output[0, 0 if ids is None else len(ids) :].tolist()
 
 
-def longrope(head_size, trained_length):
+def longrope(head_size, trained_length, name="longrope"):
     """As transformers 5 takes it, and as the published configs spell it."""
     factors = {
         "short_factor": torch.linspace(1.05, 3, head_size // 2).tolist(),
@@ -82,5 +82,5 @@ def longrope(head_size, trained_length):
     lengths = {"original_max_position_embeddings": trained_length, "max_position_embeddings": 32 * trained_length}
     return (
         lengths | {"rope_parameters": {"rope_type": "longrope", "rope_theta": 10000.0, **factors}},
-        lengths | {"rope_theta": 10000.0, "rope_scaling": {"type": "su", **factors}, "sliding_window": 262144},
+        lengths | {"rope_theta": 10000.0, "rope_scaling": {"type": name, **factors}, "sliding_window": 262144},
     )

@@ -30,7 +30,7 @@ def write_checkpoint(folder, template):
     write_original_internvl(folder, "internvl_phi3", template="phi3-chat")
     config = read_json(folder / "config.json")
     del config["llm_config"]["rope_parameters"]
-    config["llm_config"] |= longrope(16, 256)[1] | {"eos_token_id": ADDED["<|endoftext|>"]}
+    config["llm_config"] |= longrope(16, 256, "su")[1] | {"eos_token_id": ADDED["<|endoftext|>"]}
     write_json(folder / "config.json", config)
     for file in ("tokenizer.json", "chat_template.jinja"):
         (folder / file).unlink()

@@ -15,3 +15,9 @@ def covers(config: Any) -> bool:
     if config.model_type != "phi3":
         return False
     return config.hidden_act == "silu" and config.rope_parameters.get("partial_rotary_factor", 1) == 1
+
+
+def in_current_words(config: dict[str, Any]) -> dict[str, Any]:
+    """InternVL2-4B calls LongRoPE `su`, which transformers 5.17 fails to read."""
+    scaling = config.get("rope_scaling") or {}
+    return config | {"rope_scaling": scaling | {"type": "longrope"}} if scaling.get("type") == "su" else config
