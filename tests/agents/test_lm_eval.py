@@ -2,11 +2,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.hub import SMOLLM2, skip_unless_served
 from tests.support.server import Server
 
 pytestmark = [pytest.mark.agents, pytest.mark.real_weights]
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
     ("The capital of France is", ["Paris", "Rome", "a kind of cheese"], 0),
     ("Water freezes at zero degrees", ["Fahrenheit", "Celsius", "north"], 1),
@@ -45,17 +45,19 @@ def evaluate():
     return run
 
 
-def test_lm_eval_scores_as_through_transformers(evaluate):
+@pytest.mark.parametrize("name", [SMOLLM2, "distilbert/distilgpt2"])
+def test_lm_eval_scores_as_through_transformers(evaluate, name):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.models.openai_completions import LocalCompletionsAPI
 
-    oracle = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    metrics, scores, are_greedy = evaluate(HFLM(oracle, tokenizer=AutoTokenizer.from_pretrained(MODEL)))
+    skip_unless_served(name)
+    oracle = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    metrics, scores, are_greedy = evaluate(HFLM(oracle, tokenizer=AutoTokenizer.from_pretrained(name)))
     assert set(are_greedy) == {False, True}
 
-    with Server(MODEL, openai=True, colocate=True) as server:
+    with Server(name, openai=True, colocate=True) as server:
         url = f"http://127.0.0.1:{server.openai_port}/v1/completions"
         for options in ({"tokenizer_backend": "huggingface", "batch_size": 4}, {"tokenizer_backend": "remote"}):
-            served = evaluate(LocalCompletionsAPI(model=MODEL, base_url=url, **options))
+            served = evaluate(LocalCompletionsAPI(model=name, base_url=url, **options))
 
             assert served == (metrics, pytest.approx(scores, abs=1e-3), are_greedy)

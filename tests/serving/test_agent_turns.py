@@ -1,4 +1,4 @@
-"""An agent's conversation on the published SmolLM2: its history is never read twice."""
+"""An agent's conversation on published weights: its history is never read twice."""
 
 import json
 import os
@@ -8,10 +8,10 @@ import pytest
 from draftline.config import load_settings
 from draftline.kernels.records import PAGE
 from draftline.local import LocalEngine
+from tests.support.hub import SMOLLM2, skip_unless_served
 
 pytestmark = [pytest.mark.real_weights, pytest.mark.slow]
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CITIES = ["Oslo", "Lima", "Łódź", "Cairo", "Perth"]
 SCHEMA = {"type": "object", "properties": {"city": {"enum": CITIES}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Today's weather", "parameters": SCHEMA | {"additionalProperties": False}}
@@ -38,9 +38,10 @@ def converse(engine, drafts):
     return answers
 
 
-@pytest.fixture(scope="module")
-def conversations():
-    values = {"model": MODEL, "draft": "ngram", "target_device": os.environ.get("DRAFTLINE_TEST_DEVICE", "cpu")}
+@pytest.fixture(scope="module", params=[SMOLLM2, "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def conversations(request):
+    skip_unless_served(name := request.param)
+    values = {"model": name, "draft": "ngram", "target_device": os.environ.get("DRAFTLINE_TEST_DEVICE", "cpu")}
     with LocalEngine(load_settings(None, values | {"engine.kv_cache_gib": 0.25})) as engine:
         return {drafts: converse(engine, drafts) for drafts in (0, 5)}
 

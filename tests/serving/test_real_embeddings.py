@@ -6,6 +6,7 @@ import transformers
 
 from draftline.local import LocalEngine
 from draftline.models.checkpoint import locate
+from tests.support.hub import SMOLLM2, skip_unless_served
 from tests.support.tiny_models import oracle_ids
 
 pytestmark = [pytest.mark.real_weights, pytest.mark.slow]
@@ -16,11 +17,12 @@ TOKENS = 8
 @pytest.mark.parametrize(
     ("name", "loader"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
+        (SMOLLM2, "AutoModelForCausalLM"),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", "AutoModelForImageTextToText"),
     ],
 )
 def test_rows_tables_blends_penalties_and_edits(name, loader):
+    skip_unless_served(name)
     model = getattr(transformers, loader).from_pretrained(locate(name), dtype=torch.float32).requires_grad_(False)
     tokenizer, table = transformers.AutoTokenizer.from_pretrained(locate(name)), model.get_input_embeddings().weight
     ids = torch.tensor(tokenizer.encode("The ferry leaves at nine. The ferry leaves at"))

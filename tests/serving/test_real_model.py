@@ -11,6 +11,7 @@ import transformers
 from PIL import Image, ImageDraw
 
 from draftline.models.checkpoint import locate
+from tests.support.hub import SMOLLM2, skip_unless_served
 from tests.support.server import Server
 from tests.support.tiny_vision import Tiny, real_processor, user_message
 
@@ -18,7 +19,6 @@ pytestmark = [pytest.mark.real_weights, pytest.mark.slow]
 
 MODEL = os.environ.get("DRAFTLINE_TEST_MODEL", "HuggingFaceTB/SmolVLM-256M-Instruct")
 DEVICE = os.environ.get("DRAFTLINE_TEST_DEVICE", "cpu")
-DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 10
 WHEN_ASKED = pytest.mark.skipif(
     not os.environ.keys() & {"DRAFTLINE_TEST_MODEL", "DRAFTLINE_TEST_DEVICE"},
@@ -56,13 +56,15 @@ def cases():
 @pytest.mark.parametrize(
     ("draft", "colocate"),
     [
-        pytest.param(DRAFT_MODEL, False, id="model-split"),
-        pytest.param("ngram", True, id="ngram-colocated"),
-        pytest.param(DRAFT_MODEL, True, id="model-colocated", marks=WHEN_ASKED),
-        pytest.param("ngram", False, id="ngram-split", marks=WHEN_ASKED),
+        pytest.param("ngram", False, id="ngram-split"),
+        pytest.param(SMOLLM2, True, id="model-colocated"),
+        pytest.param(SMOLLM2, False, id="model-split", marks=WHEN_ASKED),
+        pytest.param("ngram", True, id="ngram-colocated", marks=WHEN_ASKED),
     ],
 )
 def test_greedy_ids_equal_transformers(cases, draft, colocate):
+    if draft == SMOLLM2:
+        skip_unless_served(draft)
     settings = {"colocate": colocate, "target_device": DEVICE, "dtype": "float32", "image_size": 512}
     with Server(MODEL, draft, threads=None, **settings) as server:
 
