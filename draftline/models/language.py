@@ -1,36 +1,35 @@
 """Finds the language model inside a checkpoint of any family."""
 
+import copy
+import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import torch
 import xxhash
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.families import stack_loader
+from draftline.models.families import naming_of, phi3, qwen, stack_loader
+from draftline.models.families.naming import Naming
+from draftline.models.formats import config_tables
+from draftline.models.unread import require_all_read
+from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.tensors import WeightReader, checked, random_weight
 
-_TABLE_NAMES = ("embed_tokens.weight", "tok_embeddings.weight")
-_INTERNLM2_NAMES = {
-    "embed_tokens": "tok_embeddings",
-    "self_attn.o_proj": "attention.wo",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-}
+_TIE = "tie_word_embeddings"
+_TABLE = "embed_tokens.weight"
 
 
 class LanguageCheckpoint:
     """Presents a language model's tensors under Llama's names, wherever its checkpoint keeps them."""
 
-    def __init__(self, name: str, random_weights: bool = False) -> None:
-        self.checkpoint = Checkpoint(name)
+    def __init__(self, name: str | Checkpoint, random_weights: bool = False) -> None:
+        self.checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
         self.random_weights = random_weights
-        self.config = _text_config(self.checkpoint)
+        self.whole_config, self.config = _read_configs(self.checkpoint)
         self.hidden_size: int = self.config.hidden_size
 
     @property
@@ -41,8 +40,8 @@ class LanguageCheckpoint:
     @cached_property
     def vocab_size(self) -> int:
         """The table's length, which fine-tunes often grow without telling the config."""
-        if self.is_native and self._prefix is not None:
-            return len(self._stored("embed_tokens.weight"))
+        if self.is_native and self.checkpoint.has_tensors and self._prefix is not None:
+            return len(self._stored(_TABLE))
         return self.config.vocab_size
 
     @cached_property
@@ -53,10 +52,10 @@ class LanguageCheckpoint:
 
     def embedding_table(self) -> torch.Tensor:
         if self.is_native:
-            return self.reader()("embed_tokens.weight", (self.vocab_size, self.hidden_size))
-        model = self.transformers_model(torch.float32)
-        with torch.no_grad():  # Through the module, since some families scale their embeddings.
-            return model.get_input_embeddings()(torch.arange(self.vocab_size))
+            return self.reader()(_TABLE, (self.vocab_size, self.hidden_size))
+        from draftline.models.transformers_model import embedding_table  # Slow to import.
+
+        return embedding_table(self)
 
     def output_head(self, device: torch.device) -> torch.Tensor | None:
         """None if it is tied to the table."""
@@ -64,11 +63,13 @@ class LanguageCheckpoint:
             return None
         if name := self._head_name():
             return self.checkpoint[name]
-        if self.random_weights and not self.config.tie_word_embeddings:
-            return random_weight("lm_head.weight", (self.vocab_size, self.hidden_size), device)
-        if self.config.tie_word_embeddings or self.checkpoint.config.get("tie_word_embeddings", True):
+        if self.config.tie_word_embeddings:
             return None
-        raise SetupError(f"{self.checkpoint.name} has no lm_head.weight, and its config does not tie it")
+        if self.random_weights:
+            return random_weight("lm_head.weight", (self.vocab_size, self.hidden_size), device)
+        if _stated_ties(self.checkpoint):
+            raise SetupError(f"{self.checkpoint.name} has no lm_head.weight, and its config does not tie it")
+        return None  # transformers 4 left the flag out where it was true.
 
     def reader(self, device: torch.device | None = None) -> WeightReader:
         """Stored tensors come on the CPU; random ones are drawn on `device`."""
@@ -77,43 +78,46 @@ class LanguageCheckpoint:
         return lambda name, shape: checked(self._stored(name), shape, f"{name} in {self.checkpoint.name}")
 
     def has(self, name: str) -> bool:
-        return f"{self._prefix}{name}" in self.checkpoint
+        return f"{self._prefix}{self._naming.stored_name(name)}" in self.checkpoint
 
-    def transformers_model(self, dtype: torch.dtype, **options: Any) -> Any:
-        try:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.checkpoint.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
-            )
-        except (ValueError, OSError) as error:
-            reason = str(error).splitlines()[0]
-            raise SetupError(f"cannot run {self.config.model_type} as a causal model: {reason}") from error
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):  # transformers would go on with random ones.
-            raise SetupError(f"{self.checkpoint.name} lacks {len(missing)} tensors, such as {missing[0]}")
-        return model.eval()
+    def require_all_read(self, has_unknown_parts: bool) -> None:
+        """After our decoder has loaded. Parts that we do not know, such as an audio tower, lie outside its prefix."""
+        if self.random_weights:
+            return
+        unread = self.checkpoint.keys() - self.checkpoint.read_names
+        is_ours = re.compile(rf"{re.escape(self._prefix or '')}|.*lm_head\.").match
+        self.require_spare(name for name in unread if is_ours(name) or not has_unknown_parts)
+
+    def require_spare(self, unread: Iterable[str]) -> None:
+        """Draft modules and vision parts are spare here: they have their own loaders, or are turned off."""
+        marks = [name for name in self.checkpoint.keys() if name.endswith(".eh_proj.weight")]  # noqa: SIM118
+        mtp_layers = tuple(name.removesuffix("eh_proj.weight") for name in marks)
+        own = (name for name in unread if not (MTP_OR_VISION.search(name) or name.startswith(mtp_layers)))
+        require_all_read(own, self.checkpoint.name, f"a {self.config.model_type} model")
+
+    @cached_property
+    def _naming(self) -> Naming:
+        return naming_of(str(config_tables(self.checkpoint.config)[-1].get("model_type")), self.checkpoint.keys())
 
     @cached_property
     def _prefix(self) -> str | None:
-        prefixes = self._prefixes_of(*_TABLE_NAMES)
-        if not prefixes and self._is_tied and self._head_name():  # The table may be stored as the head alone.
+        prefixes = self._prefixes_of(_TABLE)
+        if not prefixes and self.config.tie_word_embeddings and self._head_name():
+            # The table may be stored as the head alone.
             last_layer = f"layers.{self.config.num_hidden_layers - 1}.input_layernorm.weight"
             prefixes = [prefix for prefix in self._prefixes_of(last_layer) if "mtp" not in prefix]
         return min(prefixes, key=len, default=None)
 
-    def _prefixes_of(self, *endings: str) -> list[str]:
+    def _prefixes_of(self, name: str) -> list[str]:
         names = self.checkpoint.keys()
-        prefixes = [key.removesuffix(ending) for key in names for ending in endings if key.endswith(ending)]
+        ending, final_norm = map(self._naming.stored_name, (name, "norm.weight"))
+        prefixes = [key.removesuffix(ending) for key in names if key.endswith(ending)]
         # Draft modules and vision towers may hold tables of their own, but no final norm beside them.
-        return [prefix for prefix in prefixes if f"{prefix}norm.weight" in names]
-
-    @property
-    def _is_tied(self) -> bool:
-        flag = "tie_word_embeddings"
-        return bool(getattr(self.config, flag, False) or self.checkpoint.config.get(flag))
+        return [prefix for prefix in prefixes if prefix + final_norm in names]
 
     @property
     def _head_is_table(self) -> bool:
-        return bool(self._head_name()) and self._prefix is not None and not any(map(self.has, _TABLE_NAMES))
+        return bool(self._head_name()) and self._prefix is not None and not self.has(_TABLE)
 
     def _head_name(self) -> str | None:
         if self.random_weights:
@@ -126,28 +130,13 @@ class LanguageCheckpoint:
     def _stored(self, name: str) -> torch.Tensor:
         if self._prefix is None:
             raise SetupError(f"{self.checkpoint.name} holds no language model weights (no embed_tokens)")
-        if self.has("tok_embeddings.weight"):
-            return self._stored_by_internlm2(name)
-        if name == "embed_tokens.weight" and self._head_is_table and (head := self._head_name()):
+        if name == _TABLE and self._head_is_table and (head := self._head_name()):
             return self.checkpoint[head]
-        return self.checkpoint[self._prefix + name]
-
-    def _stored_by_internlm2(self, name: str) -> torch.Tensor:
-        if self.has("layers.0.attention.wqkv.bias"):
-            raise SetupError(f"{self.checkpoint.name} is InternLM2 with attention biases, which are not read")
-        layer, _, projection = name.partition("self_attn.")
-        if projection[:2] in ("q_", "k_", "v_"):
-            # One matrix holds, for each KV head, its query heads, then its key, then its value.
-            fused = self.checkpoint[f"{self._prefix}{layer}attention.wqkv.weight"]
-            heads = fused.view(self.config.num_key_value_heads, -1, self.config.head_dim, self.hidden_size)
-            part = {"q": heads[:, :-2], "k": heads[:, -2], "v": heads[:, -1]}[projection[0]]
-            return part.reshape(-1, self.hidden_size)
-        for ours, theirs in _INTERNLM2_NAMES.items():
-            name = name.replace(ours, theirs)
-        return self.checkpoint[f"{self._prefix}{name}"]
+        return self._naming.part(name, self.checkpoint[self._prefix + self._naming.stored_name(name)], self.config)
 
 
-def _text_config(checkpoint: Checkpoint) -> Any:
+def _read_configs(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """transformers' config of the model, and the language model's within it."""
     values = checkpoint.config.get("llm_config", checkpoint.config)  # InternVL2 nests it under this name.
     model_type = str(values.get("model_type"))
     is_original_llava = model_type.startswith("llava") and "text_config" not in values
@@ -158,7 +147,21 @@ def _text_config(checkpoint: Checkpoint) -> Any:
         model_type = next((twin for hint, twin in twins.items() if hint in hints), "llama")
     try:
         fields = {name: value for name, value in values.items() if name != "model_type"}
-        return AutoConfig.for_model(model_type, **fields).get_text_config()
-    except ValueError as error:
-        reason = "transformers does not know it" if "Unrecognized" in str(error) else str(error)
+        fields = phi3.in_current_words(fields) if model_type == "phi3" else fields
+        twin, fields = ("qwen2", qwen.as_qwen2(fields)) if model_type == "qwen" else (model_type, fields)
+        whole = AutoConfig.for_model(twin, **copy.deepcopy(fields))
+        config = whole.get_text_config()
+    except Exception as error:  # The checks of a config's fields raise errors with no common base.
+        reason = "transformers does not know it" if "Unrecognized" in str(error) else " ".join(str(error).split())
         raise SetupError(f"cannot run {checkpoint.name} of model type {model_type!r}: {reason}") from error
+    if not all(hasattr(config, size) for size in ("hidden_size", "vocab_size", "num_hidden_layers")):
+        raise SetupError(f"cannot run {checkpoint.name} of model type {model_type!r}: it is no language model")
+    # The flag stands on the outer config, the inner one or both, and some classes of text config lack it.
+    stated = _stated_ties(checkpoint)
+    defaults = [getattr(part, _TIE, False) for part in ([whole] if stated else [whole, config])]
+    config.tie_word_embeddings = any([*stated, *defaults])
+    return whole, config
+
+
+def _stated_ties(checkpoint: Checkpoint) -> list[bool]:
+    return [table[_TIE] for table in config_tables(checkpoint.config) if _TIE in table]

@@ -1,6 +1,9 @@
 """Tiny random text checkpoints, saved by transformers."""
 
+import json
+
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tiny_tokenizers import byte_level_tokenizer
@@ -51,6 +54,14 @@ def save_blurred_copy(model, folder, noise=0.01, vocab_size=None, tokenizer=None
     return copy.eval().requires_grad_(False)
 
 
+def rewrite(folder, change, **config):
+    """`change` edits the dict of stored tensors."""
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+
+
 def oracle_ids(model, ids=None, count=16, embeds=None, **options):
     """transformers' greedy continuation, with no end token unless `options` gives one."""
     inputs = {} if ids is None else {"input_ids": torch.tensor([list(ids)])}
@@ -60,3 +71,16 @@ def oracle_ids(model, ids=None, count=16, embeds=None, **options):
     options = {"eos_token_id": None, "pad_token_id": 0} | options
     output = model.generate(**inputs, attention_mask=mask, max_new_tokens=count, do_sample=False, **options)
     return output[0, 0 if ids is None else len(ids) :].tolist()
+
+
+def longrope(head_size, trained_length, name="longrope"):
+    """As transformers 5 takes it, and as the published configs spell it."""
+    factors = {
+        "short_factor": torch.linspace(1.05, 3, head_size // 2).tolist(),
+        "long_factor": torch.linspace(1.03, 65, head_size // 2).tolist(),
+    }
+    lengths = {"original_max_position_embeddings": trained_length, "max_position_embeddings": 32 * trained_length}
+    return (
+        lengths | {"rope_parameters": {"rope_type": "longrope", "rope_theta": 10000.0, **factors}},
+        lengths | {"rope_theta": 10000.0, "rope_scaling": {"type": name, **factors}, "sliding_window": 262144},
+    )

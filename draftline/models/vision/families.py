@@ -32,10 +32,13 @@ FAMILIES: dict[str, type[Family]] = {
 
 def find_family(settings: Settings) -> Family | None:
     """None for a model that takes no images."""
+    return family_of(settings, Checkpoint(settings.model))
+
+
+def family_of(settings: Settings, checkpoint: Checkpoint) -> Family | None:
     vision = settings.vision
     if not vision.enabled:
         return None
-    checkpoint = Checkpoint(settings.model)
     model_type = checkpoint.config.get("model_type", "")
     has_vision_config = "vision_config" in checkpoint.config
     if checkpoint.config.get("mm_vision_tower") and not has_vision_config:
@@ -50,7 +53,7 @@ def find_family(settings: Settings) -> Family | None:
         return family(settings, checkpoint)
     if vision.tower or vision.encoder_model or vision.projector or vision.projector_model:
         return Composed(settings, checkpoint)
-    if has_vision_config:
+    if has_vision_config or (model_type == "qwen" and "visual" in checkpoint.config):  # Or the first Qwen-VL.
         raise SetupError(
             f"Draftline cannot read images for {model_type}, only for {', '.join(FAMILIES)}; "
             "set vision.enabled = false to serve its text and embeddings, or set vision.tower"

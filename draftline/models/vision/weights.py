@@ -1,5 +1,6 @@
 """Fills a module from a checkpoint, under whichever prefix the checkpoint keeps it."""
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from draftline.errors import SetupError
+from draftline.models.unread import require_layers_whole
 from draftline.plugins import load_plugin
 
 
@@ -49,6 +51,10 @@ def plugin_module(
             raise SetupError(f"cannot call {reference} with the options {options}: {error}") from error
         if not isinstance(module, nn.Module):
             raise SetupError(f"{reference} must return a torch.nn.Module, got {type(module).__name__}")
+        if found is None and module.state_dict():
+            logging.getLogger(__name__).warning(
+                "no weights were given for %s, so they are random unless it loads its own", reference
+            )
         return module
 
     return load_module(build, found, device, dtype)
@@ -68,19 +74,24 @@ def load_module(
     return place(module, device, dtype)
 
 
-def fill(module: nn.Module, weights: Weights, part: str) -> None:
-    """Reads only the tensors that the module has, from those with `part` in their names."""
-    wanted = module.state_dict()
-    if not wanted:
-        return
+def stored_names(module: nn.Module, weights: Weights, part: str) -> dict[str, str]:
+    """Where each of the module's tensors is, among those with `part` in their names."""
     # transformers has both nested and flattened its CLIP-like towers, so files come either way.
-    stems = {name: name.removeprefix("vision_model.") for name in wanted}
-    prefix = _best_prefix(list(stems.values()), set(names_with(weights, part)), part)
-    tensors = {name: weights[prefix + stem] for name, stem in stems.items()}
+    stems = {name: name.removeprefix("vision_model.") for name in module.state_dict()}
+    prefix = _best_prefix(list(stems.values()), set(names_with(weights, part)), part) if stems else ""
+    return {name: prefix + stem for name, stem in stems.items()}
+
+
+def fill(module: nn.Module, weights: Weights, part: str) -> None:
+    """Reads only the tensors that the module has."""
+    wanted, places = module.state_dict(), stored_names(module, weights, part)
+    read = set(places.values())
+    require_layers_whole(set(weights.keys()) - read, read, part or "the weight file", type(module).__name__)
+    tensors = {name: weights[place] for name, place in places.items()}
     for name, tensor in tensors.items():
         if tensor.shape != wanted[name].shape:
             expected = list(wanted[name].shape)
-            raise SetupError(f"{prefix}{stems[name]} must have shape {expected}, got {list(tensor.shape)}")
+            raise SetupError(f"{places[name]} must have shape {expected}, got {list(tensor.shape)}")
     module.load_state_dict(tensors, assign=True)
 
 
