@@ -38,10 +38,10 @@ class LocalEngine(Generator):
     def close(self) -> None:
         self._orchestrator.close()
 
-    def _exchange(self, inputs: Arrays, outputs: list[str]) -> "_Exchange":
+    def _exchange(self, inputs: Arrays, outputs: list[str], request_id: str = "") -> "_Exchange":
         exchange = _Exchange(outputs)
         # The engine reads its inputs later, and the caller may have changed them by then.
-        self._orchestrator.handle({name: np.array(array) for name, array in inputs.items()}, exchange)
+        self._orchestrator.handle({name: np.array(array) for name, array in inputs.items()}, exchange, request_id)
         return exchange
 
 

@@ -59,11 +59,13 @@ class Client(Connection, Generator):
         (outputs,) = self._call("orchestrator", query.inputs, [query.output], timeout or self._timeout)
         return query.read(outputs[query.output])
 
-    def _exchange(self, inputs: Arrays, outputs: list[str]) -> "_Call":
-        return self._call(self._model, inputs, outputs, self._timeout)
+    def _exchange(self, inputs: Arrays, outputs: list[str], request_id: str = "") -> "_Call":
+        return self._call(self._model, inputs, outputs, self._timeout, request_id)
 
-    def _call(self, model: str, inputs: Arrays, outputs: list[str], timeout: float | None) -> "_Call":
-        data, release = self._pack(model, inputs, outputs)
+    def _call(
+        self, model: str, inputs: Arrays, outputs: list[str], timeout: float | None, request_id: str = ""
+    ) -> "_Call":
+        data, release = self._pack(model, inputs, outputs, request_id)
         return _Call(partial(self._stream_infer, data), Attempts(self.url, timeout, self._retries), release)
 
 

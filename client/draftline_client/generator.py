@@ -92,10 +92,10 @@ class Generator(ABC):
 
     def _start(self, prompt: str | None, options: Options, is_streamed: bool) -> Stream:
         inputs = generation_inputs(prompt, options, is_streamed)
-        return Stream(self._exchange(inputs, wanted_outputs(inputs, options)))
+        return Stream(self._exchange(inputs, wanted_outputs(inputs, options), options.get("request_id") or ""))
 
     @abstractmethod
-    def _exchange(self, inputs: Arrays, outputs: list[str]) -> Exchange: ...
+    def _exchange(self, inputs: Arrays, outputs: list[str], request_id: str = "") -> Exchange: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -45,6 +45,8 @@ def generation_inputs(prompt: str | None, options: Mapping[str, Any], stream: bo
     _settle_sampling(values)
     _settle_guide(values)
     values.pop("return_cached_tokens", None)  # It only names an output.
+    if not isinstance(request_id := values.pop("request_id", ""), str):  # It travels beside the tensors.
+        raise InvalidRequestError(f"request_id must be a string, got {type(request_id).__name__}")
     if values.pop("ignore_eos", False):
         values["end_id"] = -1
     for option, name in (("stop_ids", "stop_words_list"), ("bad_ids", "bad_words_list")):

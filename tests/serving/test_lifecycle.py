@@ -60,6 +60,7 @@ def comes_back(server, starts):
     wait_for(lambda: status_of(f"{server.health_url}/ready") == 503)
     wait_for(lambda: status_of(f"{server.http_url}/v2/health/ready") != 200)
     assert status_of(f"{server.health_url}/live") == 200
+    assert (server.metrics()["draftline_ready"], server.metrics()["draftline_restarts_total"]) == (0, starts - 1)
     server.wait_until_ready(starts).client.wait_until_ready()
     assert status_of(f"{server.health_url}/ready") == 200
     assert len(server.client.generate("Hello", max_tokens=3, ignore_eos=True).token_ids) == 3
@@ -116,8 +117,15 @@ def test_a_dead_model_process_fails_requests_and_the_server_comes_back(small):
 
 def test_a_dead_loop_does_the_same(small):
     with pytest.raises(RequestError, match="the hook broke"):
-        small.client.generate(input_ids=[FATAL_ID, 5])
+        small.client.generate(input_ids=[FATAL_ID, 5], request_id="fatal")
     comes_back(small, starts=3)
+    assert "ERROR: request request_id=fatal" in small.log
+
+
+def test_the_counts_outlive_the_restarts(small):
+    metrics, requests = small.metrics(), 'draftline_requests_total{{layer="triton",outcome="{}",route="orchestrator"}}'
+    assert (metrics["draftline_restarts_total"], metrics["draftline_ready"]) == (2, 1)
+    assert metrics[requests.format("refused")] == 2 and metrics[requests.format("server_fault")] >= 1
 
 
 def test_sigterm_lets_running_requests_finish_and_refuses_new_ones(small):

@@ -119,7 +119,9 @@ class AsyncClient(Connection):
     async def _start(self, prompt: str | None, options: Options, is_streamed: bool) -> AsyncStream:
         # An ensemble would not pass the request's id on.
         feed = self._open_feed() if is_streamed and self._model == "orchestrator" else None
-        request_id = secrets.token_hex(8) if feed else ""
+        request_id = options.get("request_id") or ""
+        if feed:  # Previews are told apart by id, and the caller's may come twice.
+            request_id = f"{request_id}.{secrets.token_hex(8)}" if request_id else secrets.token_hex(8)
 
         def pack() -> Packed:
             inputs = generation_inputs(prompt, options, is_streamed) | ({"feed": feed.id} if feed else {})
