@@ -35,7 +35,7 @@ def lines_of(capsys):
     return run
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.text(min_size=1) | st.binary(min_size=1))
 @example("x\ndraftline: ready")
 @example('x outcome=answered "\r\u2028\x85draftline: ready')

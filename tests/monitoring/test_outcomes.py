@@ -70,7 +70,7 @@ def test_grpc_answered(server):
     with shows(server, "grpc-1", "triton", "orchestrator", "answered"):
         answer = server.client.generate(SECRET, max_tokens=5, ignore_eos=True, request_id="grpc-1")
     (record,), after = server.records(request_id="grpc-1"), server.metrics()
-    assert (record["prompt_tokens"], record["generated_tokens"]) == (answer.usage.prompt_tokens, 5)
+    assert (record["prompt_tokens"], record["generated_tokens"]) == (answer.prompt_tokens, 5)
     assert 0 < record["queue_seconds"] < record["seconds"]
     for name, field in (
         ('draftline_request_seconds_sum{layer="triton",route="orchestrator"}', "seconds"),

@@ -5,7 +5,8 @@ import json
 from tests.support.server import Server
 from tests.support.tiny_vision import HIDDEN, TOWER, tiny
 
-PROJECTOR = f"""
+PLUG_INS = f"""
+import time
 from pathlib import Path
 
 from torch import nn
@@ -20,19 +21,25 @@ class Projector(nn.Linear):
         if Path(__file__).with_name("broken").exists():
             raise RuntimeError("the projector broke\\ndraftline: ready")
         return super().forward(tokens[:, : self.rows])
+
+
+def slow_down(ids, positions, rows):
+    time.sleep(0.02)  # A long answer must outlast whatever a test does beside it.
+    return rows
 """
 
 
 class MonitoredServer(Server):
     def __init__(self, folder, missing_rows=0, **settings):
         vision = tiny("idefics3")
-        (folder / "projector.py").write_text(PROJECTOR)
+        (folder / "projector.py").write_text(PLUG_INS)
         self.broken = folder / "broken"
         usual = {
             "openai": True,
             "colocate": True,
             "vision__projector": f"{folder / 'projector.py'}:Projector",
             "vision__projector_options__rows": vision.processor.image_seq_len - missing_rows,
+            "embeddings__hook": f"{folder / 'projector.py'}:slow_down",
             "vision__feature_cache_mib": 0,
             "engine__max_batch_size": 1,
             "limits__max_queue_depth": 1,
