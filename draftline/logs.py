@@ -13,9 +13,8 @@ from pythonjsonlogger.json import JsonFormatter
 
 from draftline.config.server import ServerSettings
 
-PREFIX = "draftline: "
-LINE_STARTS = (PREFIX, '{"level": ')
-"""Of a record in text, and in JSON."""
+PREFIX, INDENT = "draftline: ", "    "
+RECORD_STARTS = {"text": PREFIX, "json": '{"level": '}
 
 access_log = logging.getLogger("draftline.access")
 _status_log = logging.getLogger("draftline.status")
@@ -66,7 +65,7 @@ def _json_formatter(process: str) -> logging.Formatter:
 class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         """Further lines are indented, so that nothing in a message can pass for a record."""
-        return "\n    ".join(super().format(record).splitlines())
+        return f"\n{INDENT}".join(super().format(record).splitlines())
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         if record.name == _status_log.name:

@@ -28,7 +28,6 @@ class Instance:
         self._notices = Notices(self._scratch)
         self._groups: dict[str, ProcessGroup] = {}
         self._watch = Watch(settings.server.hang_seconds)
-        self._output = Output(settings.server, self._notices)
 
     def start(self) -> None:
         settings = self._settings
@@ -45,7 +44,8 @@ class Instance:
         if settings.server.openai_port:
             commands["the OpenAI gateway"] = [sys.executable, "-m", "draftline.gateway"]
         for name, command in commands.items():
-            self._groups[name] = ProcessGroup(command, environment, self._output.show, self._regions.lock)
+            output = Output(settings.server, self._notices)
+            self._groups[name] = ProcessGroup(command, environment, output.show, self._regions.lock)
 
     def phases(self) -> dict[str, Callable[[], bool]]:
         """Those of the start, in order, each with the test of its end."""

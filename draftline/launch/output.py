@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from draftline.config.server import ServerSettings
-from draftline.logs import LINE_STARTS
+from draftline.logs import INDENT, RECORD_STARTS
 from draftline.serving.environment import Notices
 
 log = logging.getLogger(__name__)
@@ -25,20 +25,23 @@ _TRITONS_LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "I": logging.INFO}
 
 
 class Output:
+    """Of one process group."""
+
     def __init__(self, server: ServerSettings, notices: Notices) -> None:
-        self._is_json = server.log_format == "json"
+        self._format = server.log_format
         self._notices = notices
-        self._is_muted = False
+        self._is_muted = self._is_in_record = False
 
     def show(self, line: str) -> None:
         """After a reported failure, Triton would only repeat it with a stack trace."""
         tritons = _TRITONS_LINE.match(line)
         if tritons and self._notices.read("failed") is not None:
             self._is_muted = True
-        is_ours = line.startswith(LINE_STARTS)
+        is_ours = line.startswith(RECORD_STARTS[self._format]) or (self._is_in_record and line.startswith(INDENT))
+        self._is_in_record = is_ours and self._format == "text"
         if not is_ours and (self._is_muted or line.isspace() or any(noise in line for noise in _NOISE)):
             return
-        if self._is_json and not is_ours:
+        if self._format == "json" and not is_ours:
             # Past the level: whoever asks Triton for its verbose log wants to see it.
             level = _TRITONS_LEVELS[tritons[1]] if tritons else logging.WARNING
             log.handle(log.makeRecord(log.name, level, "", 0, line.rstrip(), (), None))

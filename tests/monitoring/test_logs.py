@@ -92,6 +92,18 @@ def test_what_others_print_becomes_json_too(lines_of):
     ]
 
 
+def test_after_a_failure_tritons_echo_is_muted_but_not_our_records(lines_of, tmp_path):
+    ours = ["draftline: ERROR: request", "    Traceback"]
+
+    def show():
+        (notices := Notices(tmp_path)).post("failed", "it broke")
+        output = Output(ServerSettings(), notices)
+        for line in ("E1227 14:00:00.1 7 model.cc:1] it broke", "    at its stack", *ours):
+            output.show(f"{line}\n")
+
+    assert lines_of(show) == ours
+
+
 def test_a_thread_that_dies_is_logged(lines_of):
     def die():
         (thread := threading.Thread(target=lambda: 1 / 0, name="doomed")).start()
