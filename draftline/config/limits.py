@@ -25,7 +25,9 @@ class Limits(Section):
     max_message_depth: PositiveInt = 32
     """Nesting of the JSON in `messages` and `tools`."""
     max_json_values: PositiveInt = 2**17
-    """Values at all levels of the JSON in `messages`, and in `tools`."""
+    """JSON values in `messages`, and in `tools`. A body at the gateway may have three times that."""
+    max_token_ids: PositiveInt = 2**22
+    """Token ids in one body at the gateway, over all its prompts."""
     max_words: PositiveInt = 1024
     """Stop words, and bad words, in one request."""
     max_word_length: PositiveInt = 256
