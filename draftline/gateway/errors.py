@@ -8,7 +8,6 @@ from starlette.exceptions import HTTPException
 
 from draftline_client import InvalidRequestError, UnavailableError
 
-_NOT_SUPPORTED = "this parameter is not supported"
 _ANTHROPIC_KINDS: dict[int, str] = {
     HTTPStatus.BAD_REQUEST: "invalid_request_error",
     HTTPStatus.UNAUTHORIZED: "authentication_error",
@@ -72,7 +71,7 @@ def _first_problem(error: ValidationError) -> ApiError:
     # A union reports once for each of its members; the one that got furthest says most.
     problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
     path = [str(step) for step in problem["loc"] if step != "str" and "[" not in str(step)]
-    text = _NOT_SUPPORTED if problem["type"] == "extra_forbidden" else problem["msg"]
+    text = problem["msg"]
     if isinstance(cause := problem.get("ctx", {}).get("error"), NotBuilt):
-        path, text = [*path, cause.name], _NOT_SUPPORTED
+        path, text = [*path, cause.name], "this parameter is not supported"
     return ApiError(f"{'.'.join(path) or 'the body'}: {text}", ".".join(path) or None)

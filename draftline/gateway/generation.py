@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from draftline.gateway.accounting import note_error
 from draftline.gateway.admission import Admission
-from draftline.gateway.bodies import parse_body, read_body
+from draftline.gateway.bodies import Body, read_body
 from draftline.gateway.errors import as_api_error
 from draftline.gateway.protocols.base import Job, Keywords
 from draftline.gateway.protocols.request import GenerationRequest
@@ -35,7 +35,7 @@ class GenerationRoute:
         self._admission = admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await read_body(Request(scope, receive), self._model.settings)
+        body = await read_body(Request(scope, receive), self._model.settings.limits)
         with suppress(TimeoutError):
             async with self._admission.admit(), asyncio.timeout(None) as lifetime:
                 watcher = asyncio.create_task(_end_on_disconnect(receive, lifetime))
@@ -48,8 +48,8 @@ class GenerationRoute:
                 finally:
                     watcher.cancel()
 
-    async def _job(self, body: bytearray) -> Job:
-        request = await parse_body(body, self._kind.model_validate_json)
+    async def _job(self, body: Body) -> Job:
+        request = await body.parse(self._kind.model_validate_json)
         self._model.check_name(request.model)
         return await request.job(self._model)
 

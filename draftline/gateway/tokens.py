@@ -8,11 +8,12 @@ from pydantic_core import from_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from draftline.config.limits import Limits
 from draftline.gateway.admission import Admission
-from draftline.gateway.bodies import parse_body, read_body
+from draftline.gateway.bodies import read_body
 from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.chat import ChatFields
-from draftline.gateway.protocols.fields import Fields
+from draftline.gateway.protocols.fields import Fields, Items
 from draftline.gateway.protocols.messages.request import CountRequest
 from draftline.gateway.served_model import ServedModel
 
@@ -33,7 +34,7 @@ class _TokenizeChat(_Query, ChatFields):
 
 
 class _Detokenize(_Query):
-    tokens: list[int]
+    tokens: Items[int]
     skip_special_tokens: bool = False
 
 
@@ -66,18 +67,18 @@ class TokenRoutes:
         return JSONResponse((await self._model.info())["tokenizer"])
 
     @asynccontextmanager
-    async def _read(self, http: Request, parse: Callable[[bytearray], Body]) -> AsyncIterator[Body]:
-        data = await read_body(http, self._model.settings)
+    async def _read(self, http: Request, validate: Callable[..., Body]) -> AsyncIterator[Body]:
+        data = await read_body(http, self._model.settings.limits)
         async with self._admission.admit():
-            body = await parse_body(data, parse)
+            body = await data.parse(validate)
             self._model.check_name(body.model)
             yield body
 
 
-def _text_or_chat(data: bytearray) -> _TokenizeText | _TokenizeChat:
+def _text_or_chat(data: bytearray, context: Limits) -> _TokenizeText | _TokenizeChat:
     try:
         body: Any = from_json(data)
     except ValueError as error:
         raise ApiError(f"the body: Invalid JSON: {error}") from error
     is_chat = isinstance(body, dict) and body.get("messages") is not None
-    return _TokenizeChat.model_validate(body) if is_chat else _TokenizeText.model_validate(body)
+    return _TokenizeChat.model_validate(body, context=context) if is_chat else _TokenizeText.model_validate(body)

@@ -9,7 +9,7 @@ from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.base import Job, Json, Keywords, given
 from draftline.gateway.protocols.choices import ChoicesReply, ChoicesRequest, TextPart
 from draftline.gateway.protocols.conversation import Conversation, Image, TemplateFields, tool_keywords
-from draftline.gateway.protocols.fields import Fields
+from draftline.gateway.protocols.fields import Fields, Items
 from draftline.gateway.protocols.scores import chat_log_probs, generated_scores, prompt_log_probs
 from draftline.gateway.served_model import ServedModel
 from draftline_client import Chunk, ToolCall
@@ -38,7 +38,7 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # The chat template may have a use for `name` and the like.
 
     role: str
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    content: str | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
 
     def add_to(self, conversation: Conversation) -> None:
         extras = (self.model_extra or {}).items()
@@ -53,8 +53,8 @@ class Message(BaseModel):
 class ChatFields(TemplateFields):
     """All that makes the prompt."""
 
-    messages: list[Message]
-    tools: list[Json] = Field(default_factory=list)
+    messages: Items[Message]
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.base import Json, Keywords, Reply, encode, given, new_id
-from draftline.gateway.protocols.fields import Fields
+from draftline.gateway.protocols.fields import Fields, Items
 from draftline.gateway.protocols.request import GenerationRequest
 from draftline_client import Answer, Chunk
 
@@ -22,7 +22,7 @@ class TextPart(Fields):
 
 class Prediction(Fields):
     type: Literal["content"] = "content"
-    content: str | list[TextPart]
+    content: str | Items[TextPart]
 
     @property
     def text(self) -> str:

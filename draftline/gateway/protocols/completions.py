@@ -12,6 +12,7 @@ from draftline.gateway.embeds import read_embeds
 from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.base import Job, Json, Keywords
 from draftline.gateway.protocols.choices import ChoicesReply, ChoicesRequest
+from draftline.gateway.protocols.fields import Items
 from draftline.gateway.protocols.scores import TextOffsets, completion_log_probs, generated_scores, prompt_log_probs
 from draftline.gateway.served_model import ServedModel
 from draftline_client import Chunk
@@ -26,8 +27,8 @@ class CompletionRequest(ChoicesRequest):
         "tool_choice": ("none", "auto"),
     }
 
-    prompt: str | list[str] | list[int] | list[list[int]] = Field("", union_mode="left_to_right")
-    prompt_embeds: str | list[str] | None = None
+    prompt: str | Items[str] | Items[int] | Items[Items[int]] = Field("", union_mode="left_to_right")
+    prompt_embeds: str | Items[str] | None = None
     add_special_tokens: bool | None = None
     logprobs: int | None = None
     echo: bool = False

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.base import Json, Keywords, given
@@ -70,6 +70,15 @@ class TemplateFields(Fields):
     @property
     def chat_prompt(self) -> Keywords:
         return self._prompt
+
+    @field_validator("messages", "input", mode="before", check_fields=False)
+    @classmethod
+    def _refuse_too_many(cls, turns: Any, info: ValidationInfo) -> Any:
+        """Before each turn is validated. The context is the `Limits`."""
+        if info.context and isinstance(turns, list) and len(turns) > (most := info.context.max_messages):
+            problem = f"{info.field_name} has {len(turns)} entries, above limits.max_messages ({most})"
+            raise ApiError(problem, info.field_name)
+        return turns
 
     def model_post_init(self, _: Any) -> None:
         """Here, so that a large body's thread does it."""

@@ -3,13 +3,17 @@
 import logging
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from draftline.gateway.errors import NotBuilt
 
 log = logging.getLogger(__name__)
+
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+"""A list in a body. An error for each of a million bad items would hold the GIL for seconds."""
 
 _MOST_NOTES = 1000
 _noted: set[str] = set()

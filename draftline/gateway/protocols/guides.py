@@ -4,20 +4,24 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from draftline.gateway.errors import ApiError
+from draftline.gateway.errors import ApiError, NotBuilt
 from draftline.gateway.protocols.base import Json, Keywords, given
-from draftline.gateway.protocols.fields import Fields
+from draftline.gateway.protocols.fields import Fields, Items
 
 _ANY_OBJECT = {"type": "object"}
 
 
 class JsonSchema(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # A schema put one level too high would otherwise go unenforced.
+    model_config = ConfigDict(extra="allow")  # "forbid" would make an error for each key.
 
     definition: Json = Field(_ANY_OBJECT, alias="schema")
     name: Any = None
     description: Any = None
     strict: bool | None = None
+
+    def model_post_init(self, _: Any) -> None:
+        if self.model_extra:  # A schema put one level too high would otherwise go unenforced.
+            raise NotBuilt(next(iter(self.model_extra)))
 
 
 class ResponseFormat(Fields):
@@ -52,7 +56,7 @@ class StructuredOutputs(Fields):
     json_schema: Json | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
 
     def guides(self) -> dict[str, Keywords]:
@@ -81,7 +85,7 @@ class GuideFields(Fields):
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
     regex: str | None = None
     grammar: str | None = None

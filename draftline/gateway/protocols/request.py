@@ -1,11 +1,12 @@
 """The fields that every generating route takes, and the client options that they stand for."""
 
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from draftline.gateway.protocols.base import Job, Keywords, given
+from draftline.gateway.protocols.fields import Items
 from draftline.gateway.protocols.guides import GuideFields
 from draftline.gateway.served_model import ServedModel
 
@@ -55,17 +56,17 @@ class GenerationRequest(GuideFields):
     seed: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    stop: str | list[str] = Field(default_factory=list)
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    stop: str | Items[str] = Field(default_factory=list)
 
     # As in vLLM.
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = None
     repetition_penalty: float | None = None
-    bad_words: list[str] | None = None
+    bad_words: Items[str] | None = None
     min_tokens: int | None = None
     ignore_eos: bool = False
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Items[int] | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     priority: int | None = None

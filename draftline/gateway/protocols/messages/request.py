@@ -7,7 +7,7 @@ from pydantic import Field
 from draftline.gateway.protocols.base import Job, Json, Keywords, given
 from draftline.gateway.protocols.blocks import BlocksRequest
 from draftline.gateway.protocols.conversation import Conversation, Image, TemplateFields, function_tool, tool_keywords
-from draftline.gateway.protocols.fields import Fields, note_ignored
+from draftline.gateway.protocols.fields import Fields, Items, note_ignored
 from draftline.gateway.protocols.guides import ResponseFormat
 from draftline.gateway.protocols.messages.reply import MessagesReply
 from draftline.gateway.served_model import ServedModel
@@ -65,7 +65,7 @@ class ToolUseBlock(Block):
 class ToolResultBlock(Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]] = ""
+    content: str | Items[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]] = ""
     is_error: bool = False
 
     @property
@@ -81,7 +81,7 @@ AnyBlock = Annotated[
 
 class Turn(Fields):
     role: Literal["system", "user", "assistant"]
-    content: str | list[AnyBlock]
+    content: str | Items[AnyBlock]
 
     def add_to(self, conversation: Conversation) -> None:
         if isinstance(self.content, str):
@@ -138,14 +138,14 @@ class CountRequest(BlocksRequest, TemplateFields):
     without_effect = BlocksRequest.without_effect | {"context_management"}
     not_built = {**BlocksRequest.not_built, "mcp_servers": ([],), "container": ()}  # noqa: RUF012
 
-    messages: list[Turn]
-    system: str | list[TextBlock] = ""
-    tools: list[Tool] = Field(default_factory=list)
+    messages: Items[Turn]
+    system: str | Items[TextBlock] = ""
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None
-    stop_sequences: list[str] = Field(default_factory=list)
+    stop_sequences: Items[str] = Field(default_factory=list)
 
     def formats(self) -> dict[str, ResponseFormat | None]:
         own = {"output_config.format": self.output_config.format, "output_format": self.output_format}

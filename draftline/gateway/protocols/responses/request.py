@@ -9,7 +9,7 @@ from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.base import Job, Json, Keywords, given
 from draftline.gateway.protocols.blocks import BlocksRequest
 from draftline.gateway.protocols.conversation import Content, Conversation, Image, TemplateFields, tool_keywords
-from draftline.gateway.protocols.fields import Fields
+from draftline.gateway.protocols.fields import Fields, Items
 from draftline.gateway.protocols.guides import ResponseFormat
 from draftline.gateway.protocols.responses.reply import ResponsesReply
 from draftline.gateway.protocols.responses.tools import CUSTOM_ARGUMENT, Tool, Toolbox, flat_name
@@ -32,7 +32,7 @@ class ImagePart(Fields):
     image_url: str
 
 
-Parts = str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+Parts = str | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
 
 
 def _content(parts: Parts) -> Content:
@@ -56,8 +56,8 @@ class MessageItem(Item):
 
 class ReasoningItem(Item):
     type: Literal["reasoning"]
-    content: list[TextPart] = Field(default_factory=list)
-    summary: list[TextPart] = Field(default_factory=list)
+    content: Items[TextPart] = Field(default_factory=list)
+    summary: Items[TextPart] = Field(default_factory=list)
 
     def add_to(self, conversation: Conversation) -> None:
         conversation.add_reasoning("\n".join(part.text for part in self.content or self.summary))
@@ -128,15 +128,15 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
         "background": (False,),
     }
 
-    input: str | list[AnyItem]
+    input: str | Items[AnyItem]
     instructions: str | None = None
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: str | NamedTool = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: int | None = None
     reasoning: Reasoning = Reasoning()
     text: Text = Text()
-    include: list[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
 
     def formats(self) -> dict[str, ResponseFormat | None]:
         return super().formats() | {"text.format": self.text.format}

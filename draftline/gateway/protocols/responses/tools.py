@@ -8,7 +8,7 @@ from pydantic import Field
 from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.base import Json
 from draftline.gateway.protocols.conversation import function_tool
-from draftline.gateway.protocols.fields import Fields, note_ignored
+from draftline.gateway.protocols.fields import Fields, Items, note_ignored
 
 CUSTOM_ARGUMENT = "input"
 _CUSTOM_PARAMETERS = {
@@ -28,7 +28,7 @@ class Tool(Fields):
     parameters: Json | None = None
     strict: bool | None = None
     format: Json = Field(default_factory=dict)
-    tools: list["Tool"] = Field(default_factory=list)
+    tools: Items["Tool"] = Field(default_factory=list)
 
 
 class Origin(NamedTuple):
