@@ -1,6 +1,7 @@
 """The body of a Responses request."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -138,6 +139,10 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
     text: Text = Text()
     include: Items[str] = Field(default_factory=list)
 
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools)
+
     def formats(self) -> dict[str, ResponseFormat | None]:
         return super().formats() | {"text.format": self.text.format}
 
@@ -150,7 +155,7 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
         choice: Any = self.tool_choice
         if isinstance(choice, NamedTool):
             choice = {"type": "function", "function": {"name": flat_name(choice.name, choice.namespace)}}
-        tools = tool_keywords(Toolbox(self.tools).functions, choice, self.parallel_tool_calls)
+        tools = tool_keywords(self.toolbox.functions, choice, self.parallel_tool_calls)
         return conversation.keywords() | tools | given(reasoning_effort=self.reasoning.effort)
 
     async def job(self, model: ServedModel) -> Job:
@@ -158,7 +163,7 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
             raise ApiError(f"include: {_LOG_PROBS} is not supported; chat completions give logprobs", "include")
         options = await self.options(model, max_tokens=self.max_output_tokens, parse_reasoning=True)
         echoed = {"model": model.name, **self._echoed(options)}
-        reply = ResponsesReply(echoed, Toolbox(self.tools).origins, opens_turn=not self.continue_final_message)
+        reply = ResponsesReply(echoed, self.toolbox.origins, opens_turn=not self.continue_final_message)
         return Job([self.chat_prompt], options, self.stream, reply)
 
     def _items(self) -> Iterable[AnyItem]:
