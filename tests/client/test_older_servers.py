@@ -25,7 +25,7 @@ OPTIONS = {
 
 
 class Recorder(Generator):
-    def _exchange(self, inputs, outputs):
+    def _exchange(self, inputs, outputs, request_id):
         raise LookupError({*inputs, *outputs})
 
     def close(self):
