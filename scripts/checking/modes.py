@@ -38,8 +38,8 @@ class _BlsClient(Client):
         names = ("use_draft_logits", "return_perf_metrics")
         self._switches = {name: np.array([[getattr(args, name)]]) for name in names}
 
-    def _exchange(self, inputs: Arrays, outputs: list[str]) -> Any:
-        return super()._exchange(inputs | self._switches, outputs)
+    def _exchange(self, inputs: Arrays, outputs: list[str], request_id: str = "") -> Any:
+        return super()._exchange(inputs | self._switches, outputs, request_id)
 
 
 def choose_mode(args: argparse.Namespace) -> Mode:
