@@ -1,5 +1,6 @@
 """One request from its arrival to its last response."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from draftline.engine.engine import Engine, Ticket
 from draftline.engine.output import Listener, Update
+from draftline.logs import access_log
 from draftline.serving.answers import SequenceAnswer
 from draftline.serving.feeds import Feeds
 from draftline.serving.monitoring.requests import current_request
@@ -99,20 +101,17 @@ class Job:
     def send_last(self, outputs: Values) -> None:
         try:
             if self._record:
-                self._record.figures |= self._figures()
+                self._note_figures(self._record.figures)
             self.channel.send(outputs, is_last=True)
         except Exception as error:
             self.is_aborted = True
             self.channel.fail(error)
 
-    def _figures(self) -> dict[str, float]:
-        answers = [answer for entry in self.entries for answer in entry]
-        scheduled_ns = min(answer.usage.first_scheduled_ns for answer in answers)
-        return {
-            "queue_seconds": max(scheduled_ns - self.arrival_ns, 0) / 1e9,
-            "prompt_tokens": sum(len(entry[0].request.prompt) for entry in self.entries),
-            "generated_tokens": sum(answer.token_count for answer in answers),
-        }
+    def _note_figures(self, figures: dict[str, float]) -> None:
+        figures["queue_seconds"] = max(self.entries[0][0].usage.first_scheduled_ns - self.arrival_ns, 0) / 1e9
+        if access_log.isEnabledFor(logging.INFO):
+            figures["prompt_tokens"] = sum(len(entry[0].request.prompt) for entry in self.entries)
+            figures["generated_tokens"] = sum(answer.token_count for entry in self.entries for answer in entry)
 
     def _end(self) -> list[Ticket]:
         """Gives up the tickets, whose listeners lead back here."""

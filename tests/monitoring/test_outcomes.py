@@ -4,6 +4,7 @@ import asyncio
 import base64
 import re
 import socket
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -22,7 +23,16 @@ SAMPLE = re.compile(r'draftline_requests_total\{layer="(.*)",outcome="(.*)",rout
 
 
 def counts(server):
-    return {match.groups(): value for name, value in server.metrics().items() if (match := SAMPLE.match(name))}
+    """Once the counters agree with the access log. The orchestrator publishes its answers a moment later."""
+
+    def agreed():
+        counted = {match.groups(): value for name, value in server.metrics().items() if (match := SAMPLE.match(name))}
+        lines = [line for line in server.records(message="request") if "inner" not in line]
+        return (
+            Counter(counted) == Counter((line["layer"], line["outcome"], line["route"]) for line in lines) and counted
+        )
+
+    return wait_for(agreed, 30)
 
 
 @contextmanager
@@ -66,6 +76,8 @@ def post(http, route, request_id, body):
 
 
 def test_grpc_answered(server):
+    with shows(server, "grpc-0", "triton", "orchestrator", "answered"):  # Its batch takes any inner calls' along.
+        server.client.generate(SECRET, max_tokens=1, request_id="grpc-0")
     before = server.metrics()
     with shows(server, "grpc-1", "triton", "orchestrator", "answered"):
         answer = server.client.generate(SECRET, max_tokens=5, ignore_eos=True, request_id="grpc-1")

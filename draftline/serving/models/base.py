@@ -14,20 +14,21 @@ from draftline.logs import logging_to_stderr
 from draftline.serving.environment import Notices, check_numpy, settings_from_environment
 from draftline.serving.heap import HeapTrimmer
 from draftline.serving.monitoring.calls import RecordedChannel, end_in_error, open_record
-from draftline.serving.monitoring.requests import Layer, RequestRecord, RouteCounts, current_request
+from draftline.serving.monitoring.requests import Layer, RouteCounts, current_request
 from draftline.serving.protocol.entries import Values
-from draftline.serving.protocol.wire import error_response, read_tensors, write_tensors
+from draftline.serving.protocol.wire import error_response, read_parameters, read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 
 
 class Model(ABC):
     layer: Layer = "stage"
+    batches_counts = False
 
     def initialize(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
         self.notices = Notices.from_environment()
-        self.counts = RouteCounts(self.layer, self.name)
+        self.counts = RouteCounts(self.layer, self.name, self.batches_counts)
         self._heap = HeapTrimmer()
         self._logging = ExitStack()
         try:
@@ -73,7 +74,7 @@ class CallModel(Model):
     def answer(self, inputs: Values) -> Values: ...
 
     def respond(self, request: Any) -> Any:
-        current_request.set(record := open_record(self.counts, request))
+        current_request.set(record := open_record(self.counts, request, read_parameters(request)))
         try:
             response = self.response_to(request)
         except Exception as error:
@@ -92,15 +93,15 @@ class ChannelModel(Model):
     def execute(self, requests: list[Any]) -> None:
         self._heap.note_call()
         for request in requests:
-            current_request.set(record := open_record(self.counts, request))
-            channel = self.channel_for(request, record)
+            channel = self.channel_for(request)
+            current_request.set(channel.record)
             try:
                 self.accept(request, channel)
             except Exception as error:
                 channel.fail(error)
 
-    def channel_for(self, request: Any, record: RequestRecord) -> RecordedChannel:
-        return RecordedChannel(request, record)
+    def channel_for(self, request: Any) -> RecordedChannel:
+        return RecordedChannel(request, self.counts)
 
     @abstractmethod
     def accept(self, request: Any, channel: RecordedChannel) -> None:

@@ -53,7 +53,7 @@ class UnaryFront(ChannelModel):
         return {"single_response": True}
 
     def accept(self, request: Any, channel: RecordedChannel) -> None:
-        refuse_parameters(request)
+        refuse_parameters(channel.parameters)
         tensors = {tensor.name(): tensor for tensor in request.inputs()}
         if "stop" in tensors and tensors["stop"].as_numpy().any():
             channel.record.is_housekeeping = True

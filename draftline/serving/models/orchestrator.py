@@ -33,6 +33,7 @@ _HOUSEKEEPING = frozenset({"stop", "return_status", "open_feed"})
 
 class OrchestratorModel(ChannelModel):
     layer = "triton"
+    batches_counts = True
 
     def load(self, settings: Settings) -> None:
         sys.setswitchinterval(_SECONDS_FOR_THE_GIL)
@@ -49,14 +50,15 @@ class OrchestratorModel(ChannelModel):
         self._thread = threading.Thread(target=self._run, args=[colocated_engine], name="monitor", daemon=True)
         self._thread.start()
 
-    def channel_for(self, request: Any, record: RequestRecord) -> RecordedChannel:
-        return (RelayedChannel if is_relayed(request) else RecordedChannel)(request, record)
+    def channel_for(self, request: Any) -> RecordedChannel:
+        return (RelayedChannel if is_relayed(request) else RecordedChannel)(request, self.counts)
 
     def accept(self, request: Any, channel: RecordedChannel) -> None:
         self._was_called = True
-        refuse_parameters(request)
+        refuse_parameters(channel.parameters)
         inputs = read_tensors(request.inputs())
-        channel.record.is_housekeeping = any(any(inputs[name].flat) for name in _HOUSEKEEPING.intersection(inputs))
+        if not _HOUSEKEEPING.isdisjoint(inputs):
+            channel.record.is_housekeeping = any(any(inputs[name].flat) for name in _HOUSEKEEPING.intersection(inputs))
         self._orchestrator.handle(inputs, channel, request.request_id())
 
     def is_ready(self) -> bool:
@@ -100,6 +102,7 @@ class OrchestratorModel(ChannelModel):
     def _watch(self, engine: Engine) -> None:
         load_log = LoadLog(self.settings.server.load_log_seconds)
         while not self._stopping.wait(_SECONDS_BETWEEN_CHECKS):
+            self.counts.publish()
             if engine.failure:
                 self.report_failure(engine.failure)
                 return

@@ -25,7 +25,7 @@ class WorkerModel(CallModel):
         try:
             return self.response_to(request)
         except Exception as error:
-            end_in_error(open_record(self.counts, request), error)
+            end_in_error(open_record(self.counts, request, {}), error)
             return error_response(error)
 
     def answer(self, inputs: Values) -> Values:

@@ -1,11 +1,10 @@
 """Keeps the record of a call to a Triton model. Importable only inside a model's process."""
 
-import json
 from typing import Any
 
 from draftline.serving.monitoring.requests import ON_BEHALF_OF, Outcome, RequestRecord, RouteCounts
 from draftline.serving.protocol.channel import describe
-from draftline.serving.protocol.wire import TritonChannel, error_response
+from draftline.serving.protocol.wire import TritonChannel, error_response, read_parameters
 
 _OUTCOMES: dict[str, Outcome] = {
     "INVALID_ARGUMENT": "refused",
@@ -15,8 +14,8 @@ _OUTCOMES: dict[str, Outcome] = {
 }
 
 
-def open_record(route: RouteCounts, request: Any) -> RequestRecord:
-    outer_id = json.loads(request.parameters() or "{}").get(ON_BEHALF_OF)
+def open_record(route: RouteCounts, request: Any, parameters: dict[str, Any]) -> RequestRecord:
+    outer_id = parameters.get(ON_BEHALF_OF)
     return RequestRecord(route, str(outer_id or request.request_id()), is_inner=bool(outer_id))
 
 
@@ -25,9 +24,10 @@ def end_in_error(record: RequestRecord, error: BaseException) -> None:
 
 
 class RecordedChannel(TritonChannel):
-    def __init__(self, request: Any, record: RequestRecord) -> None:
+    def __init__(self, request: Any, route: RouteCounts) -> None:
         super().__init__(request)
-        self.record = record
+        self.parameters = read_parameters(request)
+        self.record = open_record(route, request, self.parameters)
 
     def fail(self, error: BaseException) -> None:
         end_in_error(self.record, error)

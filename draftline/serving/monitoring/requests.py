@@ -8,6 +8,7 @@ import logging
 import random
 import string
 import time
+from collections import deque
 from contextvars import ContextVar
 from typing import Literal, get_args
 from urllib.parse import quote
@@ -48,10 +49,34 @@ _ids = random.Random()  # `secrets` would give up the GIL for each id.
 class RouteCounts:
     """They start at 0, or `increase` would miss a route's first fault."""
 
-    def __init__(self, layer: Layer, route: str) -> None:
+    def __init__(self, layer: Layer, route: str, is_batched: bool = False) -> None:
+        """With `is_batched`, answers wait for `publish`. Alone, with cold caches, each costs several times more."""
         self.labels = {"layer": layer, "route": route}
-        self.outcomes = {outcome: _REQUESTS.labels(layer, route, outcome) for outcome in get_args(Outcome)}
-        self.durations = _DURATIONS.labels(layer, route)
+        self._outcomes = {outcome: _REQUESTS.labels(layer, route, outcome) for outcome in get_args(Outcome)}
+        self._durations = _DURATIONS.labels(layer, route)
+        self._is_batched = is_batched
+        self._answers: deque[tuple[float | None, float | None]] = deque()
+
+    def count_failure(self, outcome: Outcome) -> None:
+        self._outcomes[outcome].inc()
+
+    def count_answer(self, seconds: float | None, queue_seconds: float | None) -> None:
+        """An inner call gives no `seconds`, and so adds only its time in the queue."""
+        if self._is_batched:
+            self._answers.append((seconds, queue_seconds))
+        else:
+            self._publish_answer(seconds, queue_seconds)
+
+    def publish(self) -> None:
+        for _ in range(len(self._answers)):
+            self._publish_answer(*self._answers.popleft())
+
+    def _publish_answer(self, seconds: float | None, queue_seconds: float | None) -> None:
+        if queue_seconds is not None:
+            _QUEUE_TIMES.observe(queue_seconds)
+        if seconds is not None:
+            self._durations.observe(seconds)
+            self._outcomes["answered"].inc()
 
 
 class RequestRecord:
@@ -59,7 +84,7 @@ class RequestRecord:
 
     def __init__(self, route: RouteCounts, given_id: str | bytes, is_inner: bool = False) -> None:
         """An inner call is logged, but not counted."""
-        self.id = _harmless(given_id) if given_id else f"{_ids.getrandbits(64):016x}"
+        self._given_id = given_id or _ids.getrandbits(64)
         self.figures: dict[str, float] = {}
         """More fields for its line in the log."""
         self.is_housekeeping = False
@@ -68,18 +93,21 @@ class RequestRecord:
         self._arrival = time.monotonic()
         self._has_ended = False
 
+    @property
+    def id(self) -> str:
+        given = self._given_id
+        return f"{given:016x}" if isinstance(given, int) else _harmless(given)
+
     def end(self, outcome: Outcome, error: BaseException | None = None) -> None:
         """The first outcome stands."""
         has_ended, self._has_ended = self._has_ended, True
         if has_ended or (self.is_housekeeping and outcome != "server_fault"):
             return
         seconds = time.monotonic() - self._arrival
-        if not self._is_inner:
-            self._route.outcomes[outcome].inc()
-            if outcome == "answered":
-                self._route.durations.observe(seconds)
-        if "queue_seconds" in self.figures:
-            _QUEUE_TIMES.observe(self.figures["queue_seconds"])
+        if outcome == "answered":
+            self._route.count_answer(None if self._is_inner else seconds, self.figures.get("queue_seconds"))
+        elif not self._is_inner:
+            self._route.count_failure(outcome)
         if outcome == "server_fault" or access_log.isEnabledFor(logging.INFO):
             self._log(outcome, seconds, error)
 
@@ -88,9 +116,8 @@ class RequestRecord:
         fields |= {name: round(value, 4) for name, value in {"seconds": seconds, **self.figures}.items()}
         if self._is_inner:
             fields["inner"] = True
-        if error and (
-            outcome != "refused" or access_log.isEnabledFor(logging.DEBUG)
-        ):  # A refusal may quote the prompt.
+        may_quote_the_prompt = outcome == "refused"
+        if error and (not may_quote_the_prompt or access_log.isEnabledFor(logging.DEBUG)):
             fields["reason"] = str(error) or type(error).__name__
         if outcome == "server_fault":
             access_log.error("request", extra=fields, exc_info=None if _names_its_cause(error) else error)

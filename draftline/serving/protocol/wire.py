@@ -72,9 +72,13 @@ def error_response(error: BaseException, request_id: str = "") -> Any:
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
 
-def refuse_parameters(request: Any) -> None:
+def read_parameters(request: Any) -> dict[str, Any]:
+    return json.loads(request.parameters() or "{}")
+
+
+def refuse_parameters(parameters: Iterable[str]) -> None:
     """`/generate` turns a key that is no input into a request parameter, where it would do nothing."""
-    for name in json.loads(request.parameters() or "{}"):
+    for name in parameters:
         if name != ON_BEHALF_OF and not name.startswith(("triton_", "binary_data")):
             nearest = difflib.get_close_matches(name, INPUTS, n=1, cutoff=0)[0]
             raise InvalidRequest(f"{name!r} is no input tensor; did you mean the input {nearest!r}?")
