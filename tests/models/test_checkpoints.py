@@ -2,39 +2,32 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from draftline.errors import SetupError
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.preprocessor import Preprocessor
 from draftline.textfiles import read_json
 from tests.support.engine import run, start_engine
-from tests.support.tiny_models import oracle_ids, save_tiny_model
+from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
 from tests.support.tiny_vision import tiny, write_json
 
+TIE = "tie_word_embeddings"
 TABLE = "model.embed_tokens.weight"
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
-
-
-def rewrite(folder, change, **config):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    write_json(folder / "config.json", read_json(folder / "config.json") | config)
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(QUERIES, torch.float8_e4m3fn), (QUERIES, torch.int8), (QUERIES.replace("weight", "qweight"), torch.int32)],
 )
-def test_quantised_weights_are_refused(tmp_path, name, dtype):
+def test_quantised_weights_that_no_config_announces_are_refused(tmp_path, name, dtype):
     save_tiny_model(tmp_path)
 
     def quantise(tensors):
         tensors[name] = (100 * tensors.pop(QUERIES)).to(dtype)
 
-    rewrite(tmp_path, quantise, quantization_config={"quant_method": "any"})
-    with pytest.raises(SetupError, match=r"q_proj\.weight.*quantised weights are not read"):
+    rewrite(tmp_path, quantise)
+    with pytest.raises(SetupError, match=r"q_proj\.weight.*(quantised weights are not read|that module has qweight)"):
         start_engine(tmp_path)
 
 
@@ -59,9 +52,9 @@ def test_no_one_is_asked_whether_to_run_a_checkpoints_code(tmp_path, monkeypatch
     monkeypatch.setattr("builtins.input", questions.append)
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     write_json(
-        tmp_path / "config.json", {"model_type": "own", "auto_map": classes, "llm_config": {"model_type": "phi3"}}
+        tmp_path / "config.json", {"model_type": "own", "auto_map": classes, "llm_config": {"model_type": "gemma"}}
     )
-    with pytest.raises(SetupError, match="cannot run phi3"):
+    with pytest.raises(SetupError, match="cannot run gemma"):
         LanguageCheckpoint(str(tmp_path)).embedding_table()
     assert not questions
 
@@ -83,4 +76,30 @@ def test_an_untied_output_head_does_not_stand_in_for_the_table(tmp_path):
     save_tiny_model(tmp_path)
     rewrite(tmp_path, lambda tensors: tensors.pop(TABLE))
     with pytest.raises(SetupError, match="no embed_tokens"):
+        start_engine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "is_tied"),
+    [
+        ({"model_type": "qwen2_vl", TIE: True}, True),
+        ({"model_type": "qwen2_5_vl", TIE: False}, False),
+        ({"model_type": "qwen2_5_vl", "text_config": {TIE: True}}, True),
+        ({"model_type": "qwen3_vl", TIE: True, "text_config": {}}, True),
+        ({"model_type": "qwen3_vl_moe", TIE: False, "text_config": {}}, False),
+        ({"model_type": "llava", "text_config": {"model_type": "qwen2", TIE: True}}, True),
+        ({"model_type": "internvl_chat", "llm_config": {"model_type": "qwen2", TIE: True}}, True),
+        ({"model_type": "gemma3"}, True),
+    ],
+)
+def test_the_tie_is_found_wherever_the_config_states_it(tmp_path, config, is_tied):
+    write_json(tmp_path / "config.json", config)
+    assert LanguageCheckpoint(str(tmp_path)).config.tie_word_embeddings is is_tied
+
+
+def test_the_table_does_not_stand_in_for_a_head_that_a_nested_config_unties(tmp_path):
+    save_tiny_model(tmp_path)
+    rewrite(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))
+    write_json(tmp_path / "config.json", {"llm_config": read_json(tmp_path / "config.json")})
+    with pytest.raises(SetupError, match=r"has no lm_head\.weight"):
         start_engine(tmp_path)

@@ -1,4 +1,4 @@
-"""Rewrites tiny checkpoints in the layouts that LLaVA's and InternVL2's authors publish."""
+"""Rewrites tiny checkpoints in the layouts that the authors of LLaVA, InternVL2 and Qwen-VL publish."""
 
 import re
 from functools import cache
@@ -52,7 +52,7 @@ def write_original_llava(folder, name="llava", with_tower=False, projector=None,
 
 
 def write_original_internvl(folder, name, **config):
-    """`internvl` keeps its Qwen2; `internvl_llama` becomes InternLM2."""
+    """`internvl_llama` becomes InternLM2; the others keep their language model."""
     model = tiny(name).model
     inner, vision = model.model, model.config.vision_config
     mlp = inner.multi_modal_projector
@@ -60,7 +60,7 @@ def write_original_internvl(folder, name, **config):
     tensors |= _prefixed("mlp1.1.", mlp.linear_1) | _prefixed("mlp1.3.", mlp.linear_2)
     text = model.config.text_config.to_dict()
     if name == "internvl_llama":
-        tensors |= _internlm2(inner.language_model) | _prefixed("language_model.output.", model.lm_head)
+        tensors |= as_internlm2(inner.language_model) | _prefixed("language_model.output.", model.lm_head)
         text |= {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"], "bias": False}
     else:
         tensors |= _prefixed("language_model.model.", inner.language_model)
@@ -85,6 +85,32 @@ def write_original_internvl(folder, name, **config):
     return folder
 
 
+def write_published_qwen_vl(folder, name):
+    """As Qwen2-VL-2B and Qwen2.5-VL-3B: one flat config in transformers 4's words, and no output head."""
+    model, processor = tiny(name).model, tiny(name).processor
+    text, tower = model.config.text_config, model.config.vision_config.to_dict()
+    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    config = {key: getattr(text, key) for key in (*sizes, "vocab_size", "rms_norm_eps", "max_position_embeddings")}
+    config |= {key: value for key, value in model.config.to_dict().items() if re.match(r"(vi|image).*_token_id", key)}
+    tower["in_chans"] = tower.pop("in_channels")
+    config |= {
+        "model_type": name,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "rope_theta": text.rope_parameters["rope_theta"],
+        "rope_scaling": {"type": "mrope", "mrope_section": text.rope_parameters["mrope_section"]},
+        "sliding_window": 32,
+        "use_sliding_window": False,
+        "tie_word_embeddings": True,
+        "vision_config": {key: value for key, value in tower.items() if key not in ("model_type", "rope_parameters")},
+    }
+    _save(folder, _prefixed("model.", model.model.language_model) | _prefixed("visual.", model.model.visual), config)
+    processor.tokenizer.save_pretrained(folder)
+    pixels = {"min_pixels": 16 * 16, "max_pixels": 64 * 64, "patch_size": 4, "merge_size": 2}
+    write_json(folder / "preprocessor_config.json", pixels | {"image_processor_type": "Qwen2VLImageProcessor"})
+    return folder
+
+
 def _intern_vit(tower):
     embeddings = tower.embeddings
     tensors = _prefixed("embeddings.patch_embedding.", embeddings.patch_embeddings.projection)
@@ -103,7 +129,7 @@ def _intern_vit(tower):
     return {f"vision_model.{key}": tensor for key, tensor in tensors.items()}
 
 
-def _internlm2(decoder):
+def as_internlm2(decoder):
     names = {
         "embed_tokens": "tok_embeddings",
         "self_attn.o_proj": "attention.wo",
@@ -121,8 +147,9 @@ def _internlm2(decoder):
     groups = decoder.config.num_key_value_heads
     for index, layer in enumerate(decoder.layers):
         parts = (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj)
-        grouped = torch.cat([part.weight.unflatten(0, (groups, -1)) for part in parts], dim=1)
-        tensors[f"layers.{index}.attention.wqkv.weight"] = grouped.flatten(0, 1)
+        for kind in parts[0].state_dict():
+            grouped = torch.cat([getattr(part, kind).unflatten(0, (groups, -1)) for part in parts], dim=1)
+            tensors[f"layers.{index}.attention.wqkv.{kind}"] = grouped.flatten(0, 1)
     return {f"language_model.model.{key}": tensor for key, tensor in tensors.items()}
 
 
