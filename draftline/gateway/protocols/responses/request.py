@@ -1,6 +1,7 @@
 """The body of a Responses request."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -9,7 +10,7 @@ from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.base import Job, Json, Keywords, given
 from draftline.gateway.protocols.blocks import BlocksRequest
 from draftline.gateway.protocols.conversation import Content, Conversation, Image, TemplateFields, tool_keywords
-from draftline.gateway.protocols.fields import Fields
+from draftline.gateway.protocols.fields import Fields, Items
 from draftline.gateway.protocols.guides import ResponseFormat
 from draftline.gateway.protocols.responses.reply import ResponsesReply
 from draftline.gateway.protocols.responses.tools import CUSTOM_ARGUMENT, Tool, Toolbox, flat_name
@@ -32,7 +33,7 @@ class ImagePart(Fields):
     image_url: str
 
 
-Parts = str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+Parts = str | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
 
 
 def _content(parts: Parts) -> Content:
@@ -56,8 +57,8 @@ class MessageItem(Item):
 
 class ReasoningItem(Item):
     type: Literal["reasoning"]
-    content: list[TextPart] = Field(default_factory=list)
-    summary: list[TextPart] = Field(default_factory=list)
+    content: Items[TextPart] = Field(default_factory=list)
+    summary: Items[TextPart] = Field(default_factory=list)
 
     def add_to(self, conversation: Conversation) -> None:
         conversation.add_reasoning("\n".join(part.text for part in self.content or self.summary))
@@ -128,15 +129,19 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
         "background": (False,),
     }
 
-    input: str | list[AnyItem]
+    input: str | Items[AnyItem]
     instructions: str | None = None
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: str | NamedTool = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: int | None = None
     reasoning: Reasoning = Reasoning()
     text: Text = Text()
-    include: list[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools)
 
     def formats(self) -> dict[str, ResponseFormat | None]:
         return super().formats() | {"text.format": self.text.format}
@@ -150,7 +155,7 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
         choice: Any = self.tool_choice
         if isinstance(choice, NamedTool):
             choice = {"type": "function", "function": {"name": flat_name(choice.name, choice.namespace)}}
-        tools = tool_keywords(Toolbox(self.tools).functions, choice, self.parallel_tool_calls)
+        tools = tool_keywords(self.toolbox.functions, choice, self.parallel_tool_calls)
         return conversation.keywords() | tools | given(reasoning_effort=self.reasoning.effort)
 
     async def job(self, model: ServedModel) -> Job:
@@ -158,7 +163,7 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
             raise ApiError(f"include: {_LOG_PROBS} is not supported; chat completions give logprobs", "include")
         options = await self.options(model, max_tokens=self.max_output_tokens, parse_reasoning=True)
         echoed = {"model": model.name, **self._echoed(options)}
-        reply = ResponsesReply(echoed, Toolbox(self.tools).origins, opens_turn=not self.continue_final_message)
+        reply = ResponsesReply(echoed, self.toolbox.origins, opens_turn=not self.continue_final_message)
         return Job([self.chat_prompt], options, self.stream, reply)
 
     def _items(self) -> Iterable[AnyItem]:
