@@ -93,6 +93,8 @@ def _own_folder(name: str) -> Path | None:
     if path.is_dir():
         require_known_format(path, name)
         return path
+    if path.is_file():
+        raise SetupError(f"model {name} is a file; give the folder that holds config.json, or a Hugging Face id")
     if path.is_absolute() or name.startswith("."):
         raise SetupError(f"model folder {name} does not exist; give a folder or a Hugging Face id")
     return None

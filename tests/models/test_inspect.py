@@ -152,3 +152,10 @@ def test_the_proof_of_paged_attention_is_as_strict_in_16_bits(tmp_path, monkeypa
     monkeypatch.setattr(TransformersDecoder, "logits", lambda *arguments: logits(*arguments) * 1.004)
     with pytest.raises(SetupError, match="its logits change"):
         start_engine(tmp_path, dtype="bfloat16")
+
+
+def test_a_file_is_told_from_a_missing_folder(tmp_path):
+    (file := tmp_path / "config.json").write_text("{}")
+
+    assert "is a file; give the folder" in inspect_model(Settings(model=str(file))).reason
+    assert "does not exist" in inspect_model(Settings(model=str(tmp_path / "missing"))).reason
