@@ -29,6 +29,7 @@ def main() -> int:
     grpc_port, http_port, metrics_port = free_ports(3)
     url = f"127.0.0.1:{grpc_port}"
     command = [sys.executable, "-m", "draftline", "serve"]
+    command += ["--set=server.load_log_seconds=0"]  # The log shares the terminal with the streamed answer.
     command += [] if torch.cuda.is_available() else ["--image-size", _ONE_TILE]
     command += [*serve_flags, f"--grpc-port={grpc_port}", f"--http-port={http_port}", f"--metrics-port={metrics_port}"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
