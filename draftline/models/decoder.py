@@ -29,9 +29,10 @@ class Decoder(Protocol):
         cache: KVCache,
         layer_rows: Sequence[torch.Tensor] = (),
         feature_layers: Sequence[int] | None = None,
+        output_tokens: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         """The residual stream entering each of `feature_layers` (by default all), then the output of the final
-        norm, for which the number of layers stands too."""
+        norm, for which the number of layers stands too. That last holds only `output_tokens`, if they are given."""
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor: ...
 
@@ -57,18 +58,25 @@ class NativeDecoder:
         cache: KVCache,
         layer_rows: Sequence[torch.Tensor] = (),
         feature_layers: Sequence[int] | None = None,
+        output_tokens: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         stream = self._kernels.enter(rows, self._norms[0], rows.dtype)
         numbers = range(len(self._layers) + 1)
         kept = numbers[:-1] if feature_layers is None else [numbers[number] for number in feature_layers]
-        states = {}
+        states, last = {}, len(self._layers) - 1
+        # Nothing reads the other tokens after the last mixer, so the last MLP can leave them out.
+        are_few = output_tokens is not None and len(output_tokens) < len(rows)
+        selects_early = are_few and numbers[-1] not in kept and len(layer_rows) <= last
         for index, (layer, next_norm) in enumerate(zip(self._layers, [*self._norms[1:], None], strict=True)):
             if index in kept:
                 states[index] = stream.residual
-            stream = layer.forward(stream, layout, cache.layers[index], next_norm)
+            tokens = output_tokens if selects_early and index == last else None
+            stream = layer.forward(stream, layout, cache.layers[index], next_norm, tokens)
             if index < len(layer_rows):
                 stream = self._kernels.enter(stream.residual + layer_rows[index], next_norm, rows.dtype)
         final = states[numbers[-1]] = self._kernels.rms_norm(stream.residual, self._final_norm, rows.dtype)
+        if output_tokens is not None and not selects_early:
+            final = final.index_select(0, output_tokens)
         return [*(states[index] for index in kept), final]
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

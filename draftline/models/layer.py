@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from draftline.kernels.records import LayerCache, Layout, Norm, Stream
 from draftline.models.cache import CacheShape
 from draftline.models.mixers import Mixer
@@ -15,8 +17,21 @@ class Layer(NamedTuple):
     mlp_norm: Norm
     mlp: Mlp
 
-    def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
-        return self.mlp.forward(self.mixer.forward(stream, layout, cache, self.mlp_norm), next_norm)
+    def forward(
+        self,
+        stream: Stream,
+        layout: Layout,
+        cache: LayerCache,
+        next_norm: Norm | None,
+        output_tokens: torch.Tensor | None = None,
+    ) -> Stream:
+        """Every token is cached. With `output_tokens`, only those go on through the MLP."""
+        stream = self.mixer.forward(stream, layout, cache, self.mlp_norm)
+        if output_tokens is not None:
+            stream = stream._make(
+                part.index_select(0, output_tokens) if isinstance(part, torch.Tensor) else part for part in stream
+            )
+        return self.mlp.forward(stream, next_norm)
 
 
 class Stack(NamedTuple):

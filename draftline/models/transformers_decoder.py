@@ -51,13 +51,15 @@ class TransformersDecoder:
         cache: KVCache,
         layer_rows: Sequence[torch.Tensor] = (),
         feature_layers: Sequence[int] | None = None,
+        output_tokens: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         # Drafts may stand past the last learned position; what they yield is thrown away.
         positions = layout.rows.rope_rows.clamp(max=context_limit(self._config) - 1).long()
         output = self._model.base_model(
             inputs_embeds=rows[None], position_ids=positions[None], use_cache=False, paged=(layout, cache)
         )
-        return [output.last_hidden_state[0]]
+        hidden = output.last_hidden_state[0]
+        return [hidden if output_tokens is None else hidden.index_select(0, output_tokens)]
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         out.copy_(self._model.get_output_embeddings()(hidden))

@@ -33,20 +33,22 @@ class TargetModel:
         )
 
     def _forward(self, spec: RoundSpec) -> None:
-        state, inputs, feature_layers = self._state, self._inputs, self._state.config.feature_layers
+        state, inputs = self._state, self._inputs
+        feature_layers = state.config.feature_layers if spec.proposals is not None else ()
         state.empty_inbox()
         packing = state.packing(spec)
         rows = state.locate(packing.rows)
         given = state.given_index[0, : spec.num_tokens] if spec.given else None
         layout, added = inputs.layout(spec, rows, packing.runs, given, packing.tree_rows), inputs.layer_rows(given)
+        output_tokens = packing.logit_tokens.flatten() if spec.has_prefill and not spec.scored else None
         *states, hidden = self.decoder.forward(
-            inputs.embed(spec, rows, given), layout, self.cache, added, feature_layers
+            inputs.embed(spec, rows, given), layout, self.cache, added, feature_layers, output_tokens
         )
-        self.decoder.logits(packing.gather(hidden), state.logits[: spec.num_logits])
+        self.decoder.logits(packing.gather(hidden) if spec.scored else hidden, state.logits[: spec.num_logits])
         if spec.scored:
             start, end = spec.scored
             self.decoder.logits(hidden[start:end], state.context_logits[: end - start])
-        if spec.proposals is not None and feature_layers:
+        if feature_layers:
             features = state.features[: spec.num_tokens].split(state.config.hidden_size, dim=1)
             for part, hidden_state in zip(features, states, strict=True):
                 part.copy_(hidden_state)

@@ -5,6 +5,7 @@ import pytest
 
 from draftline.engine.request import Returns
 from draftline.errors import SetupError
+from draftline.models.mlps.swiglu import SwiGlu
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.tiny_models import oracle_ids, save_tiny_model
 
@@ -79,3 +80,18 @@ def test_an_unknown_model_type_is_refused_by_name(tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "homegrown"}))
     with pytest.raises(SetupError, match="homegrown"):
         start_engine(tmp_path)
+
+
+def test_the_last_mlp_runs_only_on_tokens_that_need_logits(tmp_path, monkeypatch):
+    model, prompt, counts = save_tiny_model(tmp_path), random_ids(45), []
+    forward = SwiGlu.forward
+    monkeypatch.setattr(
+        SwiGlu, "forward", lambda mlp, stream, norm: counts.append(len(stream.values)) or forward(mlp, stream, norm)
+    )
+    with start_engine(tmp_path, engine__prefix_cache=False) as engine:
+        counts.clear()
+        assert run(engine, prompt, 1).ids == oracle_ids(model, prompt)[:1]
+        assert counts == [45] * (model.config.num_hidden_layers - 1) + [1]
+        counts.clear()
+        run(engine, prompt, 1, returns=Returns(context_logits=True))
+        assert counts == [45] * model.config.num_hidden_layers
