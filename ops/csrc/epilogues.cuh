@@ -1,9 +1,9 @@
-// What happens to a pair of neighbouring columns once it is summed. Every operation is rounded by itself and
+// What happens to two or four neighbouring columns once summed. Every operation is rounded by itself and
 // the approximate instructions are spelled out, because these must match the Triton kernels to the bit.
 //
-// `place_of` a row and `load` of a pair stand apart from `store` so that a kernel can hide their latency.
-// `store` writes only a live pair, and returns its share of the next norm's sum of squares. It computes in
-// any case, since a branch would keep the compiler from interleaving neighbouring pairs.
+// `place_of` a row, and `load` and `target_of` a cell, stand apart so that a kernel can hide their latency.
+// `store` writes only a live cell, and returns its share of the next norm's sum of squares. It computes in
+// any case, since a branch would keep the compiler from interleaving neighbouring cells.
 #pragma once
 
 #include <type_traits>
@@ -15,13 +15,32 @@ namespace draftline {
 
 struct Cell {
   int row;
-  int column;  // Even.
+  int column;  // The first.
   int columns;
 
   __device__ int64_t offset() const { return int64_t{row} * columns + column; }
 };
 
+template <int kCount>
+struct alignas(4 * kCount) Floats {
+  __device__ float& operator[](int at) { return values[at]; }
+
+  float values[kCount];
+};
+
 struct Nothing {};
+
+// KNOB-BEGIN
+__device__ inline void stamp(const Product& product, int slot, bool is_mine) {
+#ifdef TRACE
+  if (!product.knobs.trace || !is_mine) return;
+  long long time;
+  if (slot == 0 || slot == 7) asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)::"memory");
+  else asm volatile("mov.u64 %0, %%clock64;" : "=l"(time)::"memory");
+  product.knobs.trace[blockIdx.x * 8 + slot] = time;
+#endif
+}
+// KNOB-END
 
 // The inverse of a row's root mean square, if dividing by it is still due.
 __device__ inline float row_scale(const Product& product, int64_t squares) {
@@ -53,17 +72,28 @@ __device__ auto rounded_pair(float first, float second) {
   }
 }
 
-template <typename T>
-__device__ void store_pair(void* base, int64_t offset, float first, float second) {
-  using Pair = decltype(rounded_pair<T>(0, 0));
-  *reinterpret_cast<Pair*>(static_cast<T*>(base) + offset) = rounded_pair<T>(first, second);
+template <typename T, int kCount>
+__device__ void store_rounded(T* address, Floats<kCount> values) {
+  struct alignas(kCount * sizeof(T)) Rounded {
+    decltype(rounded_pair<T>(0, 0)) pairs[kCount / 2];
+  } rounded;
+  for (int at = 0; at < kCount; at += 2) rounded.pairs[at / 2] = rounded_pair<T>(values[at], values[at + 1]);
+  using Bits = std::conditional_t<sizeof(Rounded) == 4, uint32_t, std::conditional_t<sizeof(Rounded) == 8, uint2, uint4>>;
+  *reinterpret_cast<Bits*>(address) = reinterpret_cast<const Bits&>(rounded);
 }
 
-__device__ inline float2 load_pair(const float* address) { return *reinterpret_cast<const float2*>(address); }
+// Those at `offset`, or `absent` for each if there is no array.
+template <int kCount>
+__device__ Floats<kCount> load_floats(const float* array, int64_t offset, float absent) {
+  Floats<kCount> floats;
+  for (float& value : floats.values) value = absent;
+  if (array) floats = *reinterpret_cast<const Floats<kCount>*>(array + offset);
+  return floats;
+}
 
 // Adding minus zero changes no bit.
-__device__ inline float2 bias_at(const Product& product, Cell cell) {
-  return product.bias ? load_pair(product.bias + cell.column) : float2{-0.0f, -0.0f};
+__device__ inline Floats<2> bias_at(const Product& product, int column) {
+  return load_floats<2>(product.bias, column, -0.0f);
 }
 
 template <typename Output>
@@ -71,50 +101,88 @@ __device__ Nothing place_of(const Output&, int) {
   return {};
 }
 
-template <typename Output>
+template <int kCount, typename Output>
 __device__ Nothing load(const Output&, Cell, Nothing) {
   return {};
 }
 
+struct PlainTarget {
+  void* out;
+  bool is_float32;
+};
+
 template <typename T>
-__device__ int64_t store(const PlainOutput& output, Cell cell, Nothing, float first, float second,
-                         bool is_live) {
-  if (is_live && output.is_float32) store_pair<float>(output.out, cell.offset(), first, second);
-  if (is_live && !output.is_float32) store_pair<T>(output.out, cell.offset(), first, second);
+__device__ PlainTarget target_of(const PlainOutput& output, Cell cell, Nothing) {
+  return {static_cast<T*>(output.out) + (cell.offset() << output.is_float32), output.is_float32};
+}
+
+template <typename T, int kCount>
+__device__ int64_t store(PlainTarget target, Nothing, Floats<kCount> sums, bool is_live) {
+  if (is_live && target.is_float32) store_rounded(static_cast<float*>(target.out), sums);
+  if (is_live && !target.is_float32) store_rounded(static_cast<T*>(target.out), sums);
   return 0;
 }
 
 template <typename T>
-__device__ int64_t store(const GatedOutput& output, Cell cell, Nothing, float gate, float up, bool is_live) {
+__device__ float activated(float gate, float up) {
   float decay, sigmoid;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(__fmul_rn(gate, -1.4426950408889634f)));
   asm("div.full.f32 %0, 0f3F800000, %1;" : "=f"(sigmoid) : "f"(__fadd_rn(decay, 1.0f)));
-  const Cell halved{cell.row, cell.column >> 1, cell.columns >> 1};
-  const float activated = clamped<T>(__fmul_rn(__fmul_rn(gate, sigmoid), up));
-  if (is_live) static_cast<T*>(output.out)[halved.offset()] = rounded_pair<T>(activated, 0).x;
-  return 0;
-}
-
-struct ResidualInputs {
-  float2 old_residual, gain;
-};
-
-__device__ inline ResidualInputs load(const ResidualOutput& output, Cell cell, Nothing) {
-  return {output.old_residual ? load_pair(output.old_residual + cell.offset()) : float2{-0.0f, -0.0f},
-          output.gain ? load_pair(output.gain + cell.column) : float2{1.0f, 1.0f}};
+  return clamped<T>(__fmul_rn(__fmul_rn(gate, sigmoid), up));
 }
 
 template <typename T>
-__device__ int64_t store(const ResidualOutput& output, Cell cell, ResidualInputs inputs, float first,
-                         float second, bool is_live) {
-  first = __fadd_rn(first, inputs.old_residual.x);
-  second = __fadd_rn(second, inputs.old_residual.y);
-  if (is_live) {
-    store_pair<float>(output.residual, cell.offset(), first, second);
-    store_pair<T>(output.values, cell.offset(), clamped<T>(__fmul_rn(first, inputs.gain.x)),
-                  clamped<T>(__fmul_rn(second, inputs.gain.y)));
+struct GatedTarget {
+  T* out;
+};
+
+template <typename T>
+__device__ GatedTarget<T> target_of(const GatedOutput& output, Cell cell, Nothing) {
+  return {static_cast<T*>(output.out) + Cell{cell.row, cell.column >> 1, cell.columns >> 1}.offset()};
+}
+
+template <typename T>
+__device__ int64_t store(GatedTarget<T> target, Nothing, Floats<2> sums, bool is_live) {
+  const T feature = rounded_pair<T>(activated<T>(sums[0], sums[1]), 0).x;
+  if (is_live) *target.out = feature;
+  return 0;
+}
+
+template <int kCount>
+struct ResidualInputs {
+  Floats<kCount> old_residual, gain;
+};
+
+template <int kCount>
+__device__ ResidualInputs<kCount> load(const ResidualOutput& output, Cell cell, Nothing) {
+  return {load_floats<kCount>(output.old_residual, cell.offset(), -0.0f),
+          load_floats<kCount>(output.gain, cell.column, 1.0f)};
+}
+
+template <typename T>
+struct ResidualTarget {
+  T* out;
+  float* residual;
+};
+
+template <typename T>
+__device__ ResidualTarget<T> target_of(const ResidualOutput& output, Cell cell, Nothing) {
+  return {static_cast<T*>(output.values) + cell.offset(), output.residual + cell.offset()};
+}
+
+template <typename T, int kCount>
+__device__ int64_t store(ResidualTarget<T> target, ResidualInputs<kCount> inputs, Floats<kCount> sums,
+                         bool is_live) {
+  Floats<kCount> values;
+  int64_t squares = 0;
+  for (int at = 0; at < kCount; ++at) {
+    sums[at] = __fadd_rn(sums[at], inputs.old_residual[at]);
+    values[at] = clamped<T>(__fmul_rn(sums[at], inputs.gain[at]));
+    squares += fixed_point_square(sums[at]);
   }
-  return is_live ? fixed_point_square(first) + fixed_point_square(second) : 0;
+  if (is_live) store_rounded(target.out, values);
+  if (is_live) store_rounded(target.residual, sums);
+  return squares & -int64_t{is_live};
 }
 
 // Once for a row's share of a tile, whose first column is given.
@@ -134,37 +202,43 @@ __device__ inline CachePlace place_of(const AttentionOutput& output, int row) {
   return {output.rope_rows[row], position < 0 ? 0 : block * kPage + position % kPage};
 }
 
-struct AttentionInputs {
-  float2 turn;
-  int entry;
-};
-
-__device__ inline AttentionInputs load(const AttentionOutput& output, Cell cell, CachePlace place) {
-  const float* turns = output.rope_table + cell.column % output.head_size;
-  return {load_pair(turns + int64_t{place.rope_row} * output.head_size), place.entry};
+// The cosine and sine of each pair's angle.
+template <int kCount>
+__device__ Floats<kCount> load(const AttentionOutput& output, Cell cell, CachePlace place) {
+  const float* turns = output.rope_table + unsigned(cell.column) % output.head_size;
+  return *reinterpret_cast<const Floats<kCount>*>(turns + int64_t{place.rope_row} * output.head_size);
 }
 
 template <typename T>
-__device__ int64_t store(const AttentionOutput& output, Cell cell, AttentionInputs inputs, float first,
-                         float second, bool is_live) {
+struct AttentionTarget {
+  T* out;
+  bool is_value;
+};
+
+template <typename T>
+__device__ AttentionTarget<T> target_of(const AttentionOutput& output, Cell cell, CachePlace place) {
   const int query_size = cell.columns - 2 * output.kv_size, kv_column = cell.column - query_size;
   const bool is_query = kv_column < 0, is_value = kv_column >= output.kv_size;
   T* const column = is_query   ? static_cast<T*>(output.queries) + cell.column
                     : is_value ? static_cast<T*>(output.values) + (kv_column - output.kv_size)
                                : static_cast<T*>(output.keys) + kv_column;
-  const int row = is_query ? cell.row : inputs.entry, width = is_query ? query_size : output.kv_size;
-  const auto [cosine, sine] = inputs.turn;
-  const float turned_first = __fsub_rn(__fmul_rn(first, cosine), __fmul_rn(second, sine));
-  const float turned_second = __fadd_rn(__fmul_rn(second, cosine), __fmul_rn(first, sine));
-  if (is_live) {
-    store_pair<T>(column, int64_t{row} * width, is_value ? first : turned_first,
-                  is_value ? second : turned_second);
+  const int row = is_query ? cell.row : place.entry, width = is_query ? query_size : output.kv_size;
+  return {column + int64_t{row} * width, is_value};
+}
+
+template <typename T, int kCount>
+__device__ int64_t store(AttentionTarget<T> target, Floats<kCount> turns, Floats<kCount> sums, bool is_live) {
+  for (int at = 0; at < kCount && !target.is_value; at += 2) {
+    const float first = sums[at], second = sums[at + 1], cosine = turns[at], sine = turns[at + 1];
+    sums[at] = __fsub_rn(__fmul_rn(first, cosine), __fmul_rn(second, sine));
+    sums[at + 1] = __fadd_rn(__fmul_rn(second, cosine), __fmul_rn(first, sine));
   }
+  if (is_live) store_rounded(target.out, sums);
   return 0;
 }
 
-// Whether `load` reads only the pass's layout, which is ready before the previous kernel ends.
+// The residual's product reads no normed rows. The others load only the pass's layout, which is ready early.
 template <typename Output>
-constexpr bool kLoadsEarly = !std::is_same_v<Output, ResidualOutput>;
+constexpr bool kIsResidual = std::is_same_v<Output, ResidualOutput>;
 
 }  // namespace draftline

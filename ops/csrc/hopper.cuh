@@ -23,6 +23,18 @@ struct Grid {
   int cluster = 0;  // Blocks that can reach each other's shared memory; 0 for no such groups.
 };
 
+// How many of the grid's clusters run at once. Each needs processors of one group, so some may go unused.
+template <typename Kernel>
+int resident_clusters(Kernel kernel, Grid grid) {
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
+  cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), nullptr, &attribute, 1};
+  int clusters = 0;
+  cudaOccupancyMaxActiveClusters(&clusters, kernel, &config);
+  return clusters;
+}
+
 // The kernel may start while the one before still runs, and must call `wait_for_previous_kernel`.
 template <typename Kernel, typename... Arguments>
 void launch_early(Kernel kernel, Grid grid, cudaStream_t stream, const Arguments&... arguments) {
@@ -72,15 +84,34 @@ __device__ inline void barrier_arrive_expecting(uint32_t barrier, int bytes) {
 }
 
 __device__ inline void barrier_wait(uint32_t barrier, int parity) {
-  uint32_t passed;
-  do {
+  const auto has_passed = [&] {
+    uint32_t passed;
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
         : "=r"(passed)
         : "r"(barrier), "r"(parity)
         : "memory");
-  } while (!passed);
+    return passed;
+  };
+  if (has_passed()) return;  // KNOB
+  int tries = 0;  // KNOB
+  while (!has_passed()) {
+    if (++tries == (1 << 22)) asm volatile("st.global.u32 [%0], 0;" ::"l"(8ull));  // KNOB
+  }
 }
+
+// Makes new barriers known to the copy engine and to the cluster.
+__device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// True in one lane. A whole warp that runs a loop keeps its addresses in the registers that copies take.
+__device__ inline bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Through a shuffle, so that the compiler knows it to be the same in all lanes.
+__device__ inline int own_warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -90,25 +121,42 @@ __device__ inline void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// How soon L2 gives up the lines that a copy reads.
+enum class Eviction { kNormal, kFirst, kLast };
+
+__device__ inline uint64_t cache_policy(Eviction eviction) {
+  uint64_t policy;
+  if (int(eviction) == 3) return 0;  // KNOB
+  if (eviction == Eviction::kFirst) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else if (eviction == Eviction::kLast) {
+    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
 // The box of a three-dimensional map whose corner is (0, row, step).
 __device__ inline void copy_box(uint32_t destination, const CUtensorMap& map, int row, int step,
-                                uint32_t barrier) {
+                                uint32_t barrier, uint64_t policy = 0) {
+  if (!policy) asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" :: "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier) : "memory"); else  // KNOB
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
-      "%4}], [%5];"
+      "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;"
       :
-      : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier)
+      : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier), "l"(policy)
       : "memory");
 }
 
-// The same, to that place and that barrier in both blocks of a cluster of two.
-__device__ inline void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, int row, int step,
-                                        uint32_t barrier) {
+// The same, to that place and that barrier in each block of the cluster whose bit is set.
+__device__ inline void copy_box_to_blocks(uint16_t blocks, uint32_t destination, const CUtensorMap& map,
+                                          int row, int step, uint32_t barrier, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;"
+      "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
       :
-      : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier), "h"(uint16_t{0b11})
+      : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier), "h"(blocks), "l"(policy)
       : "memory");
 }
 

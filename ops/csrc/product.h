@@ -9,7 +9,7 @@
 namespace draftline {
 
 constexpr int kThinMaxRows = 32;
-constexpr int kThinMaxWarps = 8;
+constexpr int kThinMaxWarps = 4;
 constexpr int kDepthStep = 64;
 constexpr int kPage = 16;
 
@@ -20,8 +20,11 @@ struct ThinTile {
 };
 
 struct WideTile {
-  int columns;  // 128 or 256.
-  int cluster;  // 2 if blocks share their weights in pairs, else 1.
+  int rows;     // A multiple of 8, up to 128.
+  int columns;  // A multiple of 16, up to 256.
+  int depth;    // Weight columns in a stage of shared memory.
+  int down;     // A cluster is `down` tiles that share their weights, by `across` that share their x.
+  int across;
 };
 
 struct PlainOutput {
@@ -56,7 +59,10 @@ struct AttentionOutput {
   void* values;
 };
 
+struct Knobs { int early, weight_policy, x_policy, residual_lead, band, direct, lazy, promotion; long long* trace; };  // KNOB
+
 struct Product {
+  Knobs knobs;  // KNOB
   const void* x;
   const void* weight;
   const float* bias;       // Optional.

@@ -7,6 +7,7 @@
 #include "product.h"
 #include "torch_glue.h"
 
+extern "C" { __attribute__((visibility("default"))) draftline::Knobs knobs{0, 1, 0, 8, 2048, 0, 0, 3}; }  // KNOB
 namespace draftline {
 namespace {
 
@@ -22,9 +23,13 @@ Tile checked_tile(int64_t warps, int64_t depth, int64_t stages) {
                   check_range("the tile's depth", depth, kDepthStep), check_range("stages", stages, 1)};
 }
 
-Tile checked_tile(int64_t columns, int64_t cluster) {
-  if (columns != 128 && columns != 256) fail("the tile's columns must be 128 or 256, got ", columns);
-  return WideTile{int(columns), check_range("cluster", cluster, 1, 2)};
+Tile checked_tile(int64_t rows, int64_t columns, int64_t depth, int64_t down, int64_t across) {
+  if (rows % 8 || columns % 16 || depth % kDepthStep) {
+    fail("the tile's rows, columns and depth must be multiples of 8, 16 and ", kDepthStep);
+  }
+  return WideTile{check_range("the tile's rows", rows, 8, 128), check_range("the tile's columns", columns, 16, 256),
+                  check_range("the tile's depth", depth, kDepthStep, 1024), check_range("down", down, 1, 4),
+                  check_range("across", across, 1, 8 / down)};
 }
 
 class Call : public TensorChecker {
@@ -36,7 +41,8 @@ class Call : public TensorChecker {
         dtype(x.scalar_type()),
         tile_(tile) {
     const int depth = check_range("the depth of x", x.size(1), kDepthStep);
-    if (std::holds_alternative<ThinTile>(tile)) check_range("rows of x", rows, 1, kThinMaxRows);
+    if (!is_wide()) check_range("rows of x", rows, 1, kThinMaxRows);
+    if (is_wide() && columns % 16) fail("for a wide tile the weight's rows must be a multiple of 16, got ", columns);
     if (depth % kDepthStep || columns % 2) {
       fail("the depth must be a multiple of ", kDepthStep, ", and the weight's rows even in number");
     }
@@ -48,6 +54,8 @@ class Call : public TensorChecker {
     product_.rows = rows, product_.columns = columns, product_.depth = depth;
   }
 
+  bool is_wide() const { return std::holds_alternative<WideTile>(tile_); }
+
   template <typename T>
   T* optional(const char* name, const Optional& tensor, Dtypes dtypes, Shape shape) const {
     return tensor ? check<T>(name, *tensor, dtypes, shape) : nullptr;
@@ -55,6 +63,7 @@ class Call : public TensorChecker {
 
   void run(const ProductOutput& output, const Optional& squares = {}, double eps = 0) {
     product_.squares = optional<int64_t>("squares", squares, kInt64, {rows});
+    product_.knobs = knobs;  // KNOB
     product_.eps = static_cast<float>(eps);
     const DeviceScope scope(device());
     std::visit([&](auto tile) { launch_product(product_, tile, output, scope.stream()); }, tile_);
@@ -104,6 +113,7 @@ struct Ops {
                           int64_t kv_size, int64_t head_size) {
     Call call(x, weight, bias, checked_tile(tile...));
     check_range("head_size", head_size, 2);
+    if (head_size % (call.is_wide() ? 4 : 2)) fail("head_size must be even, and for a wide tile a multiple of 4");
     const int64_t kv_heads = kv_size / head_size, heads = call.columns / head_size - 2 * kv_heads;
     const AttentionOutput output{
         call.check<int32_t>("slots", slots, kInt32, {call.rows}),
@@ -150,12 +160,12 @@ void define(torch::stable::detail::StableLibrary& library, const std::string& pr
 
 STABLE_TORCH_LIBRARY(draftline, library) {
   define(library, "thin", "int warps, int depth, int stages");
-  define(library, "wide", "int columns, int cluster");
+  define(library, "wide", "int rows, int columns, int depth, int down, int across");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(draftline, CUDA, library) {
   Ops<int64_t, int64_t, int64_t>::implement(library, "thin");
-  Ops<int64_t, int64_t>::implement(library, "wide");
+  Ops<int64_t, int64_t, int64_t, int64_t, int64_t>::implement(library, "wide");
 }
 
 }  // namespace draftline

@@ -19,7 +19,7 @@ struct Maps {
 
 // Sees a [rows, depth] matrix as [step][row][line]. Whatever a box covers beyond it reads as zeros. Within
 // eight rows a line's 16-byte pieces are swizzled, which spreads them over the banks of shared memory.
-inline CUtensorMap map_of(const void* matrix, int rows, int depth, int box_rows, int box_steps) {
+inline CUtensorMap map_of(const void* matrix, int rows, int depth, int box_rows, int box_steps, int promotion = 3) {
   // Looked up here so that the library links on hosts without a driver.
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
@@ -29,7 +29,7 @@ inline CUtensorMap map_of(const void* matrix, int rows, int depth, int box_rows,
   CUtensorMap map;
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(matrix), sizes, strides, box, dense,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CUtensorMapL2promotion(promotion),
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     throw std::runtime_error("cannot map a matrix: CUDA error " + std::to_string(result));

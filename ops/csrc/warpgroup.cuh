@@ -40,43 +40,58 @@ __device__ inline uint64_t describe(uint32_t address) {
   return (address & 0x3FFFF) >> 4 | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
 }
 
+constexpr int kColumnStep = 16;
+constexpr int kMaxColumns = 256;
+
+// A thread's sums. An instruction of fewer columns uses the first of them.
+using Totals = float[kMaxColumns / 2];
+
 #define DRAFTLINE_4(at) "+f"(totals[at]), "+f"(totals[at + 1]), "+f"(totals[at + 2]), "+f"(totals[at + 3])
 #define DRAFTLINE_16(at) DRAFTLINE_4(at), DRAFTLINE_4(at + 4), DRAFTLINE_4(at + 8), DRAFTLINE_4(at + 12)
 #define DRAFTLINE_64(at) DRAFTLINE_16(at), DRAFTLINE_16(at + 16), DRAFTLINE_16(at + 32), DRAFTLINE_16(at + 48)
-#define DRAFTLINE_TEN(tens)                                                                            \
-  "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens "6, %" #tens \
-  "7, %" #tens "8, %" #tens "9, "
-#define DRAFTLINE_SIXTY \
-  DRAFTLINE_TEN() DRAFTLINE_TEN(1) DRAFTLINE_TEN(2) DRAFTLINE_TEN(3) DRAFTLINE_TEN(4) DRAFTLINE_TEN(5)
-#define DRAFTLINE_WGMMA(type)                                                                              \
-  if constexpr (kCount == 64) {                                                                            \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" DRAFTLINE_SIXTY         \
-                 "%60, %61, %62, %63}, %64, %65, 1, 1, 1, 0, 0;"                                           \
-                 : DRAFTLINE_64(0)                                                                         \
-                 : "l"(a), "l"(b));                                                                        \
-  } else {                                                                                                 \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" DRAFTLINE_SIXTY       \
-                 DRAFTLINE_TEN(6) DRAFTLINE_TEN(7) DRAFTLINE_TEN(8) DRAFTLINE_TEN(9) DRAFTLINE_TEN(10)   \
-                 DRAFTLINE_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, "       \
-                 "1, 1, 1, 0, 0;"                                                                        \
-                 : DRAFTLINE_64(0), DRAFTLINE_64(64)                                                     \
-                 : "l"(a), "l"(b)); \
-  }
+#define DRAFTLINE_SUMS_8 "%0, %1, %2, %3"
+#define DRAFTLINE_SUMS_16 DRAFTLINE_SUMS_8 ", %4, %5, %6, %7"
+#define DRAFTLINE_SUMS_32 DRAFTLINE_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define DRAFTLINE_SUMS_48 DRAFTLINE_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define DRAFTLINE_SUMS_64 DRAFTLINE_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define DRAFTLINE_SUMS_80 DRAFTLINE_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define DRAFTLINE_SUMS_96 DRAFTLINE_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define DRAFTLINE_SUMS_112 DRAFTLINE_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define DRAFTLINE_SUMS_128 DRAFTLINE_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define DRAFTLINE_SUMS_144 DRAFTLINE_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define DRAFTLINE_SUMS_160 DRAFTLINE_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define DRAFTLINE_SUMS_176 DRAFTLINE_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define DRAFTLINE_SUMS_192 DRAFTLINE_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define DRAFTLINE_SUMS_208 DRAFTLINE_SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define DRAFTLINE_SUMS_224 DRAFTLINE_SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define DRAFTLINE_SUMS_240 DRAFTLINE_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define DRAFTLINE_SUMS_256 DRAFTLINE_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define DRAFTLINE_WGMMA(columns, type)                                                    \
+  if constexpr (kColumns == columns)                                                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" \
+               DRAFTLINE_SUMS_##columns "}, %128, %129, 1, 1, 1, 0, 0;"                   \
+               : DRAFTLINE_64(0), DRAFTLINE_64(64)                                        \
+               : "l"(a), "l"(b));
+#define DRAFTLINE_ANY_WGMMA(type)                                                                             \
+  DRAFTLINE_WGMMA(16, type) DRAFTLINE_WGMMA(32, type) DRAFTLINE_WGMMA(48, type) DRAFTLINE_WGMMA(64, type)     \
+  DRAFTLINE_WGMMA(80, type) DRAFTLINE_WGMMA(96, type) DRAFTLINE_WGMMA(112, type) DRAFTLINE_WGMMA(128, type)   \
+  DRAFTLINE_WGMMA(144, type) DRAFTLINE_WGMMA(160, type) DRAFTLINE_WGMMA(176, type) DRAFTLINE_WGMMA(192, type) \
+  DRAFTLINE_WGMMA(208, type) DRAFTLINE_WGMMA(224, type) DRAFTLINE_WGMMA(240, type) DRAFTLINE_WGMMA(256, type) \
+  DRAFTLINE_WGMMA(8, type)
 
-// totals[64, 2 * kCount] += a[64, 16] @ b[2 * kCount, 16].T
-template <typename T, int kCount>
-__device__ void multiply_add(float (&totals)[kCount], uint64_t a, uint64_t b) {
-  static_assert(kCount == 64 || kCount == 128);
+// totals[64, kColumns] += a[64, 16] @ b[kColumns, 16].T
+template <typename T, int kColumns>
+__device__ void multiply_add(Totals& totals, uint64_t a, uint64_t b) {
+  static_assert(kColumns == 8 || (kColumns % kColumnStep == 0 && kColumns <= kMaxColumns));
   if constexpr (std::is_same_v<T, __half>) {
-    DRAFTLINE_WGMMA("f16")
+    DRAFTLINE_ANY_WGMMA("f16")
   } else {
-    DRAFTLINE_WGMMA("bf16")
+    DRAFTLINE_ANY_WGMMA("bf16")
   }
 }
 
+#undef DRAFTLINE_ANY_WGMMA
 #undef DRAFTLINE_WGMMA
-#undef DRAFTLINE_SIXTY
-#undef DRAFTLINE_TEN
 #undef DRAFTLINE_64
 #undef DRAFTLINE_16
 #undef DRAFTLINE_4

@@ -1,134 +1,181 @@
-// Finishes a warp's 16 rows of a wide tile. The tensor cores leave a thread two columns in every eight, and a
-// store of that pattern touches eight lines. So the sums pass through shared memory, 64 columns at a time,
-// and come out a row at a time with a pair for each lane.
+// Finishes a warp's 16 rows of a wide tile, while the tensor cores wait. They leave a thread two columns in
+// every eight of two rows, so neighbouring lanes trade sums until each can store whole sectors with the rest.
+// The loop over columns stays rolled: code that runs once comes from memory, more slowly than it executes.
 #pragma once
 
 #include "epilogues.cuh"
 #include "hopper.cuh"
+#include "warpgroup.cuh"
 
 namespace draftline {
 
 constexpr int kWarpRows = 16;
-constexpr int kPatchColumns = 2 * kWarpSize;
 
-// The pairs of a row are swizzled, so that neither way of walking them has bank conflicts.
-struct Patch {
-  union Pair {
-    float2 sums;
-    int64_t squares;
-  };
-
-  __device__ Pair& at(int row, int pair) { return pairs[row][pair ^ row % 4 * 4]; }
-
-  Pair pairs[kWarpRows][kWarpSize];
+// A warp's part of a tile. The ends are those of the tile or of the matrix, whichever come first.
+struct Strip {
+  int row, end_row, column, end_column;
 };
 
-template <typename T, int kColumns, typename Output>
+template <typename T, typename Output>
 class WideEpilogue {
  public:
   // To be made before the product, which hides the latency of these loads.
-  __device__ WideEpilogue(const Product& product, const Output& output, int first_row, int first_column)
-      : product_(product), output_(output), first_row_(first_row), first_column_(first_column) {
-    place_ = place_of(output, inside(lane() % kWarpRows));
+  __device__ WideEpilogue(const Product& product, const Output& output, Strip strip)
+      : product_(product), output_(output), strip_(strip) {
     for (int half = 0; half < 2; ++half) {
-      squares_[half] = product.squares ? product.squares[inside(own_row(half))] : 0;
+      const int row = cell_at(half, 0).row;
+      places_[half] = place_of(output, row);
+      squares_[half] = !kIsResidual<Output> && product.squares ? product.squares[row] : 0;
     }
-    if constexpr (kHasSquares) {
-      for (int ahead = lane() / kWarpRows * 32; output.old_residual && ahead < kColumns; ahead += 64) {
-        const int column = min(first_column + ahead, product.columns - 2);
-        hopper::prefetch_line(output.old_residual +
-                              Cell{inside(lane() % kWarpRows), column, product.columns}.offset());
+  }
+
+  // To be called shortly before the product ends: over all of it, L2 would lose the lines again.
+  __device__ void load_ahead() {
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) load_unit(unit, strip_.column);
+    if constexpr (kIsResidual<Output>) {
+      if (!output_.old_residual) return;
+      for (int column = strip_.column + kPassColumns + lane() % 4 * 32; column < strip_.end_column; column += 128) {
+        for (int half = 0; half < 2; ++half) {
+          hopper::prefetch_line(output_.old_residual + cell_at(half, column).offset());
+        }
       }
     }
   }
 
-  __device__ void finish(const float (&totals)[kColumns / 2], Patch& patch) const {
-    if (first_row_ >= product_.rows) return;
+  __device__ void finish(const warpgroup::Totals& totals) {
+    if (strip_.row >= strip_.end_row) return;
     const float scales[] = {row_scale(product_, squares_[0]), row_scale(product_, squares_[1])};
-    int64_t sums[2] = {};
+    int64_t squares[2] = {};
 #pragma unroll 1
-    for (int start = 0; start < kColumns && first_column_ + start < product_.columns;
-         start += kPatchColumns) {
-#pragma unroll
-      for (int known = 0; known < kColumns; known += kPatchColumns) {  // Registers need constant indices.
-        if (known != start) continue;
-        for_own_pairs(patch, [&](Patch::Pair& pair, int group, int half) {
-          const int at = known / 2 + 4 * group + 2 * half;
-          pair.sums = {__fmul_rn(totals[at], scales[half]), __fmul_rn(totals[at + 1], scales[half])};
-        });
-      }
-      __syncwarp();
-      const int column = first_column_ + start;
-      if (first_row_ + kWarpRows <= product_.rows && column + kPatchColumns <= product_.columns) {
-        store_rows<true>(patch, column + 2 * lane());
+    for (int column = strip_.column; column < strip_.end_column; column += kPassColumns) {
+      Sums sums;
+      take(totals, scales, column, sums);
+      if constexpr (std::is_same_v<Output, GatedOutput>) {
+        store_gated(sums, column);
       } else {
-        store_rows<false>(patch, column + 2 * lane());
+#pragma unroll
+        for (int unit = 0; unit < kUnits; ++unit) store_unit(sums, unit, column, squares);
       }
-      __syncwarp();
-      if (kHasSquares)
-        for_own_pairs(patch, [&](Patch::Pair& pair, int, int half) { sums[half] += pair.squares; });
     }
-    if constexpr (kHasSquares) {
+    if constexpr (kIsResidual<Output>) {
       for (int half = 0; half < 2; ++half) {
         for (int distance = 1; distance < 4; distance *= 2) {
-          sums[half] += __shfl_xor_sync(kAllLanes, sums[half], distance);
+          squares[half] += __shfl_xor_sync(kAllLanes, squares[half], distance);
         }
-        const int row = first_row_ + own_row(half);
-        if (row < product_.rows && lane() % 4 == 0) finish_row(output_, row, first_column_, sums[half]);
+        if (is_live(half, 0) && lane() % 4 == 0) finish_row(output_, own_row(half), strip_.column, squares[half]);
       }
     }
   }
 
  private:
-  static constexpr bool kHasSquares = std::is_same_v<Output, ResidualOutput>;
+  static constexpr int kUnitColumns = 16;  // Four for each of a row's lanes.
+  static constexpr int kUnits = 4;
+  static constexpr int kPassColumns = kUnits * kUnitColumns;
+
+  using Sums = Floats<2>[kPassColumns / 8][2];  // By group of eight columns, and row.
+  using Place = decltype(place_of(std::declval<Output>(), 0));
+  using Inputs = decltype(load<4>(std::declval<Output>(), Cell{}, Place{}));
 
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ static int own_row(int half) { return lane() / 4 + 8 * half; }
-  __device__ int inside(int row) const { return min(first_row_ + row, product_.rows - 1); }
+  __device__ int own_row(int half) const { return strip_.row + lane() / 4 + 8 * half; }
+  __device__ bool is_live(int half, int column) const {
+    return own_row(half) < strip_.end_row && column < strip_.end_column;
+  }
 
-  template <typename Visit>
-  __device__ static void for_own_pairs(Patch& patch, Visit visit) {
+  // The nearest that is inside the matrix.
+  __device__ Cell cell_at(int half, int column) const {
+    return {min(own_row(half), product_.rows - 1), min(column, product_.columns - 4), product_.columns};
+  }
+
+  // An even lane gets its own and its neighbour's pair of the unit's first group, an odd one of the second.
+  __device__ static int own_column(int unit, int first) {
+    return first + unit * kUnitColumns + lane() % 2 * 8 + lane() % 4 / 2 * 4;
+  }
+
+  __device__ void load_unit(int unit, int first) {
+    for (int half = 0; half < 2; ++half) {
+      inputs_[unit][half] = load<4>(output_, cell_at(half, own_column(unit, first)), places_[half]);
+    }
+    if constexpr (kIsResidual<Output>) inputs_[unit][1].gain = inputs_[unit][0].gain;  // Saves the registers.
+  }
+
+  __device__ void take(const warpgroup::Totals& totals, const float (&scales)[2], int column, Sums& sums) const {
 #pragma unroll
-    for (int pair = 0; pair < 16; ++pair) {
-      visit(patch.at(own_row(pair % 2), pair / 2 * 4 + lane() % 4), pair / 2, pair % 2);
+    for (int known = 0; known < warpgroup::kMaxColumns; known += kPassColumns) {
+      if (known > 0 && known != column - strip_.column) continue;  // Registers need constant indices.
+#pragma unroll
+      for (int at = 0; at < kPassColumns / 2; ++at) {
+        sums[at / 4][at / 2 % 2][at % 2] = __fmul_rn(totals[known / 2 + at], kIsResidual<Output> ? 1.0f : scales[at / 2 % 2]);
+      }
+    }
+    if (!product_.bias) return;
+#pragma unroll
+    for (int group = 0; group < kPassColumns / 8; ++group) {
+      Floats<2> bias = bias_at(product_, min(column + 8 * group + lane() % 4 * 2, product_.columns - 2));
+      for (Floats<2>& pair : sums[group]) pair = {__fadd_rn(pair[0], bias[0]), __fadd_rn(pair[1], bias[1])};
     }
   }
 
-  // Away from the edges there is no branch, so the rows interleave.
-  template <bool kIsInside>
-  __device__ void store_rows(Patch& patch, int column) const {
-    const auto cell_at = [&](int row) {
-      if (kIsInside) return Cell{first_row_ + row, column, product_.columns};
-      return Cell{inside(row), min(column, product_.columns - 2), product_.columns};
-    };
-    const float2 bias = bias_at(product_, cell_at(0));
-    // All loads come first: the compiler may not move one past a store.
-    decltype(load(output_, Cell{}, place_)) inputs[kWarpRows];
-    float2 sums[kWarpRows];
+  // Once a unit's inputs are used, those of the next pass load in their place.
+  __device__ void store_unit(Sums& sums, int unit, int first, int64_t (&squares)[2]) {
+    const int column = own_column(unit, first);
+    const bool is_odd = lane() % 2;
 #pragma unroll
-    for (int row = 0; row < kWarpRows; ++row) {
-      inputs[row] = load(output_, cell_at(row), from_lane(place_, row));
-      sums[row] = patch.at(row, lane()).sums;
+    for (int half = 0; half < 2; ++half) {
+      Floats<4> four;
+      for (int at = 0; at < 2; ++at) {
+        const float low = sums[2 * unit][half][at], high = sums[2 * unit + 1][half][at];
+        const float traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
+        four[at] = is_odd ? traded : low, four[2 + at] = is_odd ? high : traded;
+      }
+      const auto target = target_of<T>(output_, Cell{own_row(half), column, product_.columns}, places_[half]);
+      squares[half] += store<T>(target, inputs_[unit][half], four, is_live(half, column));
     }
+    if (first + kPassColumns < strip_.end_column) load_unit(unit, first + kPassColumns);
+  }
+
+  // A thread holds both factors of every fourth feature, and after the trade eight neighbouring features.
+  __device__ void store_gated(Sums& sums, int first) const {
+    const int column = first + lane() % 4 * kUnitColumns;
 #pragma unroll
-    for (int row = 0; row < kWarpRows; ++row) {
-      const bool is_live = kIsInside || (first_row_ + row < product_.rows && column < product_.columns);
-      const int64_t squares = store<T>(output_, cell_at(row), inputs[row], __fadd_rn(sums[row].x, bias.x),
-                                       __fadd_rn(sums[row].y, bias.y), is_live);
-      if (kHasSquares) patch.at(row, lane()).squares = squares;
+    for (int half = 0; half < 2; ++half) {
+      const auto feature = [&](int group) { return activated<T>(sums[group][half][0], sums[group][half][1]); };
+      uint32_t words[4];
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const auto pair = rounded_pair<T>(feature(2 * word), feature(2 * word + 1));
+        words[word] = reinterpret_cast<const uint32_t&>(pair);
+      }
+      transpose_among_four(words);
+      const uint4 features{__byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
+                           __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
+      const auto target = target_of<T>(output_, Cell{own_row(half), column, product_.columns}, Nothing{});
+      if (is_live(half, column)) *reinterpret_cast<uint4*>(target.out) = features;
     }
   }
 
-  __device__ static Nothing from_lane(Nothing, int) { return {}; }
-  __device__ static CachePlace from_lane(CachePlace place, int lane) {
-    return {__shfl_sync(kAllLanes, place.rope_row, lane), __shfl_sync(kAllLanes, place.entry, lane)};
+  // Word i of lane j becomes word j of lane i, in each four lanes.
+  __device__ static void transpose_among_four(uint32_t (&words)[4]) {
+#pragma unroll
+    for (int bit = 1; bit < 4; bit *= 2) {
+      const bool is_upper = lane() & bit;
+#pragma unroll
+      for (int low = 0; low < 4; ++low) {
+        if (low & bit) continue;
+        const uint32_t traded = __shfl_xor_sync(kAllLanes, is_upper ? words[low] : words[low + bit], bit);
+        words[low] = is_upper ? traded : words[low];
+        words[low + bit] = is_upper ? words[low + bit] : traded;
+      }
+    }
   }
 
   const Product& product_;
   const Output& output_;
-  const int first_row_, first_column_;
-  decltype(place_of(std::declval<Output>(), 0)) place_;
+  const Strip strip_;
+  Place places_[2];
   int64_t squares_[2];
+  Inputs inputs_[kUnits][2];
 };
 
 }  // namespace draftline

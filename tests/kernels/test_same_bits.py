@@ -9,6 +9,11 @@ from tests.support.kernel_inputs import gpu, layout_of, moved, random_cache, ran
 
 pytestmark = pytest.mark.gpu
 
+WIDE_TILES = [
+    tiles.WideTile(*sizes)
+    for sizes in [(128, 256, 64, 2, 1), (128, 144, 64, 1, 1), (96, 48, 128, 1, 2), (40, 64, 256, 2, 2)]
+]
+
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
@@ -46,7 +51,7 @@ def test_a_layer_gives_a_row_the_same_bits_among_any_number(dtype, width, inner,
     for count in (1, 6, 8, 9, 16, 17, 32, 33, 70, 130, 300, 600):
         compare(count, "")
     is_hopper = torch.cuda.get_device_capability()[0] == 9
-    for tile in [tiles.WideTile(columns, cluster) for columns in (128, 256) for cluster in (1, 2)] * is_hopper:
+    for tile in WIDE_TILES * is_hopper:
         monkeypatch.setattr(tiles, "choose_wide_tile", lambda *_, tile=tile: tile)
         for count in (33, 130, 300, 600):
             compare(count, f"in {tile}")

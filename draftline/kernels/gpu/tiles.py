@@ -52,10 +52,13 @@ def _choose(row_class: int, columns: int, depth: int, dtype: torch.dtype, device
 
 
 class WideTile(NamedTuple):
-    """For the CUDA kernel in `ops/csrc/wide_product.cu`, whose tiles have 128 rows."""
+    """For the CUDA kernel in `ops/csrc/wide_product.cu`."""
 
+    rows: int
     columns: int
-    cluster: int
+    depth: int
+    down: int
+    across: int
 
 
 _WIDE_COSTS = {256: 1.0, 128: 0.56}
@@ -76,7 +79,7 @@ def _choose_wide(row_tiles: int, columns: int, depth: int, dtype: torch.dtype, d
     def cost(width: int) -> float:
         return math.ceil(row_tiles * math.ceil(columns / width) / processors) * _WIDE_COSTS[width]
 
-    return WideTile(min(_WIDE_COSTS, key=cost), cluster=1 if row_tiles % 2 else 2)
+    return WideTile(128, min(_WIDE_COSTS, key=cost), 64, 1 if row_tiles % 2 else 2, 1)
 
 
 def _hopper_processors(columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> int:

@@ -1,0 +1,88 @@
+"""The CUDA products by themselves, without OpenAI Triton, which is quick enough for compute-sanitizer."""
+
+import pytest
+import torch
+
+import draftline_ops
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper"),
+]
+
+THIN = [(1, (1, 192, 8)), (7, (3, 64, 2)), (13, (4, 128, 3)), (32, (2, 256, 2))]
+WIDE = [(300, (128, 256, 64, 2, 1)), (150, (80, 48, 128, 1, 2)), (33, (24, 16, 256, 2, 2)), (70, (64, 144, 64, 1, 1))]
+CASES = [("thin", *case) for case in THIN] + [("wide", *case) for case in WIDE]
+COLUMNS, DEPTH, HEAD = 352, 704, 32
+
+
+class Product:
+    def __init__(self, kind, rows, tile, columns=COLUMNS, has_bias=True):
+        draftline_ops.load_cuda_library()
+        torch.manual_seed(0)
+        self.kind, self.rows, self.tile = kind, rows, tile
+        x, weight = torch.randn(rows, DEPTH).bfloat16(), (torch.randn(columns, DEPTH) / DEPTH**0.5).bfloat16()
+        bias = torch.randn(columns) * has_bias
+        self.sums = x.float() @ weight.float().T + bias
+        self.operands = x.cuda(), weight.cuda(), bias.cuda() if has_bias else None
+
+    def run(self, epilogue, *arguments):
+        getattr(torch.ops.draftline, f"{self.kind}_{epilogue}")(*self.operands, *self.tile, *arguments)
+
+
+def unwritten(*shape, dtype=torch.bfloat16):
+    return torch.full(shape, torch.nan, dtype=dtype).cuda()
+
+
+def assert_close(actual, expected):
+    tolerance = 1e-4 if actual.dtype == torch.float32 else 1e-2
+    torch.testing.assert_close(actual.cpu().float(), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_linear_over_more_tiles_than_processors(case):
+    product = Product(*case, columns=9002)
+    out = unwritten(*product.sums.shape, dtype=torch.float32)
+    product.run("linear", None, 0.0, out)
+    assert_close(out, product.sums)
+
+
+@pytest.mark.parametrize(("columns", "has_bias"), [(COLUMNS, False), (COLUMNS, True), (COLUMNS + 2, False)])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_gated(case, columns, has_bias):
+    product = Product(*case, columns, has_bias)
+    out = unwritten(product.rows, columns // 2)
+    product.run("gated", None, 0.0, out)
+    assert_close(out, torch.nn.functional.silu(product.sums[:, ::2]) * product.sums[:, 1::2])
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_add_projection(case):
+    product = Product(*case)
+    old, gain = torch.randn_like(product.sums), torch.randn(COLUMNS)
+    residual, values = unwritten(*old.shape, dtype=torch.float32), unwritten(*old.shape)
+    squares, zeros = (torch.full((product.rows,), start).cuda() for start in (0, 1))
+    product.run("add_projection", old.cuda(), gain.cuda(), residual, values, squares, zeros)
+    expected = old + product.sums
+    assert_close(residual, expected)
+    assert_close(values, expected * gain)
+    assert_close(squares.cpu() / 2**24, expected.square().sum(1))
+    assert not zeros.cpu().any()
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_project_qkv(case):
+    product, blocks = Product(*case), 20
+    positions, table = torch.arange(product.rows).int(), 1 + torch.randperm(blocks).int()[None]
+    turns = torch.polar(torch.ones(product.rows, HEAD // 2), 6 * torch.rand(product.rows, HEAD // 2))
+    layout = 0 * positions, positions, positions, torch.view_as_real(turns).flatten(1), table
+    queries, keys, values = unwritten(product.rows, 7, HEAD), *(unwritten(16 * (blocks + 1), 2, HEAD) for _ in "kv")
+    product.run(
+        "project_qkv", None, 0.0, *(part.cuda() for part in layout), blocks, queries, keys, values, 2 * HEAD, HEAD
+    )
+    heads = product.sums.view(product.rows, -1, HEAD)
+    turned = torch.view_as_real(torch.view_as_complex(heads.unflatten(2, (-1, 2))) * turns[:, None]).flatten(2)
+    cells = table[0, positions // 16] * 16 + positions % 16
+    assert_close(queries, turned[:, :7])
+    assert_close(keys.cpu()[cells], turned[:, 7:9])
+    assert_close(values.cpu()[cells], heads[:, 9:])
