@@ -8,7 +8,7 @@ import numpy as np
 
 from draftline.config import Settings, load_settings
 from draftline.engine.engine import Engine
-from draftline.serving.orchestrator import Orchestrator
+from draftline.serving.frontend import Frontend
 from draftline.serving.protocol.channel import describe
 from draftline_client import Generator
 from draftline_client.errors import error_for
@@ -28,25 +28,25 @@ class LocalEngine(Generator):
             self.settings = model
         else:
             self.settings = load_settings(overrides={"model": model and str(model), **overrides})
-        self._orchestrator = Orchestrator(self.settings)
+        self._frontend = Frontend(self.settings)
         try:
-            self._orchestrator.engine.set_result(Engine(self.settings, tokenizer=self._orchestrator.tokenizer))
+            self._frontend.engine.set_result(Engine(self.settings, tokenizer=self._frontend.tokenizer))
         except BaseException:
-            self._orchestrator.close()
+            self._frontend.close()
             raise
 
     def close(self) -> None:
-        self._orchestrator.close()
+        self._frontend.close()
 
     def _exchange(self, inputs: Arrays, outputs: list[str], request_id: str = "") -> "_Exchange":
         exchange = _Exchange(outputs)
         # The engine reads its inputs later, and the caller may have changed them by then.
-        self._orchestrator.handle({name: np.array(array) for name, array in inputs.items()}, exchange, request_id)
+        self._frontend.handle({name: np.array(array) for name, array in inputs.items()}, exchange, request_id)
         return exchange
 
 
 class _Exchange:
-    """The orchestrator's channel at one end, and the stream's source at the other."""
+    """The frontend's channel at one end, and the stream's source at the other."""
 
     def __init__(self, wanted: Collection[str]) -> None:
         self.wanted = wanted

@@ -9,7 +9,7 @@ import pytest
 
 from draftline.config import load_settings
 from draftline.engine.engine import Engine
-from draftline.serving.orchestrator import Orchestrator
+from draftline.serving.frontend import Frontend
 from draftline.serving.protocol.channel import describe
 from draftline_client.tensors import DTYPES, INPUTS
 from tests.support.server import wait_for
@@ -45,13 +45,13 @@ class Caller:
 
 
 @pytest.fixture(scope="module")
-def orchestrator(target):
+def frontend(target):
     values = {"model": str(target.folder), "draft": str(target.draft_folder), "target_device": "cpu"}
     settings = load_settings(None, values | {"engine.kv_cache_gib": 0.1})
-    orchestrator = Orchestrator(settings)
-    orchestrator.engine.set_result(Engine(settings, tokenizer=orchestrator.tokenizer))
-    yield orchestrator
-    orchestrator.close()
+    frontend = Frontend(settings)
+    frontend.engine.set_result(Engine(settings, tokenizer=frontend.tokenizer))
+    yield frontend
+    frontend.close()
 
 
 @pytest.fixture
@@ -61,12 +61,12 @@ def without_collector():
     gc.enable()
 
 
-def send(orchestrator, values, after_first_chunk):
+def send(frontend, values, after_first_chunk):
     """Returns the outcome, and weak references to the channel and the tensors."""
     values, outcomes = {"max_tokens": 6} | values, []
     inputs = {name: np.array([np.atleast_1d(value)], DTYPES[INPUTS[name].datatype]) for name, value in values.items()}
     caller = Caller(outcomes, after_first_chunk)
-    orchestrator.handle(inputs, caller)
+    frontend.handle(inputs, caller)
     (outcome,) = wait_for(lambda: outcomes)
     return outcome, {name: weakref.ref(held) for name, held in (inputs | {"channel": caller}).items()}
 
@@ -93,8 +93,8 @@ def send(orchestrator, values, after_first_chunk):
         pytest.param(LONG, "break", "INTERNAL", id="failed send"),
     ],
 )
-def test_nothing_of_a_request_outlives_it(orchestrator, without_collector, values, after_first_chunk, expected):
-    outcome, held = send(orchestrator, values, after_first_chunk)
+def test_nothing_of_a_request_outlives_it(frontend, without_collector, values, after_first_chunk, expected):
+    outcome, held = send(frontend, values, after_first_chunk)
 
     assert outcome == expected
     wait_for(lambda: not any(reference() is not None for reference in held.values()), seconds=10)

@@ -7,7 +7,7 @@ import pytest
 
 from draftline.config import load_settings
 from draftline.engine.engine import Engine
-from draftline.serving.orchestrator import Orchestrator
+from draftline.serving.frontend import Frontend
 from tests.support.server import wait_for
 
 
@@ -40,33 +40,33 @@ class Caller:
 
 
 @pytest.fixture(scope="module")
-def orchestrator(target):
+def frontend(target):
     settings = load_settings(None, {"model": str(target.folder), "target_device": "cpu", "engine.kv_cache_gib": 0.1})
-    orchestrator = Orchestrator(settings)
-    orchestrator.engine.set_result(Engine(settings, tokenizer=orchestrator.tokenizer))
-    yield orchestrator
-    orchestrator.close()
+    frontend = Frontend(settings)
+    frontend.engine.set_result(Engine(settings, tokenizer=frontend.tokenizer))
+    yield frontend
+    frontend.close()
 
 
-def ask(orchestrator, caller, tokens):
+def ask(frontend, caller, tokens):
     values = {"input_ids": [5, 6, 7], "max_tokens": [tokens], "end_id": [-1]}
     inputs = {name: np.array([value], np.int32) for name, value in values.items()}
-    orchestrator.handle(inputs | dict.fromkeys(["stream", "exclude_input_in_output"], np.array([[True]])), caller)
+    frontend.handle(inputs | dict.fromkeys(["stream", "exclude_input_in_output"], np.array([[True]])), caller)
     return caller
 
 
 @pytest.mark.parametrize(("call", "tokens"), [("last send", 2), ("poll", 300)])
-def test_a_stalled_call_holds_up_no_other_answer(orchestrator, call, tokens):
-    crowd = ask(orchestrator, Caller(), 2000)
-    slow = ask(orchestrator, Caller(stalls_in=call), tokens)
+def test_a_stalled_call_holds_up_no_other_answer(frontend, call, tokens):
+    crowd = ask(frontend, Caller(), 2000)
+    slow = ask(frontend, Caller(stalls_in=call), tokens)
     try:
         assert slow.is_stalled.wait(60)
-        other = ask(orchestrator, Caller(), 5)
+        other = ask(frontend, Caller(), 5)
         assert other.has_ended.wait(60)
     finally:
         slow.may_go_on.set()
         crowd.has_left = True
 
-    wait_for(lambda: orchestrator.requests_in_flight == 0)
+    wait_for(lambda: frontend.requests_in_flight == 0)
     assert (len(other.ids), other.error) == (5, None)
     assert (len(slow.ids), slow.error) == (tokens, None)

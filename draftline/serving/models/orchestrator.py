@@ -10,6 +10,7 @@ import torch
 from draftline.config import Settings
 from draftline.devices import target_device
 from draftline.engine.engine import Engine
+from draftline.serving.frontend import Frontend
 from draftline.serving.model_info import log_unused_defaults
 from draftline.serving.models.base import ChannelModel
 from draftline.serving.monitoring.calls import RecordedChannel
@@ -17,7 +18,6 @@ from draftline.serving.monitoring.engine_metrics import EngineMetrics
 from draftline.serving.monitoring.load import LoadLog
 from draftline.serving.monitoring.origins import log_origins
 from draftline.serving.monitoring.requests import RequestRecord, current_request
-from draftline.serving.orchestrator import Orchestrator
 from draftline.serving.protocol.wire import read_tensors, refuse_parameters
 from draftline.serving.relay import RelayedChannel, is_relayed
 from draftline.serving.remote_stages import RemoteStages
@@ -43,7 +43,7 @@ class OrchestratorModel(ChannelModel):
             # For every thread but the loop's, which has its team by now. With a second team in the process,
             # OpenMP's threads sleep between operations, and decoding takes a third longer.
             torch.set_num_threads(1)
-        self._orchestrator = Orchestrator(settings, RemoteStages(settings).stages(), self._metrics.note)
+        self._frontend = Frontend(settings, RemoteStages(settings).stages(), self._metrics.note)
         log_unused_defaults(settings)
         self._was_called = False
         self._stopping = threading.Event()
@@ -59,18 +59,18 @@ class OrchestratorModel(ChannelModel):
         inputs = read_tensors(request.inputs())
         if not _HOUSEKEEPING.isdisjoint(inputs):
             channel.record.is_housekeeping = any(any(inputs[name].flat) for name in _HOUSEKEEPING.intersection(inputs))
-        self._orchestrator.handle(inputs, channel, request.request_id())
+        self._frontend.handle(inputs, channel, request.request_id())
 
     def is_ready(self) -> bool:
         """Newer releases of Triton ask this."""
         self._was_called = True
-        engine = self._orchestrator.engine
+        engine = self._frontend.engine
         return engine.done() and not engine.exception() and not engine.result().failure
 
     def finalize(self) -> None:
         self._stopping.set()
         self._thread.join()
-        self._orchestrator.close()
+        self._frontend.close()
         super().finalize()
 
     def _run(self, engine: Engine | None) -> None:
@@ -81,23 +81,23 @@ class OrchestratorModel(ChannelModel):
                     return
             if engine is None:
                 placement = SplitPlacement.connect(self.settings, self.report_failure)
-                engine = Engine(self.settings, placement, self._orchestrator.tokenizer)
+                engine = Engine(self.settings, placement, self._frontend.tokenizer)
             log_origins(self.settings, engine.parts.choice)
             self.notices.post("built")
             self._warm_up(engine)
         except Exception as error:
             self.report_failure(error)
-            self._orchestrator.engine.set_exception(error)
+            self._frontend.engine.set_exception(error)
             return
         gc.freeze()  # A full collection would walk all of torch and transformers, with the loop stopped.
         gc.collect()  # Python spaces full collections by what the last one kept, which is now next to nothing.
-        self._orchestrator.engine.set_result(engine)
+        self._frontend.engine.set_result(engine)
         self.notices.post("ready")
         self._watch(engine)
 
     def _warm_up(self, engine: Engine) -> None:
         current_request.set(RequestRecord(self.counts, "warm-up"))  # The stages then take its calls for inner ones.
-        warm_up(self._orchestrator.encoder, self.settings, engine.tokenizer, engine.hidden_size)
+        warm_up(self._frontend.encoder, self.settings, engine.tokenizer, engine.hidden_size)
 
     def _watch(self, engine: Engine) -> None:
         load_log = LoadLog(self.settings.server.load_log_seconds)
@@ -110,9 +110,9 @@ class OrchestratorModel(ChannelModel):
                 self.notices.post("failed", f"a round has hung for {limit:g} s (server.hang_seconds)")
                 return
             if self.notices.read("draining") is not None:
-                self._orchestrator.drain()
-                if not self._orchestrator.requests_in_flight:
+                self._frontend.drain()
+                if not self._frontend.requests_in_flight:
                     self.notices.post("drained")
-            stats, unprepared = engine.stats(), self._orchestrator.unprepared_requests
+            stats, unprepared = engine.stats(), self._frontend.unprepared_requests
             self._metrics.publish(stats, unprepared)
             load_log.note(stats, unprepared)

@@ -31,7 +31,7 @@ _QUERIES = frozenset({"tokenize", "detokenize", "return_model_info"})
 _FEED_ID_LENGTHS = range(16, 65)
 
 
-class Orchestrator:
+class Frontend:
     """Requests that come before `engine` has a result wait for it."""
 
     def __init__(
