@@ -53,7 +53,9 @@ def _open_private(path: Path) -> BinaryIO:
 class RecordWriter:
     """For one thread. It keeps no file open, so files may be moved or removed at any time."""
 
-    def __init__(self, folder: Path, most_bytes: int) -> None:
+    def __init__(self, folder: Path, most_bytes: int, writers: int = 1) -> None:
+        """`writers` share the folder and its bound, each with a file of its own."""
+        self._writers = writers
         self._folder, self._most_bytes, self._file_bytes = folder, most_bytes, most_bytes // _FILES
         self._path = self._next_path()
 
@@ -73,11 +75,12 @@ class RecordWriter:
             raise
 
     def _next_path(self) -> Path:
-        """Makes room for a whole file."""
+        """Makes room for a whole file for each writer."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        kept = self._file_bytes
+        kept = self._file_bytes * self._writers
         for path in reversed(record_files(self._folder)):
-            kept += path.stat().st_size
-            if kept > self._most_bytes:
-                path.unlink()
+            with suppress(FileNotFoundError):  # Another writer may be making room too.
+                kept += path.stat().st_size
+                if kept > self._most_bytes:
+                    path.unlink()
         return self._folder / f"record-{time.time_ns():020}.jsonl"

@@ -22,6 +22,7 @@ from draftline.gateway.app import create_app
 from draftline.gateway.health import Health
 from draftline.logs import logging_to_stderr
 from draftline.serving.environment import Notices, settings_from_environment
+from draftline.serving.protocol.catalog import FRONTEND
 from draftline_client import AsyncClient, UnavailableError
 
 # Not a setting: those reach the command line and files that get checked in.
@@ -43,7 +44,7 @@ def _serve(settings: Settings, port: int) -> None:
     server = settings.server
     raise_open_files_limit()
     sys.setswitchinterval(0.0005)  # The event loop would wait 5 ms at a time for a thread that reads a large body.
-    client = InnerClient(server.address(server.grpc_port), credentials=_credentials(server))
+    client = InnerClient(server.address(server.grpc_port), model=FRONTEND, credentials=_credentials(server))
     health = Health(client)
     uvicorn.run(
         create_app(client, settings, os.environ.get(_KEY_VARIABLE, ""), health, partial(_lifespan, client, health)),
@@ -76,7 +77,7 @@ async def _lifespan(client: AsyncClient, health: Health, _: object) -> AsyncIter
 async def _connect(client: AsyncClient, health: Health) -> None:
     """The launcher's `ready` waits for this. A connection that cannot be made shows in each request's error."""
     notices = Notices.from_environment()
-    while notices.read("ready") is None:
+    while notices.read("ready") is None or notices.read("frontend_ready") is None:
         await asyncio.sleep(_SECONDS_BETWEEN_READY_POLLS)
     with suppress(UnavailableError):
         await client.wait_until_ready(_SECONDS_TO_CONNECT)

@@ -12,7 +12,7 @@ from draftline.config.server import ServerSettings
 from draftline.launch.installation import Installation
 from draftline.launch.ports import LOOPBACK
 from draftline.serving.environment import SETTINGS_VARIABLE
-from draftline.serving.protocol.catalog import CALLS_PER_FRONT, MODELS, WORKERS
+from draftline.serving.protocol.catalog import CALLS_PER_FRONT, FRONTEND, MODELS, WORKERS
 
 _SPARE_THREADS = 16
 _LARGEST_FIRST_POOL_MIB = 8
@@ -29,7 +29,8 @@ def model_repository() -> Path:
 
 def lay_out_repository(settings: Settings, folder: Path) -> Path:
     """Links the models to load. Choosing them by flag would open Triton's model-loading API to callers."""
-    for name in MODELS.keys() - (WORKERS if settings.colocate else ()):
+    unused = [*(WORKERS if settings.colocate else ()), *(() if settings.server.openai_port else [FRONTEND])]
+    for name in MODELS.keys() - unused:
         source, version = model_repository() / name, folder / name / "1"
         version.mkdir(parents=True)
         (version.parent / "config.pbtxt").symlink_to(source / "config.pbtxt")

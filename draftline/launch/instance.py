@@ -77,7 +77,8 @@ class Instance:
         self._notices.post("draining")
 
     def is_drained(self) -> bool:
-        return self._has_notice("drained")
+        has_frontend = bool(self._settings.server.openai_port)
+        return self._has_notice("drained") and (not has_frontend or self._has_notice("frontend_drained"))
 
     def terminate(self) -> None:
         for group in self._groups.values():

@@ -11,7 +11,9 @@ SETTINGS_VARIABLE = "DRAFTLINE_SETTINGS"
 CONFIG_VARIABLE = "DRAFTLINE_CONFIG"
 NOTICES_VARIABLE = "DRAFTLINE_NOTICES"
 
-Notice = Literal["listening", "built", "ready", "connected", "failed", "draining", "drained"]
+Notice = Literal[
+    "listening", "built", "ready", "frontend_ready", "connected", "failed", "draining", "drained", "frontend_drained"
+]
 
 
 def settings_from_environment() -> Settings:

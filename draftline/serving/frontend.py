@@ -5,16 +5,16 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
-from dataclasses import asdict
+from typing import Any
 
 from draftline.config import Settings
-from draftline.engine.engine import Engine
 from draftline.engine.request import Request
 from draftline.engine.sampling.chat_guides import chat_guide
 from draftline.errors import InvalidRequest, Overloaded
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.serving.answers import SequenceAnswer
+from draftline.serving.any_engine import AnyEngine
 from draftline.serving.cancellations import CancellationWatcher
 from draftline.serving.job import Job
 from draftline.serving.lanes import Lanes
@@ -32,15 +32,19 @@ _FEED_ID_LENGTHS = range(16, 65)
 
 
 class Frontend:
-    """Requests that come before `engine` has a result wait for it."""
+    """Requests that come before `engine` has a result wait for it. `status` gives the answer to `return_status`."""
 
     def __init__(
-        self, settings: Settings, stages: Stages | None = None, on_answer: Callable[[Job], None] | None = None
+        self,
+        settings: Settings,
+        stages: Stages | None = None,
+        on_answer: Callable[[Job], None] | None = None,
+        status: Callable[[], dict[str, Any]] | None = None,
     ) -> None:
-        self.engine: Future[Engine] = Future()
+        self.engine: Future[AnyEngine] = Future()
         self.encoder = PromptEncoder(settings, stages)
         self._settings = settings
-        self._on_answer = on_answer
+        self._on_answer, self._status = on_answer, status
         self.tokenizer = ChatTokenizer(settings)
         self._model_info = model_info(settings, self.tokenizer)
         self._reader = PromptReader(settings)
@@ -71,7 +75,7 @@ class Frontend:
                 self._cancel(request_id)
                 channel.send(empty_answer(), is_last=True)
             elif entries[0].scalar("return_status"):
-                channel.send({"status": strings(self._status())[None]}, is_last=True)
+                channel.send({"status": strings(self._read_status())[None]}, is_last=True)
             elif not _QUERIES.isdisjoint(entries[0]) and any(map(entries[0].scalar, _QUERIES)):
                 self._accept_query(entries, channel)
             elif "open_feed" in entries[0]:
@@ -192,13 +196,12 @@ class Frontend:
         if self._is_draining:
             raise Overloaded("the server is stopping")
 
-    def _status(self) -> str:
+    def _read_status(self) -> str:
+        if not self._status:
+            raise InvalidRequest("return_status is answered by the model orchestrator")
         self._refuse_if_draining()
         if not self.engine.done():
             raise Overloaded("the server is starting")
-        engine = self.engine.result()
-        if engine.failure:
-            raise Overloaded(f"the engine has stopped: {engine.failure}")
-        sizes = {name: getattr(engine, name) for name in ("vocab_size", "hidden_size", "max_context")}
-        served = {"model": self._settings.model, "draft": self._settings.draft}
-        return json.dumps(served | sizes | {"requests": len(self._jobs)} | asdict(engine.stats()))
+        if failure := self.engine.result().failure:
+            raise Overloaded(f"the engine has stopped: {failure}")
+        return json.dumps(self._status())

@@ -6,10 +6,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from draftline.engine.engine import Engine, Ticket
 from draftline.engine.output import Listener, Update
 from draftline.logs import access_log
 from draftline.serving.answers import SequenceAnswer
+from draftline.serving.any_engine import AnyEngine, AnyTicket
 from draftline.serving.feeds import Feeds
 from draftline.serving.monitoring.requests import current_request
 from draftline.serving.protocol.channel import Channel
@@ -42,7 +42,7 @@ class Job:
         self._wake = wake
         self._inboxes: list[deque[Update]] = [deque() for _ in range(entry_count)]
         self._unfinished_entries = entry_count
-        self._tickets: dict[int, Ticket] = {}
+        self._tickets: dict[int, AnyTicket] = {}
         # The engine may report on an entry before `submit` has returned its ticket.
         self._tickets_lock = threading.Lock()
 
@@ -55,7 +55,7 @@ class Job:
     def has_news(self) -> bool:
         return any(self._inboxes)
 
-    def start(self, entry: int, engine: Engine, answers: list[SequenceAnswer]) -> None:
+    def start(self, entry: int, engine: AnyEngine, answers: list[SequenceAnswer]) -> None:
         self.entries[entry], request, delivery = answers, answers[0].request, answers[0].delivery
         if not answers[0].is_plain_stream:
             self.feed_id = b""
@@ -113,7 +113,7 @@ class Job:
             figures["prompt_tokens"] = sum(len(entry[0].request.prompt) for entry in self.entries)
             figures["generated_tokens"] = sum(answer.token_count for entry in self.entries for answer in entry)
 
-    def _end(self) -> list[Ticket]:
+    def _end(self) -> list[AnyTicket]:
         """Gives up the tickets, whose listeners lead back here."""
         self.is_over = True
         with self._tickets_lock:

@@ -32,7 +32,7 @@ class Recorder:
         folder = Path(settings.speculation.record_dir or "")
         self._limits, gib = settings.limits, settings.speculation.record_gib
         try:
-            self._writer = RecordWriter(folder, int(gib * 2**30))
+            self._writer = RecordWriter(folder, int(gib * 2**30), writers=2 if settings.server.openai_port else 1)
         except OSError as error:
             raise SetupError(f"speculation.record_dir: cannot use {error.filename}: {error.strerror}") from error
         if not os.access(folder, os.W_OK | os.X_OK):

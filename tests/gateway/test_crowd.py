@@ -72,6 +72,8 @@ def test_sigterm_lets_a_stream_finish_and_tells_newcomers_to_retry():
         await asyncio.to_thread(wait_for, lambda: server.client.status()["generated_tokens"])
         server.process.terminate()
         await asyncio.to_thread(wait_for, lambda: not server.client.is_ready())
+        while (await fetch(server.openai_port, "POST /tokenize", b'{"prompt": "Hi"}'))[0] == 200:
+            await asyncio.sleep(0.02)  # The frontend hears of the drain by itself, within 0.2 s.
         refusals = [fetch(server.openai_port, *call) for call in (["GET /health"], ["POST /v1/completions", body])]
         return await asyncio.gather(running, *refusals)
 

@@ -156,7 +156,7 @@ def test_probes_and_feeds_are_no_requests(server):
 def test_gateway_answered(server, http, stream):
     with shows(server, f"http-{stream}", "gateway", CHAT, "answered"):
         assert post(http, CHAT, f"http-{stream}", with_photo(stream=stream)).status_code == 200
-    followed = {"gateway", "orchestrator", "preprocessing", "vision_encoder", "projector", "embedding_fuser"}
+    followed = {"gateway", "frontend", "preprocessing", "vision_encoder", "projector", "embedding_fuser"}
     wait_for(lambda: {record["process"] for record in server.records(request_id=f"http-{stream}")} == followed, 30)
 
 
@@ -179,10 +179,10 @@ def test_gateway_refused(server, http, path, route, body, status):
     assert server.records(request_id=f"refused-{path}", process="gateway")[0]["status"] == status
 
 
-def test_gateway_overloaded_by_the_orchestrator(server, http):
+def test_gateway_overloaded_by_the_engine(server, http):
     with full(server), shows(server, "http-3", "gateway", CHAT, "overloaded"):
         assert post(http, CHAT, "http-3", chat()).status_code == 503
-    assert server.records(request_id="http-3", process="orchestrator", outcome="overloaded")
+    assert server.records(request_id="http-3", process="frontend", outcome="overloaded")
 
 
 def send_raw(server, request_id, body, length=None):
@@ -200,14 +200,14 @@ def test_gateway_overloaded_by_itself(server, http):
         with shows(server, "http-4", "gateway", CHAT, "overloaded"):
             assert post(http, CHAT, "http-4", chat()).status_code == 503
     wait_for(lambda: len(server.records(request_id="crowd", process="gateway", outcome="cancelled")) == 2, 30)
-    assert not server.records(request_id="http-4", process="orchestrator")
+    assert not server.records(request_id="http-4", process="frontend")
 
 
 def test_gateway_cancelled(server, http):
     body, headers = chat(stream=True, **ENDLESS), {"x-request-id": "http-5"}
     with shows(server, "http-5", "gateway", CHAT, "cancelled"), http.stream("POST", CHAT, json=body, headers=headers):
         pass
-    wait_for(lambda: server.records(request_id="http-5", process="orchestrator", outcome="cancelled"), 30)
+    wait_for(lambda: server.records(request_id="http-5", process="frontend", outcome="cancelled"), 30)
 
 
 def test_gateway_cancelled_in_mid_body(server):
@@ -222,7 +222,7 @@ def test_gateway_server_fault(server, http):
     faults = server.records(request_id="http-7", level="ERROR")
     assert {record["process"]: "traceback" in record for record in faults} == {
         "projector": True,
-        "orchestrator": False,
+        "frontend": False,
         "gateway": False,
     }
 
@@ -230,7 +230,7 @@ def test_gateway_server_fault(server, http):
 def test_a_request_without_an_id_gets_one(server, http):
     made = [http.post("/tokenize", json={"prompt": SECRET}).headers["x-request-id"] for _ in range(2)]
     assert made[0] != made[1]
-    wait_for(lambda: server.records(request_id=made[1], process="orchestrator"), 30)
+    wait_for(lambda: server.records(request_id=made[1], process="frontend"), 30)
 
 
 def test_a_hostile_id_is_escaped(server, http):

@@ -12,6 +12,7 @@ from draftline.engine.engine import Engine
 from draftline.serving.frontend import Frontend
 from draftline.serving.protocol.channel import describe
 from draftline_client.tensors import DTYPES, INPUTS
+from tests.support.engine import linked
 from tests.support.server import wait_for
 from tests.support.tiny_vision import HIDDEN
 
@@ -44,14 +45,16 @@ class Caller:
         return self._after_first_chunk == "cancel" and self._has_chunk.is_set()
 
 
-@pytest.fixture(scope="module")
-def frontend(target):
+@pytest.fixture(scope="module", params=["beside the engine", "over the link"])
+def frontend(target, request):
     values = {"model": str(target.folder), "draft": str(target.draft_folder), "target_device": "cpu"}
     settings = load_settings(None, values | {"engine.kv_cache_gib": 0.1})
     frontend = Frontend(settings)
-    frontend.engine.set_result(Engine(settings, tokenizer=frontend.tokenizer))
-    yield frontend
-    frontend.close()
+    with Engine(settings, tokenizer=frontend.tokenizer) as engine, linked(engine) as (server, client):
+        frontend.engine.set_result(client if request.param == "over the link" else engine)
+        yield frontend
+        wait_for(lambda: server.requests_in_flight == engine.stats().used_blocks == 0)
+        frontend.close()
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import queue
 import time
+import uuid
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +15,8 @@ from draftline.engine.output import Usage
 from draftline.engine.request import Request
 from draftline.engine.sequence import Sequence
 from draftline.prompts.prompt import Prompt
+from draftline.serving.link.client import EngineClient
+from draftline.serving.link.server import EngineServer
 
 
 def start_engine(model, draft="none", **settings):
@@ -20,6 +24,14 @@ def start_engine(model, draft="none", **settings):
     defaults = {"target_device": "cpu", "engine__kv_cache_gib": 0.25, "engine__max_batch_size": 16}
     values = defaults | {"model": str(model), "draft": str(draft)} | settings
     return Engine(load_settings(None, {name.replace("__", "."): value for name, value in values.items()}))
+
+
+@contextmanager
+def linked(engine):
+    """Both ends of a link to the engine."""
+    address = f"\0draftline-test-{uuid.uuid4()}"
+    with closing(EngineServer(engine, address)) as server, closing(EngineClient(address)) as client:
+        yield server, client
 
 
 def request(prompt, max_tokens=16, **options):

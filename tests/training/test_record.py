@@ -97,6 +97,15 @@ def test_the_newest_rows_stay_within_the_cap_across_restarts(tmp_path):
     assert (tmp_path / "notes.jsonl").exists()
 
 
+def test_two_writers_share_the_cap(tmp_path):
+    writers = [RecordWriter(tmp_path, 4000, writers=2) for _ in range(2)]
+    for number in range(400):
+        writers[number * number // 7 % 2].append({"number": number, "text": "x" * (number * 7 % 90)})
+        assert sum(path.stat().st_size for path in record_files(tmp_path)) <= 4000
+
+    assert {row["number"] for row in rows(tmp_path)} >= set(range(390, 400))
+
+
 def test_half_a_line_spoils_no_other(tmp_path, monkeypatch):
     @contextmanager
     def full_disk(path):

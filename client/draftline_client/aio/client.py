@@ -99,6 +99,11 @@ class AsyncClient(Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    @property
+    def _front_door(self) -> str:
+        """The model for feeds and queries."""
+        return "frontend" if self._model == "frontend" else "orchestrator"
+
     @cached_property
     def _channel(self) -> Any:
         """Made on first use, since it belongs to the loop that is running then."""
@@ -118,7 +123,7 @@ class AsyncClient(Connection):
 
     async def _start(self, prompt: str | None, options: Options, is_streamed: bool) -> AsyncStream:
         # An ensemble would not pass the request's id on.
-        feed = self._open_feed() if is_streamed and self._model == "orchestrator" else None
+        feed = self._open_feed() if is_streamed and self._model == self._front_door else None
         request_id = options.get("request_id") or ""
         if feed:  # Previews are told apart by id, and the caller's may come twice.
             request_id = f"{request_id}.{secrets.token_hex(8)}" if request_id else secrets.token_hex(8)
@@ -149,7 +154,7 @@ class AsyncClient(Connection):
         """The server ends a feed that is not in use. Without one, requests stream on their own calls."""
         if self._feed is None:
             self._feed = Feed()
-            request = self._pack("orchestrator", {"open_feed": self._feed.id}, ["previews"])
+            request = self._pack(self._front_door, {"open_feed": self._feed.id}, ["previews"])
             self._spawn(request, None, self._feed).add_done_callback(self._forget_feed)
         return self._feed
 
@@ -159,7 +164,8 @@ class AsyncClient(Connection):
             task.exception()  # Whatever broke the feed reaches each request on its own call, if it concerns it.
 
     async def _query(self, query: queries.Query, timeout: float | None = None) -> Any:
-        request = await self._packed(partial(self._pack, "orchestrator", query.inputs, [query.output]), {})
+        model = "orchestrator" if query is queries.STATUS else self._front_door
+        request = await self._packed(partial(self._pack, model, query.inputs, [query.output]), {})
         return query.read((await self._ask(request, timeout or self._timeout))[query.output])
 
     async def _ask(self, request: Packed, timeout: float | None) -> Arrays:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from draftline_client import tensors
 from draftline_client.tensors import INPUTS, OUTPUTS, Tensor, name_in_encode, scalar
 
+FRONTEND = "frontend"
 MAX_BATCH_SIZE = 256
 CALLS_PER_FRONT = 128
 """Unary calls that a front passes on at once. Each holds one of Triton's threads until it is answered."""
@@ -197,6 +198,13 @@ _MODELS = (
             *(replace(tensor, name=f"OUT_{tensor.name}") for tensor in _PASSED_THROUGH),
         ),
         required=("TOKENS_BATCH",),
+    ),
+    Model(
+        FRONTEND,
+        "The orchestrator's parsing and answering in a process of their own; for the gateway, and loaded with it",
+        _ALL_INPUTS,
+        _ALL_OUTPUTS,
+        decoupled=True,
     ),
     _worker("target"),
     _worker("draft"),
