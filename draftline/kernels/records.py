@@ -34,6 +34,16 @@ class Linear(NamedTuple):
         return len(self.weight)
 
 
+class Experts(NamedTuple):
+    router: Linear
+    gate_up: Linear
+    """One expert's outputs after another's, each with gate and up in turn."""
+    down: Linear
+    top_k: int
+    renormalises: bool
+    """Whether the softmax is over the chosen experts alone."""
+
+
 class Stream(NamedTuple):
     """The residual stream, and what the next projection reads of it.
 

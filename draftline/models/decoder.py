@@ -42,8 +42,10 @@ class NativeDecoder:
         load_stack = stack_loader(config)
         assert load_stack, "only a native model comes here"
         self.table, self.output = load_table_and_output(language, live_vocab, device, dtype)
-        stack = load_stack(WeightLoader(language.reader(device), language.has, config, device, dtype))
-        self._layers, self._norms, self._final_norm, self.cache_shape = stack
+        stack = load_stack(
+            WeightLoader(language.reader(device), language.has, config, device, dtype, language.shape_of)
+        )
+        self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale = stack
         self._kernels = kernels_for(device)
         self._prepared_output = self._kernels.prepare(self.output)
 
@@ -58,7 +60,8 @@ class NativeDecoder:
         layer_rows: Sequence[torch.Tensor] = (),
         feature_layers: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
-        stream = self._kernels.enter(rows, self._norms[0], rows.dtype)
+        scaled = rows if self._input_scale == 1 else rows.float() * self._input_scale
+        stream = self._kernels.enter(scaled, self._norms[0], rows.dtype)
         numbers = range(len(self._layers) + 1)
         kept = numbers[:-1] if feature_layers is None else [numbers[number] for number in feature_layers]
         states = {}

@@ -80,6 +80,9 @@ class LanguageCheckpoint:
     def has(self, name: str) -> bool:
         return f"{self._prefix}{self._naming.stored_name(name)}" in self.checkpoint
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._stored(name).shape) if self.has(name) and not self.random_weights else None
+
     def require_all_read(self, has_unknown_parts: bool) -> None:
         """After our decoder has loaded. Parts that we do not know, such as an audio tower, lie outside its prefix."""
         if self.random_weights:

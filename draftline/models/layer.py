@@ -26,3 +26,5 @@ class Stack(NamedTuple):
     input_norms: list[Norm]
     final_norm: Norm
     cache_shape: CacheShape
+    input_scale: float = 1.0
+    """From embeddings, looked up or given, to the residual stream."""

@@ -30,8 +30,7 @@ MODELS = {
     "granite": ("granite", {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.2}),
     "gemma": ("gemma", {}),
     "gemma 3": ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"]}),
-    "granitemoe": ("granitemoe", {}),
-    "qwen3_moe": ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "mixtral": ("mixtral", {}),
     "glm-4.7-flash": ("glm4_moe_lite", MLA | {"n_routed_experts": 8, "moe_intermediate_size": 32}),
 }
 

@@ -19,10 +19,11 @@ SUPPORTED = {
     "Qwen--Qwen-14B-Chat": ("native", 14.17, 800),
     "Qwen--Qwen2-VL-2B-Instruct": ("native", 2.21, 28),
     "Qwen--Qwen2.5-VL-3B-Instruct": ("native", 3.75, 36),
-    "Qwen--Qwen3-30B-A3B": ("transformers", 30.53, 96),
+    "Qwen--Qwen3-30B-A3B": ("native", 30.53, 96),
+    "Qwen--Qwen3-VL-30B-A3B-Instruct": ("native", 31.07, 96),
     "google--gemma-3-4b-it": ("transformers", 4.30, 136),
     "google--gemma-3-27b-it": ("transformers", 27.43, 496),
-    "ibm-granite--granite-3.1-1b-a400m-instruct": ("transformers", 1.33, 48),
+    "ibm-granite--granite-3.1-1b-a400m-instruct": ("native", 1.33, 48),
     "zai-org--GLM-4.7-Flash": ("transformers", 29.94, 940),
 }
 REFUSED = {
@@ -32,7 +33,6 @@ REFUSED = {
     "NVFP4": "quantised with modelopt .*NVFP4",
     "Kimi": r"quantised with compressed-tensors \(pack-quantized, 4 bits\)",
     r"Qwen3\.[56]": "'qwen3_5.*linear_attention layers",
-    "Qwen3-VL-30B": "does not cover 'qwen3_vl_moe_text'",
     "gemma-4": "'gemma4_text'.*its layers (differ|look up)",
 }
 

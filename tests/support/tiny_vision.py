@@ -19,6 +19,7 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from draftline.config import Settings
 from draftline.models.checkpoint import locate
 from draftline.textfiles import read_json
+from tests.support.expert_layouts import publish, transposed
 from tests.support.tiny_models import longrope
 from tests.support.tiny_tokenizers import byte_level_tokenizer, parts_template, sentencepiece_tokenizer
 
@@ -110,6 +111,8 @@ def tiny(name):
     folder = new_folder(name)
     tf.utils.logging.disable_progress_bar()
     model.save_pretrained(folder)
+    if name == "qwen3_vl_moe":
+        publish(model, folder, transposed)
     if isinstance(processor, tf.ProcessorMixin):
         # Not the processor's own save, which would need its video half.
         processor.image_processor.save_pretrained(folder)
@@ -216,14 +219,14 @@ def _internvl(text_type="qwen2", text=None, **tower):
     return tf.InternVLForConditionalGeneration, config, processor
 
 
-def _qwen(prefix, tower, tied=False, **rope):
+def _qwen(prefix, tower, tied=False, text=None, **rope):
     tokens = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     tokenizer = byte_level_tokenizer(tokens, parts_template("<|vision_start|><|image_pad|><|vision_end|>"))
     start, end, image, video = tokenizer.convert_tokens_to_ids(tokens)
     rope_parameters = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [4, 2, 2], **rope}
     config = getattr(tf, f"{prefix}Config")(
         vision_config={"depth": 3, "num_heads": 2, "patch_size": 4} | tower,
-        text_config=_text(rope_parameters=rope_parameters, head_dim=16),
+        text_config=_text(rope_parameters=rope_parameters, head_dim=16, **text or {}),
         image_token_id=image,
         video_token_id=video,
         vision_start_token_id=start,
@@ -231,7 +234,7 @@ def _qwen(prefix, tower, tied=False, **rope):
         tie_word_embeddings=tied,
     )
     images = tf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 16 * 16, "longest_edge": 64 * 64})
-    processor = _processor(getattr(tf, f"{prefix}Processor"), tokenizer, image_processor=images)
+    processor = _processor(getattr(tf, f"{prefix.removesuffix('Moe')}Processor"), tokenizer, image_processor=images)
     return getattr(tf, f"{prefix}ForConditionalGeneration"), config, processor
 
 
@@ -251,6 +254,12 @@ _VISION_BUILDERS = {
     "qwen3_vl": lambda: _qwen(
         "Qwen3VL",
         _QWEN_TOWER | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]},
+        mrope_interleaved=True,
+    ),
+    "qwen3_vl_moe": lambda: _qwen(
+        "Qwen3VLMoe",
+        _QWEN_TOWER | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]},
+        text={"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
         mrope_interleaved=True,
     ),
 }

@@ -10,6 +10,7 @@ from draftline.prompts.prompt import Prompt
 from draftline.training.data.image_prefixes import ImagePrefixStore
 from draftline.training.data.shards import NO_PREFIX, Shards
 from tests.support.engine import request, run_together, start_engine
+from tests.support.expert_layouts import as_granite, write_mixture
 from tests.support.tiny_vision import picture, tiny
 
 
@@ -71,3 +72,14 @@ def test_images_train_and_are_scored_apart(train, tmp_path, family):
 
     served = served_tokens_per_round(model, tmp_path / "head", tmp_path / "head/data", 2, with_images=True)
     assert served == pytest.approx(report["held_out_tokens_per_round"]["images"], rel=0.04)
+
+
+def test_a_mixture_of_experts_gets_a_head_too(train, tmp_path):
+    model = tmp_path / "granite"
+    write_mixture(model, "granitemoe", as_granite, initializer_range=0.06)
+    flags = {"answers": 120, "unroll": 2, "drafts": 3, "draft_vocab": 256, "learning_rate": 0.03}
+    report = train(tmp_path / "head", model=model, epochs=4, label_temperature=0.1, **flags)
+
+    served = served_tokens_per_round(model, tmp_path / "head", tmp_path / "head" / "data", 3)
+    assert served > 1.5
+    assert served == pytest.approx(report["held_out_tokens_per_round"]["text"], rel=0.04)

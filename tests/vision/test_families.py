@@ -48,7 +48,7 @@ def test_three_images_give_the_ids_rows_and_positions_of_transformers(name):
         assert prompt.position_ids.tolist() == expected["position_ids"][-3:, 0].tolist()
     else:
         assert prompt.position_ids is None
-    if name == "qwen3_vl":
+    if name.startswith("qwen3_vl"):
         at_images = expected["visual_pos_masks"][0]
         deep = torch.stack(expected["deepstack_visual_embeds"])
         torch.testing.assert_close(prompt.layer_rows[:, at_images], deep, rtol=1e-4, atol=1e-4)

@@ -1,5 +1,6 @@
 """Llama and the models that share its layer: full attention, then SwiGLU."""
 
+from collections.abc import Callable
 from typing import Any
 
 from draftline.models.cache import CacheShape
@@ -15,11 +16,12 @@ def covers(config: Any) -> bool:
     return config.model_type in _MODEL_TYPES and config.hidden_act == "silu"
 
 
-def load_stack(loader: WeightLoader) -> Stack:
+def load_stack(loader: WeightLoader, own_layer: Callable[[WeightLoader, int, str], Layer] | None = None) -> Stack:
+    """`own_layer` is for a family that keeps the rest. It gets each layer's number and prefix."""
     config = loader.config
     prefixes = [f"layers.{index}." for index in range(config.num_hidden_layers)]
     return Stack(
-        [load_layer(loader, prefix) for prefix in prefixes],
+        [own_layer(loader, n, at) if own_layer else load_layer(loader, at) for n, at in enumerate(prefixes)],
         [loader.norm(f"{prefix}input_layernorm") for prefix in prefixes],
         loader.norm("norm"),
         CacheShape(len(prefixes), config.num_key_value_heads, head_size_of(config), loader.dtype),

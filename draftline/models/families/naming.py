@@ -25,7 +25,7 @@ class Naming(NamedTuple):
 
     def stored_name(self, name: str) -> str:
         for ours, theirs in self.modules.items():
-            name = f".{name}".replace(f".{ours}.", f".{theirs}.")[1:]
+            name = f".{name}.".replace(f".{ours}.", f".{theirs}.")[1:-1]
         return name
 
     def part(self, name: str, tensor: torch.Tensor, config: Any) -> torch.Tensor:

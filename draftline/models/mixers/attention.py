@@ -14,7 +14,9 @@ def head_size_of(config: Any) -> int:
 
 
 class Attention:
-    def __init__(self, loader: WeightLoader, prefix: str, input_size: int | None = None) -> None:
+    def __init__(
+        self, loader: WeightLoader, prefix: str, input_size: int | None = None, scale: float | None = None
+    ) -> None:
         kernels = self._kernels = kernels_for(loader.device)
         config, head_size = loader.config, head_size_of(loader.config)
         query_size, kv_size = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
@@ -33,7 +35,7 @@ class Attention:
         qkv = queries.join(keys, loader.weight(f"{prefix}v_proj", kv_size, inputs))
         self._inputs = AttentionInputs(kernels.prepare(qkv.operand), head_norm("q_norm"), head_norm("k_norm"))
         self._output = kernels.prepare(loader.weight(f"{prefix}o_proj", config.hidden_size, query_size).operand)
-        self._scale = head_size**-0.5
+        self._scale = head_size**-0.5 if scale is None else scale
 
     def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
         queries = self._kernels.project_qkv(stream, self._inputs, layout, cache)

@@ -7,15 +7,18 @@ from draftline.kernels.records import Norm, Stream
 from draftline.models.weights.loader import WeightLoader
 
 
+def gate_and_up_in_turn(inner: int, experts: int = 1) -> torch.Tensor:
+    """The order in which any tile of the product holds both factors of its features."""
+    return torch.arange(experts * 2 * inner).view(experts, 2, inner).mT.flatten()
+
+
 class SwiGlu:
     def __init__(self, loader: WeightLoader, prefix: str) -> None:
         kernels = self._kernels = kernels_for(loader.device)
         hidden, inner = loader.config.hidden_size, loader.config.intermediate_size
         gate_up = loader.weight(f"{prefix}gate_proj", inner, hidden)
         gate_up = gate_up.join(loader.weight(f"{prefix}up_proj", inner, hidden))
-        # In turn, so that any tile of the product holds both factors of its features.
-        gate_up = gate_up.reorder(torch.arange(2 * inner).view(2, inner).T.flatten())
-        self._gate_up = kernels.prepare(gate_up.operand)
+        self._gate_up = kernels.prepare(gate_up.reorder(gate_and_up_in_turn(inner)).operand)
         self._down = kernels.prepare(loader.weight(f"{prefix}down_proj", hidden, inner).operand)
 
     def forward(self, stream: Stream, next_norm: Norm | None) -> Stream:

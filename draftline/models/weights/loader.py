@@ -19,6 +19,8 @@ class WeightLoader:
     config: Any
     device: torch.device
     dtype: torch.dtype
+    shape_of: Callable[[str], tuple[int, ...] | None] = lambda _: None
+    """For tensors that are published in more than one layout."""
 
     def matrix(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype).contiguous()
@@ -31,8 +33,14 @@ class WeightLoader:
         return Norm(self.vector(gain), self.config.rms_norm_eps)
 
     def weight(self, name: str, outputs: int, inputs: int) -> Weight:
-        """A layer's projection. Only this picks a format."""
+        """A layer's projection. Only this and `stack` pick a format."""
         return DenseWeight(self.dense(name, outputs, inputs))
+
+    def stack(self, name: str, count: int, outputs: int, inputs: int, is_transposed: bool) -> Weight:
+        """The projections in one tensor of three dimensions, joined."""
+        stored = self.read(name, (count, inputs, outputs) if is_transposed else (count, outputs, inputs))
+        stored = stored.to(self.device)  # A GPU transposes far quicker.
+        return DenseWeight(Linear(self.matrix(stored.mT if is_transposed else stored).flatten(0, 1)))
 
     def dense(self, name: str, outputs: int, inputs: int) -> Linear:
         """A projection whose user needs the plain matrix."""

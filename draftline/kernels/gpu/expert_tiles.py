@@ -1,0 +1,23 @@
+"""Tile shapes for the experts' products. Like the others, they decide speed alone."""
+
+import torch
+
+from draftline.kernels.gpu.tiles import Tile
+
+_TILES = {
+    0.5: Tile(16, 32, 256, 4, 4),
+    8: Tile(16, 64, 128, 4, 4),
+    20: Tile(32, 128, 64, 4, 4),
+    48: Tile(64, 128, 64, 4, 4),
+    float("inf"): Tile(128, 128, 64, 8, 3),
+}
+"""By the most rows that the mean expert has."""
+
+
+def choose_expert_tile(rows_per_expert: float, weights: torch.Tensor) -> Tile:
+    if weights.dtype == torch.float32 or weights.is_cpu:
+        return Tile(16, 32, 32, 4, 2)
+    tile = next(tile for most, tile in _TILES.items() if rows_per_expert <= most)
+    tile = tile._replace(depth=min(tile.depth, max(1 << (weights.shape[1] - 1).bit_length() - 1, 16)))
+    properties = torch.cuda.get_device_properties(weights.device)
+    return tile.fitted(properties.shared_memory_per_block_optin, properties.major)  # type: ignore[attr-defined]

@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from draftline.kernels.gpu.experts import route
+from draftline.kernels.records import Experts
+from tests.support.kernel_inputs import DEVICE, assert_close, cpu, gpu, moved, random_linear, random_norm
+
+
+def random_experts(count, top_k, width, inner, dtype, renormalises=True):
+    sizes = (count, width), (count * 2 * inner, width), (count * width, inner)
+    return Experts(*(random_linear(*size, dtype, bias=False) for size in sizes), top_k, renormalises)
+
+
+@pytest.mark.parametrize(("count", "renormalises"), [(1, True), (5, False), (50, True)])
+def test_experts_against_the_reference(dtype, count, renormalises):
+    def twice(kernels, rows, norm, experts, next_norm):
+        stream = kernels.add_experts(kernels.enter(rows, norm, dtype), experts, next_norm)
+        return kernels.add_experts(stream, experts, None).residual - rows
+
+    experts = random_experts(5, 2, 40, 24, dtype, renormalises)
+    arguments = torch.randn(count, 40), random_norm(40), experts, random_norm(40)
+    actual, expected = twice(gpu, *moved(arguments)).cpu(), twice(cpu, *arguments)
+    # In 16 bits a near-tie may pick another expert for a row.
+    kept = (actual - expected).norm(dim=1).argsort()[: count if dtype == torch.float32 else count - count // 20]
+    assert_close(actual[kept], expected[kept], dtype)
+
+
+def test_every_row_gets_its_best_experts_with_ties_to_the_lowest():
+    logits = torch.randint(4, (70, 6), generator=torch.Generator().manual_seed(0)).float()
+    logits[3], logits[4, 1:], logits[5, 2] = torch.nan, -torch.inf, torch.inf
+    sizes, members, _ = route(logits.to(DEVICE), 3)
+
+    chosen = {pair: expert for expert, size in enumerate(sizes.tolist()) for pair in members[expert, :size].tolist()}
+    assert sum(sizes.tolist()) == len(chosen)
+    expected = logits.nan_to_num(-1).sort(dim=1, descending=True, stable=True).indices[:, :3]
+    assert chosen == dict(enumerate(expected.flatten().tolist()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("shape", "renormalises"), [((128, 8, 2048, 768), True), ((6, 2, 72, 24), False)], ids=str)
+def test_a_row_has_the_same_bits_among_any_others(dtype, shape, renormalises):
+    torch.manual_seed(0)
+    with DEVICE:
+        experts, norm = random_experts(*shape, dtype, renormalises), random_norm(shape[2])
+        rows = 3 * torch.randn(2100, shape[2])
+    rows[2::5] = torch.nan  # As padding may be.
+
+    def results(count):
+        stream = gpu.add_experts(gpu.enter(rows[:count], norm, dtype), experts, norm)
+        return [part[::5] for part in (stream.residual, stream.values, stream.squares)]
+
+    expected = results(len(rows))
+    for count in (1, 6, 9, 17, 33, 70, 130, 300, 700):
+        for few, many in zip(results(count), expected, strict=True):
+            assert torch.equal(few, many[: len(few)]), f"with {count} rows"
