@@ -12,7 +12,7 @@ from draftline.errors import InvalidRequest
 NAME = re.compile(r"[\w.:/-]*")
 """Most formats write a tool's name bare, so it cannot be free text."""
 _LONGEST_NAME = 256
-_MOST_TOOLS = 1024
+MOST_TOOLS = 1024
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,8 @@ def tool_name(name: Any, place: str) -> str:
 def _tools(given: Any) -> tuple[Tool, ...]:
     if not isinstance(given, list):
         raise InvalidRequest(f"tools must be a JSON list, got {short(given)}")
-    if len(given) > _MOST_TOOLS:
-        raise InvalidRequest(f"tools may hold {_MOST_TOOLS} tools, got {len(given)}")
+    if len(given) > MOST_TOOLS:
+        raise InvalidRequest(f"tools may hold {MOST_TOOLS} tools, got {len(given)}")
     tools: dict[str, Tool] = {}
     for index, item in enumerate(given):
         tool = _tool(item, f"tools[{index}]")

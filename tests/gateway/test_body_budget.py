@@ -104,6 +104,8 @@ def test_every_list_stops_at_its_first_bad_item(kind):
         ("/tokenize", {"messages": [{}] * 8193}, 400, "limits.max_messages"),
         ("/v1/messages/count_tokens", {"messages": [{}] * 8193}, 400, "limits.max_messages"),
         ("/v1/responses", {"input": [{}] * 8193}, 400, "input has 8193 entries"),
+        ("/v1/messages", HI | {"tools": [{}] * 2049}, 400, "tools may hold 1024 tools, got at least 2049"),
+        ("/v1/responses", {"input": "Hi", "tools": [{"tools": [{}] * 2048}]}, 400, "got at least 2049"),
     ],
     ids=lambda value: value if str(value).startswith("/") else "",
 )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from draftline.chat.options import MOST_TOOLS
 from draftline.gateway.errors import ApiError
 from draftline.gateway.protocols.base import Json, Keywords, given
 from draftline.gateway.protocols.fields import Fields
@@ -79,6 +80,19 @@ class TemplateFields(Fields):
             problem = f"{info.field_name} has {len(turns)} entries, above limits.max_messages ({most})"
             raise ApiError(problem, info.field_name)
         return turns
+
+    @field_validator("tools", mode="before", check_fields=False)
+    @classmethod
+    def _refuse_too_many_tools(cls, tools: Any) -> Any:
+        """Twice the limit, since namespaces and hosted tools do not count towards it."""
+        lists, count = [tools], 0
+        while lists and count <= 2 * MOST_TOOLS:
+            if isinstance(listed := lists.pop(), list):
+                count += len(listed)
+                lists += [tool["tools"] for tool in listed if isinstance(tool, dict) and "tools" in tool]
+        if count > 2 * MOST_TOOLS:
+            raise ApiError(f"tools may hold {MOST_TOOLS} tools, got at least {count}", "tools")
+        return tools
 
     def model_post_init(self, _: Any) -> None:
         """Here, so that a large body's thread does it."""

@@ -32,11 +32,14 @@ class ControlTokens:
         self._break, self._alias = (str(10**30 + secrets.randbelow(10**30)) for _ in range(2))
         self._whole = re.compile(_any_of(self._controls))
         # A string that ends in the start of a control token could be completed by the next string.
-        self._typed = re.compile(_any_of(self._controls | set(markers), or_cut_short=True))
+        self._typed = re.compile(f"({_any_of(self._controls | set(markers), or_cut_short=True)})")
 
     def escape(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._typed.sub(lambda match: match[0][0] + self._break + match[0][1:], value)
+            pieces = self._typed.split(value)  # A call for each match would take a second over 4 MiB of them.
+            broken = {typed: typed[0] + self._break + typed[1:] for typed in set(pieces[1::2])}
+            pieces[1::2] = map(broken.__getitem__, pieces[1::2])
+            return "".join(pieces)
         if isinstance(value, list):
             return [self.escape(item) for item in value]
         if isinstance(value, dict):
