@@ -17,7 +17,7 @@ from draftline.serving.answers import SequenceAnswer
 from draftline.serving.any_engine import AnyEngine
 from draftline.serving.cancellations import CancellationWatcher
 from draftline.serving.job import Job
-from draftline.serving.lanes import Lanes
+from draftline.serving.lanes import QUICK_THREADS, Lanes
 from draftline.serving.model_info import model_info
 from draftline.serving.output_processor import OutputProcessor
 from draftline.serving.protocol.channel import Cancelled, Channel
@@ -40,6 +40,7 @@ class Frontend:
         stages: Stages | None = None,
         on_answer: Callable[[Job], None] | None = None,
         status: Callable[[], dict[str, Any]] | None = None,
+        quick_threads: int = QUICK_THREADS,
     ) -> None:
         self.engine: Future[AnyEngine] = Future()
         self.encoder = PromptEncoder(settings, stages)
@@ -50,7 +51,7 @@ class Frontend:
         self._reader = PromptReader(settings)
         self._parser = RequestParser(settings, self.tokenizer)
         self._recorder = Recorder(settings) if settings.speculation.record_dir else None
-        self._lanes = Lanes()
+        self._lanes = Lanes(quick_threads)
         self._lock = threading.Lock()
         self._jobs: set[Job] = set()
         self._output_processor = OutputProcessor(self._forget, self._jobs, max_feeds=settings.limits.max_queue_depth)

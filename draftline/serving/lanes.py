@@ -8,6 +8,7 @@ import numpy as np
 from draftline.serving.protocol.entries import Entry
 from draftline_client.tensors import FUSING, IMAGES, INPUTS
 
+QUICK_THREADS = 6
 LONG_TEXT_BYTES = 2**16
 """About 16,000 tokens, which take some tens of milliseconds."""
 _LARGE_ARRAY_BYTES = 2**26
@@ -20,8 +21,8 @@ _NOT_WEIGHED = _PICTURES | _SCALARS
 class Lanes:
     """A pool for each kind of request, so that short text waits behind nobody's pictures, guides or long text."""
 
-    def __init__(self) -> None:
-        self._quick = ThreadPoolExecutor(6, "prompt")
+    def __init__(self, quick_threads: int = QUICK_THREADS) -> None:
+        self._quick = ThreadPoolExecutor(quick_threads, "prompt")
         self._slow = ThreadPoolExecutor(4, "slow-prompt")
         # Few, since a tokenizer takes about 80 bytes of memory for each byte of text.
         self._bulky = ThreadPoolExecutor(2, "bulky-prompt")

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import time
 import urllib.request
 
 import pytest
@@ -42,3 +43,13 @@ def test_the_docs_list_the_metrics_that_there_are(page):
 def test_promtool_finds_no_fault_in_ours(page):
     ours = "".join(line for line in page.splitlines(keepends=True) if re.match(r"(# \w+ )?draftline_", line))
     subprocess.run(["promtool", "check", "metrics"], input=ours, text=True, check=True)
+
+
+def test_the_gateways_answers_reach_the_engines_histograms(server, http):
+    def counted():
+        return server.metrics().get("draftline_time_per_token_seconds_count", 0)
+
+    time.sleep(0.5)  # For earlier tests' answers.
+    before = counted()
+    assert http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 3, "ignore_eos": True}).is_success
+    wait_for(lambda: counted() == before + 1, 30)

@@ -11,6 +11,7 @@ from draftline.engine.request import Request
 from draftline.errors import InvalidRequest, Overloaded
 from draftline.serving.link.connection import Connection
 from draftline.serving.link.open_requests import OpenRequests
+from draftline.serving.monitoring.latencies import Figures
 
 _GONE = "the engine has stopped: its process closed the link"
 
@@ -61,8 +62,9 @@ class EngineClient:
         if self._listeners.end(number, sequence_index):
             self._order("end", number, sequence_index)
 
-    def report_unprepared(self, requests: int) -> None:
-        self._order("unprepared", requests)
+    def report(self, unprepared_requests: int, answers: list[Figures]) -> None:
+        """For the orchestrator to publish, which costs a round trip to Triton for each figure."""
+        self._order("report", unprepared_requests, answers)
 
     def close(self) -> None:
         """Fails whatever is still running."""

@@ -20,6 +20,7 @@ from draftline.engine.request import Request
 from draftline.errors import DraftlineError
 from draftline.serving.link.connection import Connection
 from draftline.serving.link.open_requests import OpenRequests
+from draftline.serving.monitoring.latencies import Latencies
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class EngineServer:
     def __init__(self, engine: Engine, address: str) -> None:
         self.unprepared_requests = 0
         """The frontend's, as it last said."""
+        self.latencies = Latencies()
         self._engine = engine
         self._tickets: OpenRequests[Future[Ticket]] = OpenRequests()
         self._events: SimpleQueue[Event | None] = SimpleQueue()
@@ -100,8 +102,9 @@ class EngineServer:
 
     def _take_orders(self, connection: Connection) -> None:
         for order, *arguments in connection:
-            if order == "unprepared":
-                (self.unprepared_requests,) = arguments
+            if order == "report":
+                self.unprepared_requests, answers = arguments
+                self.latencies.add(answers)
             elif ticket := self._tickets.end(*arguments):
                 ticket.add_done_callback(partial(_stop, arguments[1]))
         self._events.put(None)

@@ -10,9 +10,10 @@ from draftline.config import Settings
 from draftline.serving.any_engine import AnyEngine
 from draftline.serving.environment import Notice
 from draftline.serving.frontend import Frontend
+from draftline.serving.lanes import QUICK_THREADS
 from draftline.serving.models.base import ChannelModel
 from draftline.serving.monitoring.calls import RecordedChannel
-from draftline.serving.monitoring.latency_metrics import LatencyMetrics
+from draftline.serving.monitoring.latencies import Latencies
 from draftline.serving.monitoring.requests import RequestRecord, current_request
 from draftline.serving.protocol.wire import read_tensors, refuse_parameters
 from draftline.serving.remote_stages import RemoteStages
@@ -28,11 +29,14 @@ class FrontDoorModel(ChannelModel):
     batches_counts = True
     ready_notice: Notice
     drained_notice: Notice
+    quick_threads = QUICK_THREADS
 
     def open_door(self, settings: Settings, status: Callable[[], dict[str, Any]] | None = None) -> None:
         """The last step of `load`."""
-        self._latencies = LatencyMetrics()
-        self.frontend = Frontend(settings, RemoteStages(settings).stages(), self._latencies.note, status)
+        self.latencies = Latencies()
+        self.frontend = Frontend(
+            settings, RemoteStages(settings).stages(), self.latencies.note, status, self.quick_threads
+        )
         self._was_called = False
         self.stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
@@ -89,7 +93,6 @@ class FrontDoorModel(ChannelModel):
 
     def _publish_and_drain(self) -> None:
         self.counts.publish()
-        self._latencies.publish()
         if self.notices.read("draining") is not None:
             self.frontend.drain()
             if not self.frontend.requests_in_flight:

@@ -11,9 +11,10 @@ from draftline.serving.models.front_door import SECONDS_BETWEEN_READY_POLLS, Fro
 
 class FrontendModel(FrontDoorModel):
     ready_notice, drained_notice = "frontend_ready", "frontend_drained"
+    quick_threads = 3
+    """More would take the GIL from the streams that are running, and a crowd's would stutter."""
 
     def load(self, settings: Settings) -> None:
-        self._reported = 0
         self.open_door(settings)
 
     def reach_engine(self) -> EngineClient | None:
@@ -27,7 +28,5 @@ class FrontendModel(FrontDoorModel):
         if self._engine.failure and not self.stopping.wait(1):  # If the orchestrator died, the launcher says so first.
             self.notices.post("failed", "the frontend has lost its link to the orchestrator")
             return False
-        if (unprepared := self.frontend.unprepared_requests) != self._reported:
-            self._engine.report_unprepared(unprepared)
-            self._reported = unprepared
+        self._engine.report(self.frontend.unprepared_requests, self.latencies.take())
         return True

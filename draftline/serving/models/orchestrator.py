@@ -75,6 +75,6 @@ class OrchestratorModel(FrontDoorModel):
             self.notices.post("failed", f"a round has hung for {limit:g} s (server.hang_seconds)")
             return False
         stats, unprepared = engine.stats(), self.frontend.unprepared_requests + self._server.unprepared_requests
-        self._metrics.publish(stats, unprepared)
+        self._metrics.publish(stats, unprepared, self.latencies.take() + self._server.latencies.take())
         self._load_log.note(stats, unprepared)
         return True
