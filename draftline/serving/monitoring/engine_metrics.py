@@ -1,12 +1,12 @@
 """Publishes the engine's figures through Triton, so that a bare tritonserver has them too."""
 
-from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from draftline.engine.output import EngineStats
-from draftline.serving.job import Job
+from draftline.serving.monitoring.latencies import Figures
 
 _SECONDS = [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30]
 _HISTOGRAMS = {
@@ -50,22 +50,10 @@ class EngineMetrics:
             name: self._families[name].Metric(labels={}, buckets=buckets) for name, (_, buckets) in _HISTOGRAMS.items()
         }
         self._published: dict[tuple[str, int | None], tuple[Any, int]] = {}
-        self._observations: deque[dict[str, float]] = deque()
 
-    def note(self, job: Job) -> None:
-        for answer in (answer for entry in job.entries for answer in entry if answer.token_count):
-            usage = answer.usage
-            figures = {"time_to_first_token_seconds": (usage.first_token_ns - job.arrival_ns) / 1e9}
-            if answer.token_count > 1:
-                seconds = (usage.last_token_ns - usage.first_token_ns) / 1e9
-                figures["time_per_token_seconds"] = seconds / (answer.token_count - 1)
-            if usage.rounds:
-                figures["tokens_per_round"] = 1 + usage.accepted_draft_tokens / usage.rounds
-            self._observations.append(figures)
-
-    def publish(self, stats: EngineStats, unprepared_requests: int) -> None:
-        for _ in range(len(self._observations)):
-            for name, value in self._observations.popleft().items():
+    def publish(self, stats: EngineStats, unprepared_requests: int, answers: Iterable[Figures]) -> None:
+        for figures in answers:
+            for name, value in figures.items():
                 self._histograms[name].observe(value)
         self._set("queue_depth", stats.waiting + unprepared_requests)
         self._set("running_sequences", stats.running)
