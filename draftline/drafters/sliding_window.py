@@ -26,5 +26,5 @@ def within_window(layout: Layout, window: int, single_rows: Runs) -> Layout:
         runs=single_rows,
         block_table=table[rows.slots[:, None], (first_pages[:, None] + pages).clamp(max=table.shape[1] - 1)],
         visible=(places > (logical - shifts - window)[:, None]).view(torch.uint8),
-        keys_by_run=None,
+        memo={},
     )

@@ -59,6 +59,6 @@ class TreeDrafter(EagleDrafter):
         rows = state.locate(index.drafting_index(nodes - 2, np.subtract(tree.depths, 2)))
         rows = rows._replace(ids=columns[:, :-1].flatten().int())
         tree_rows = TreeRows(index.constant("draft nodes", lambda: np.tile(nodes, len(columns))), *index.nodes)
-        layouts = self._layouts(spec, rows, index.runs([1] * len(rows.ids)), tree=tree_rows)
+        layouts = self._layouts(spec, rows, index.runs([tree.size] * len(columns)), tree=tree_rows)
         embedded = self._inputs.embed(spec, rows, id_shift=1)
         return self._module.forward(embedded, hidden[:, self._parent_nodes].flatten(0, 1), layouts, self.cache.layers)

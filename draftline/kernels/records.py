@@ -1,7 +1,8 @@
 """The arguments that both sets of kernels share."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -69,14 +70,14 @@ class AttentionInputs(NamedTuple):
 
 @dataclass(eq=False)
 class Runs:
-    """Cuts the rows of a pass into runs that each belong to one sequence."""
+    """Cuts the rows of a pass into runs that each belong to one sequence. Within one, positions ascend."""
 
     lengths: list[int]
     device: torch.device
     _tile_starts: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.longest = max(self.lengths)
+        self.longest, self.most_runs = max(self.lengths), len(self.lengths)
         self.starts: list[int] = np.cumsum([0, *self.lengths]).tolist()
 
     def tile_starts(self, tile_rows: int) -> torch.Tensor:
@@ -98,11 +99,11 @@ class PackedRuns(Runs):
     def __init__(self, within: torch.Tensor, most_runs: int) -> None:
         """`within` is each row's place in its run."""
         super().__init__([len(within)], within.device)
-        self._within, self._most_runs = within, most_runs
+        self._within, self.most_runs = within, most_runs
 
     def tile_starts(self, tile_rows: int) -> torch.Tensor:
         if self.cuts_now(tile_rows):
-            most_tiles = min(self.longest // tile_rows + self._most_runs, self.longest)
+            most_tiles = min(self.longest // tile_rows + self.most_runs, self.longest)
             begun = (self._within % tile_rows == 0).cumsum(0, dtype=torch.int32)
             tiles = torch.arange(most_tiles + 1, dtype=torch.int32, device=self.device)
             self._tile_starts[tile_rows] = torch.searchsorted(begun, tiles, right=True, out_int32=True)
@@ -124,7 +125,7 @@ class TreeRows(NamedTuple):
     """Node n is stored n places after its root, and attends as if it stood at its depth."""
 
     nodes: torch.Tensor
-    """[N]: 0 for a root or a prompt row. Any other node is a run of its own."""
+    """[N]: 0 for a root or a prompt row. A tree's nodes are in order, in one run or several."""
     depths: torch.Tensor
     ancestors: torch.Tensor
 
@@ -161,8 +162,8 @@ class Layout(NamedTuple):
     tree: TreeRows | None = None
     visible: torch.Tensor | None = None
     """uint8 [slots, positions]: keys marked 0 are passed over."""
-    keys_by_run: dict[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None
-    """Starts empty. On a CPU the first layer notes there what each run attends to, for the others."""
+    memo: dict[Hashable, Any] | None = None
+    """Starts empty. The first layer notes there what attention works out from the rest, for the others."""
 
 
 class Edits(NamedTuple):

@@ -65,7 +65,7 @@ class Inputs:
         elif given is not None:
             rows = rows._replace(rope_rows=torch.where(given >= 0, state.given_positions[:, 0][given], rows.rope_rows))
         block_table = state.draft_block_table if self._for_drafter else state.block_table
-        return Layout(rows, runs, rope_table, block_table, tree, keys_by_run={})
+        return Layout(rows, runs, rope_table, block_table, tree, memo={})
 
     def layer_rows(self, given: torch.Tensor | None) -> list[torch.Tensor]:
         if given is None or not self._state.config.added_layers:

@@ -59,15 +59,6 @@ class Packing(Memo):
         return self.chain_rows._replace(logical_offsets=self.offsets + tree.depths[tree.nodes] - tree.nodes)
 
     @cached_property
-    def runs(self) -> Runs:
-        spec, tree = self._spec, self.tree_rows
-        if not tree:
-            return self.chain_runs
-        if not spec.has_prefill:
-            return Runs([1] * spec.num_tokens, self.ends.device)
-        return _runs_from(self.within * (tree.nodes == 0), spec.num_logits + 1)
-
-    @cached_property
     def tree_rows(self) -> TreeRows | None:
         return TreeRows((self.offsets + 1).clamp(min=0), *self._nodes) if self._spec.tree else None
 

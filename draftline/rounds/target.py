@@ -38,7 +38,8 @@ class TargetModel:
         packing = state.packing(spec)
         rows = state.locate(packing.rows)
         given = state.given_index[0, : spec.num_tokens] if spec.given else None
-        layout, added = inputs.layout(spec, rows, packing.runs, given, packing.tree_rows), inputs.layer_rows(given)
+        layout = inputs.layout(spec, rows, packing.chain_runs, given, packing.tree_rows)
+        added = inputs.layer_rows(given)
         *states, hidden = self.decoder.forward(
             inputs.embed(spec, rows, given), layout, self.cache, added, feature_layers
         )

@@ -23,6 +23,7 @@ from tests.support.kernel_inputs import (
     random_linear,
     random_norm,
 )
+from tests.support.paged_text import PagedText
 
 MIXED_RUNS = [(2, 0, 37), (0, 250, 9), (1, -50, 2), (3, 127, 1)]
 DECODE_RUNS = [(2, 300, 3), (0, 0, 3), (1, -50, 3), (3, 126, 3)]
@@ -111,7 +112,7 @@ def test_a_tree_node_attends_as_its_path_would(dtype):
     """Bit for bit, although the path crosses from one span of keys into the next."""
     cache, queries = random_cache(2, 16, dtype), torch.randn(6, 4, 16).to(dtype)
     tree = TreeRows(ints(range(6)), ints([0, 1, 1, 2, 2, 3]), ints(ancestor_table([-1, -1, 0, 1, 3])))
-    layout = layout_of([(1, 126 + node, 1) for node in range(6)], 16)._replace(tree=tree)
+    layout = layout_of([(1, 126, 6)], 16)._replace(tree=tree)
     actual, expected = both(lambda k, *a: k.attend(*a, 0.2), queries, cache, layout)
     assert_close(actual, expected, dtype)
 
@@ -185,3 +186,11 @@ def test_an_inbox_is_scattered_and_emptied():
         [ints([2500]), torch.randperm(3000)[:2500].diff(prepend=torch.tensor([0])).int(), torch.randperm(2600).int()]
     )
     assert torch.equal(*both(scatter, inbox, torch.zeros(3000, dtype=torch.int32)))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_long_context_is_shared_out_and_folded(packed):
+    text = PagedText(1800, 4, 2, 16, torch.float32, scratch=2**16)
+    layout = text.layout([range(1797, 1800), range(40, 41)], packed)
+    assert_close(text.attend(layout), text.exact(layout.rows.positions).cpu(), torch.float32)
+    assert max(work.counters[0] for work in layout.memo.values()) > 4

@@ -10,7 +10,7 @@ def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     """Takes [N, heads, head size] and returns [N, heads * head size]."""
     out = torch.zeros_like(queries)
     asking, answers = (rows.transpose(0, 1)[None].split(layout.runs.lengths, dim=2) for rows in (queries, out))
-    known = {} if layout.keys_by_run is None else layout.keys_by_run
+    known = {} if layout.memo is None else layout.memo
     for run, (query, answer) in enumerate(zip(asking, answers, strict=True)):
         if run not in known:
             known[run] = _keys_of_run(layout, *layout.runs.starts[run : run + 2])
@@ -24,13 +24,13 @@ def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
 
 
 def _keys_of_run(layout: Layout, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The cache cells that a run reads, in the text's order, and which of them each row may see, if not all."""
+    """The cache cells that a run reads, and which of them each row may see, if not all."""
     slot, positions = layout.rows.slots[start], layout.rows.positions[start:end]
     keys = torch.arange(max(int(positions.max()) + 1, 0))
-    if layout.tree and len(keys) and (node := int(layout.tree.nodes[start])):
-        root = len(keys) - 1 - node
-        path = layout.tree.ancestors[node, : layout.tree.depths[node] + 1]
-        keys = torch.cat([keys[:root], root + path])
     if layout.visible is not None:
         keys = keys[layout.visible[slot, keys].bool()]
-    return cache_cells(layout.block_table, slot, keys), keys <= positions[:, None] if end - start > 1 else None
+    seen = keys <= positions[:, None] if end - start > 1 else None
+    if layout.tree and len(keys) and (nodes := layout.tree.nodes[start:end]).any():
+        root = positions[0] - nodes[0]
+        seen = (keys <= root) | (keys == root + layout.tree.ancestors[nodes, :, None]).any(dim=1)
+    return cache_cells(layout.block_table, slot, keys), seen

@@ -1,0 +1,47 @@
+// Paged attention on Hopper. draftline/kernels/gpu/attention describes the order of its sums, and plans it.
+#pragma once
+
+#include "kernels.h"
+
+namespace draftline::attention {
+
+constexpr int kFewQueries = 32;
+constexpr int kManyQueries = 128;
+constexpr int kMaxHeadSize = 128;
+constexpr int kPartialExtra = 8;
+
+constexpr int padded_head_size(int head_size) { return head_size <= 64 ? 64 : 128; }
+
+// Some rows of one sequence, and the keys from the start of a segment on. It is done once for each KV head.
+struct alignas(16) Item {
+  int row, rows, slot, segment, last_key;
+  int root;     // Where the run starts. Keys after it follow the path of `node`, unless that is 0.
+  int node;
+  int partial;  // Of the first row, if the tile has several items.
+  int tile, tile_row, tile_rows, tile_partial, parts, tile_items;
+};
+
+struct Counters {
+  int items;
+  unsigned handed_out;
+  unsigned finished[1];  // By tile and KV head.
+};
+
+struct Problem {
+  const void *queries, *keys, *values;
+  const int32_t *positions, *block_table;
+  const int32_t* ancestors;  // Optional.
+  const Item* items;
+  Counters* counters;
+  float* partials;
+  void* out;
+  float scale;  // Of scores, to powers of two.
+  FloatType type;
+  int cells, kv_heads, group, head_size, table_width, path_length;
+  int short_segments, growth_shift;
+  bool starts_early;  // Whether the items, and the keys before their roots, are older than the last kernel.
+};
+
+void launch(const Problem& problem, int tile_queries, cudaStream_t stream);
+
+}  // namespace draftline::attention

@@ -1,0 +1,68 @@
+// torch.ops.draftline.attend. It trusts the plan's items, which are on the device.
+#include <torch/csrc/stable/library.h>
+
+#include <optional>
+
+#include "attention.h"
+#include "torch_glue.h"
+
+namespace draftline::attention {
+namespace {
+
+void attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor block_table,
+            std::optional<Tensor> ancestors, Tensor items, Tensor counters, Tensor partials, Tensor out,
+            double scale, int64_t tile_queries, int64_t short_segments, int64_t growth_shift,
+            bool starts_early) {
+  const TensorChecker call(queries);
+  const Dim some = at_least(1);
+  const ScalarType dtype = queries.scalar_type();
+  Problem problem{};
+  problem.queries = call.check<void>("queries", queries, {ScalarType::Half, ScalarType::BFloat16}, {some, some, some});
+  const int64_t rows = queries.size(0), heads = queries.size(1);
+  const int head_size = problem.head_size = check_range("the head size", queries.size(2), 8, kMaxHeadSize);
+  if (head_size % 8) fail("the head size must be a multiple of 8, got ", head_size);
+  if (tile_queries != kFewQueries && tile_queries != kManyQueries) {
+    fail("tile_queries must be ", kFewQueries, " or ", kManyQueries, ", got ", tile_queries);
+  }
+  if (!(scale > 0)) fail("the scale must be positive, got ", scale);
+
+  problem.keys = call.check<void>("keys", keys, {dtype}, {some, some, head_size});
+  problem.kv_heads = keys.size(1);
+  if (heads % problem.kv_heads) fail(heads, " query heads cannot share ", problem.kv_heads, " KV heads");
+  problem.group = check_range("the query heads of a KV head", heads / problem.kv_heads, 1, tile_queries);
+  check_range("the cache's positions times its heads", keys.size(0) * problem.kv_heads, 1);
+  problem.cells = keys.size(0);
+  problem.values = call.check<void>("values", values, {dtype}, {keys.size(0), problem.kv_heads, head_size});
+  problem.positions = call.check<int32_t>("positions", positions, kInt32, {rows});
+  problem.block_table = call.check<int32_t>("block_table", block_table, kInt32, {some, some});
+  problem.table_width = block_table.size(1);
+  if (ancestors) {
+    problem.ancestors = call.check<int32_t>("ancestors", *ancestors, kInt32, {some, some});
+    problem.path_length = ancestors->size(1);
+  }
+  problem.items = call.check<Item>("items", items, kInt32, {some, sizeof(Item) / sizeof(int32_t)});
+  problem.counters = call.check<Counters>("counters", counters, kInt32, {at_least(2 + problem.kv_heads)});
+  problem.partials = call.check<float>("partials", partials, {ScalarType::Float},
+                                       {some, heads, padded_head_size(head_size) + kPartialExtra});
+  problem.out = call.check<void>("out", out, {dtype}, {rows, heads, head_size});
+  problem.scale = static_cast<float>(scale);
+  problem.type = float_type(queries);
+  problem.short_segments = check_range("short_segments", short_segments, 0);
+  problem.growth_shift = check_range("growth_shift", growth_shift, 0, 30);
+  problem.starts_early = starts_early;
+  const DeviceScope scope(call.device());
+  launch(problem, tile_queries, scope.stream());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(draftline, library) {
+  library.def(
+      "attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor block_table, "
+      "Tensor? ancestors, Tensor items, Tensor(a!) counters, Tensor(b!) partials, Tensor(c!) out, float scale, "
+      "int tile_queries, int short_segments, int growth_shift, bool starts_early) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(draftline, CUDA, library) { library.impl("attend", TORCH_BOX(&attend)); }
+
+}  // namespace draftline::attention

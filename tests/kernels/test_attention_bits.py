@@ -1,0 +1,86 @@
+"""A row's attention has the same bits in a prefill, alone, among drafts, in a tree and in any batch."""
+
+import pytest
+import torch
+
+from draftline.kernels.gpu.attention import hopper
+from draftline.kernels.records import TreeRows
+from draftline.rounds.index import ancestor_table
+from tests.support.kernel_inputs import ints, moved
+from tests.support.paged_text import PagedText, cuts
+
+pytestmark = pytest.mark.gpu
+
+DEPTHS, PARENTS = [0, 1, 1, 2, 2, 3], [-1, -1, 0, 1, 3]
+CASES = {
+    "8b": (40_000, 32, 8, 128, torch.bfloat16),
+    "smolvlm": (9_000, 15, 5, 64, torch.bfloat16),
+    "float16": (3_000, 28, 4, 128, torch.float16),
+    "ungrouped": (3_000, 4, 4, 96, torch.bfloat16),
+    "one kv head": (3_000, 48, 1, 40, torch.float16),
+    "triton 8b": (9_000, 32, 8, 128, torch.bfloat16),
+    "triton smolvlm": (3_000, 15, 5, 64, torch.float16),
+    "triton wide heads": (3_000, 8, 4, 256, torch.bfloat16),
+}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def text(request):
+    """With `whole`, its results as one prefill."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param.startswith("triton"):
+            patch.setattr(hopper, "applies", lambda *_: False)
+        text = PagedText(*CASES[request.param])
+        text.length = len(text.queries)
+        text.whole = text.attend(text.layout([range(text.length)]))
+        yield text
+
+
+def assert_as_in_the_prefill(text, runs, packed=False):
+    layout = text.layout(runs, packed)
+    positions = layout.rows.positions
+    expected = torch.where(positions[:, None] >= 0, text.whole[positions.clamp(min=0)], 0)
+    assert torch.equal(text.attend(layout), expected), runs
+
+
+def test_the_prefill_is_as_exact_as_its_dtype_allows(text):
+    positions = torch.linspace(0, text.length - 1, 97, device=text.whole.device).long()
+    exact = text.exact(positions)
+    errors = (text.whole[positions] - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.max() < torch.finfo(text.whole.dtype).eps / 2
+
+
+def test_decoding_and_drafts_on_both_sides_of_every_cut(text):
+    for cut in cuts(text.length - 8):
+        for run in (range(cut - 1, cut), range(cut, cut + 1), range(cut - 3, cut + 3)):
+            assert_as_in_the_prefill(text, [run])
+
+
+@pytest.mark.parametrize("width", [1, 6])
+@pytest.mark.parametrize("batch", [3, 30, 200])
+def test_a_batch_of_unlike_lengths(text, batch, width):
+    starts = ((text.length - width) * torch.rand(batch) ** 4).int().tolist()
+    runs = [range(start, start + width) for start in [*starts, -99, text.length - width]]
+    assert_as_in_the_prefill(text, runs)
+
+
+@pytest.mark.parametrize("chunk", [5, 70, 700])
+def test_a_chunk_of_a_prompt_beside_decoding_rows(text, chunk):
+    end = text.length
+    for start in (0, 1000, end - chunk):
+        runs = [range(start, start + chunk), range(end - 1, end), range(126, 132), range(-99, -90)]
+        assert_as_in_the_prefill(text, runs, packed=True)
+
+
+def test_a_tree_on_both_sides_of_every_cut(text):
+    """The text goes down nodes 0, 2, 4 and 5. Its other nodes hold NaN, which those four must not see."""
+    path = [0, 2, 4, 5]
+    tree = moved(TreeRows(ints(range(6)), ints(DEPTHS), ints(ancestor_table(PARENTS))))
+    for root in [cut + shift for cut in cuts(text.length - 8) for shift in (-4, -2, 0)]:
+        entries, queries = torch.full_like(text.entries[:, :6], torch.nan), torch.zeros_like(text.queries[:6])
+        entries[:, path], queries[path] = text.entries[:, root : root + 4], text.queries[root : root + 4]
+        text.store(range(root, root + 6), entries)
+        layout = text.layout([range(root, root + 6)])._replace(tree=tree)
+        found = text.attend(layout, queries)[path]
+        text.store(range(root, root + 6), text.entries[:, root : root + 6])
+        assert torch.equal(found, text.whole[root : root + 4]), root

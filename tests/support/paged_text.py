@@ -1,0 +1,55 @@
+"""One sequence's queries, keys and values, and any pass over its rows."""
+
+import torch
+
+from draftline.kernels.gpu.attention.segments import GROWTH_SHIFT, SHORT_SEGMENTS, SPAN
+from draftline.kernels.records import PAGE, LayerCache, Layout, PackedRuns, Rows, Runs, cache_cells
+from tests.support.kernel_inputs import DEVICE, gpu
+
+SCALE = 0.11
+
+
+def cuts(below):
+    """The first key of each segment but the first."""
+    spans = (n + (max(n - SHORT_SEGMENTS.value, 0) ** 2 >> GROWTH_SHIFT.value) for n in range(1, below))
+    return [span * SPAN.value for span in spans if span * SPAN.value < below]
+
+
+class PagedText:
+    """Slot 0 has the text on shuffled pages. All other cells hold NaN."""
+
+    def __init__(self, length, heads, kv_heads, head_size, dtype, scratch=2**24):
+        torch.manual_seed(0)
+        pages = length // PAGE + 8
+        self.table = (1 + torch.randperm(pages, device=DEVICE).int())[None]
+        # Sharp scores, so that the running maximum moves often.
+        self.queries = (3 * torch.randn(length, heads, head_size, device=DEVICE)).to(dtype)
+        self.entries = torch.randn(2, length, kv_heads, head_size, device=DEVICE).to(dtype)
+        self.paged = torch.full((2, (pages + 1) * PAGE, kv_heads, head_size), torch.nan, dtype=dtype, device=DEVICE)
+        self.cache = LayerCache(*self.paged, torch.full((scratch,), torch.nan, device=DEVICE))
+        self.store(range(length), self.entries)
+
+    def store(self, positions, entries):
+        positions = torch.tensor(positions, device=DEVICE)
+        self.paged[:, cache_cells(self.table, torch.zeros_like(positions), positions)] = entries
+
+    def layout(self, runs, packed=False):
+        """`runs` are ranges of positions."""
+        positions = torch.tensor([position for run in runs for position in run], dtype=torch.int32, device=DEVICE)
+        within = torch.cat([torch.arange(len(run), dtype=torch.int32) for run in runs]).to(DEVICE)
+        cut = PackedRuns(within, len(runs) + 2) if packed else Runs([len(run) for run in runs], DEVICE)
+        return Layout(Rows(torch.zeros_like(positions), positions, None, None), cut, None, self.table, memo={})
+
+    def attend(self, layout, queries=None):
+        """As two layers would: the second takes over the first one's plan and counters."""
+        queries = self.queries[layout.rows.positions.clamp(min=0)] if queries is None else queries
+        first, second = (gpu.attend(queries, self.cache, layout, SCALE) for _ in range(2))
+        assert torch.equal(first.nan_to_num(), second.nan_to_num())
+        return second
+
+    def exact(self, positions):
+        keys, values = self.entries.double()
+        queries = self.queries[positions].double().unflatten(1, (keys.shape[1], -1))
+        scores = torch.einsum("nhgd,khd->hgnk", queries, keys) * SCALE
+        unseen = torch.arange(len(keys), device=DEVICE) > positions[:, None]
+        return torch.einsum("hgnk,khd->nhgd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values).flatten(1)
