@@ -31,6 +31,7 @@ from draftline.kernels.records import PAGE
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.rounds.batch_state import BatchState
+from draftline.rounds.exactness import Exactness
 from draftline.rounds.stages import Drafter, Target
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Parts(NamedTuple):
     drafter: Drafter | None
     choice: DrafterChoice
     max_context: int
+    exactness: Exactness
 
 
 def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer) -> Parts:
@@ -92,4 +94,6 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         loop.warm_up(draft_device(settings).type == "cuda", settings.engine.capture_all_graphs)
         torch.cuda.current_stream(device).synchronize()
         log.info("CUDA ops library loaded; %d CUDA graphs captured in this process", len(state.graphs.captured))
-    return Parts(loop, input_processor, state, target, drafter, choice, max_context)
+    exactness = target.check_exactness()
+    log.log(logging.WARNING if exactness.holds is False else logging.INFO, "%s", exactness.finding)
+    return Parts(loop, input_processor, state, target, drafter, choice, max_context, exactness)

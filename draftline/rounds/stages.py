@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from draftline.rounds.batch_state import BatchState
+from draftline.rounds.exactness import Exactness
 from draftline.rounds.graphs import undisturbed
 from draftline.rounds.spec import RoundSpec
 
@@ -33,6 +34,9 @@ class Stage(Protocol):
 class Target(Stage, Protocol):
     def forward(self, spec: RoundSpec) -> None:
         """Applies the inbox and reads the round's tokens; writes `logits`, and `features` if the round drafts."""
+
+    def check_exactness(self) -> Exactness:
+        """Overwrites the cache, so it must come before any request."""
 
     def keep_paths(self, spec: RoundSpec) -> None:
         """Moves the cache entries of each tree's accepted path to their places in the text."""

@@ -6,6 +6,7 @@ from draftline.kernels.records import cache_cells
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
 from draftline.rounds.batch_state import BatchState
+from draftline.rounds.exactness import Exactness, check_exactness
 from draftline.rounds.inputs import Inputs
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost
@@ -26,6 +27,9 @@ class TargetModel:
     def forward(self, spec: RoundSpec) -> None:
         # The sampler comes later, so it needs no graph of its own here.
         self._state.graphs.run("target", spec._replace(controlled=False, sampled=False), self._forward)
+
+    def check_exactness(self) -> Exactness:
+        return check_exactness(self.decoder, self.cache, self._state.config.capacity)
 
     def keep_paths(self, spec: RoundSpec) -> None:
         self._state.graphs.run(

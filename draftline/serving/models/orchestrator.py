@@ -63,7 +63,7 @@ class OrchestratorModel(FrontDoorModel):
         sizes = {name: getattr(engine, name) for name in ("vocab_size", "hidden_size", "max_context")}
         served = {"model": self.settings.model, "draft": self.settings.draft}
         requests = self.frontend.requests_in_flight + self._server.requests_in_flight
-        return served | sizes | {"requests": requests} | asdict(engine.stats())
+        return served | sizes | {"exact": engine.parts.exactness.holds, "requests": requests} | asdict(engine.stats())
 
     def check(self) -> bool:
         assert self._server

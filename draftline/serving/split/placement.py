@@ -13,6 +13,7 @@ from draftline.drafters.choice import DrafterChoice
 from draftline.engine.placement import draft_model_settings
 from draftline.models.language import LanguageCheckpoint
 from draftline.rounds.batch_state import BatchConfig, BatchState
+from draftline.rounds.exactness import Exactness
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost, Drafter, Target
 from draftline.serving.split.calls import Calls
@@ -77,6 +78,9 @@ class RemoteStage:
 
     def forward(self, spec: RoundSpec) -> None:
         self._run("forward", spec)
+
+    def check_exactness(self) -> Exactness:
+        return Exactness(*self._ask("check_exactness", None))
 
     def keep_paths(self, spec: RoundSpec) -> None:
         self._run("keep_paths", spec)

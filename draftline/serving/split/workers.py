@@ -73,6 +73,9 @@ class WorkerHost:
         # Triton lets any client call any model, and a stray round would corrupt every answer in the batch.
         elif link is None or order.secret != link.secret:
             raise InvalidRequest(_NOT_PUBLIC)
+        elif order.method == "check_exactness":
+            use_device(link.state.device)
+            return pack(stage.check_exactness())
         elif order.method == "listen":
             self._listen(*map(Path, order.argument))
         else:

@@ -1,0 +1,70 @@
+"""The check at start that a row's logits have the same bits alone as in a batch, on this GPU and with this model."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from draftline.kernels import kernels_for
+from draftline.kernels.records import PAGE, Layout, Rows, Runs, upload
+from draftline.models.cache import KVCache
+from draftline.models.decoder import Decoder, NativeDecoder
+
+_POSITIONS = 1500
+"""Enough to reach the first of attention's segments that has several spans."""
+_PASSES = {
+    "alone": [1],
+    "among drafts": [6],
+    "in a batch of 24": [1] * 24,
+    "in a batch of 8 with drafts": [6] * 8,
+    "in a batch of 100": [1] * 100,
+    "in a short prefill": [250],
+}
+"""The lengths of each one's runs. Between them they take the kernels and tiles that few and many rows do."""
+
+
+class Exactness(NamedTuple):
+    holds: bool | None
+    """None where it is not promised."""
+    finding: str
+
+
+def check_exactness(decoder: Decoder, cache: KVCache, capacity: int) -> Exactness:
+    table = decoder.table
+    if not (table.is_cuda and table.itemsize == 2 and isinstance(decoder, NativeDecoder)):
+        return Exactness(None, "exactness is promised only for native models on a GPU in 16 bits")
+    started, name = time.monotonic(), torch.cuda.get_device_name(table.device)
+    if differing := differing_passes(decoder, cache, capacity):
+        return Exactness(
+            False,
+            f"exactness does not hold on this {name}: a row's logits in a prefill differ from those "
+            f"{', '.join(differing)}. Drafts and other requests may change an answer at a near-tie",
+        )
+    return Exactness(True, f"exactness holds on this {name} (checked in {time.monotonic() - started:.2f} s)")
+
+
+def differing_passes(decoder: Decoder, cache: KVCache, capacity: int) -> list[str]:
+    """Reads a text at once, then its last rows again in each of the other ways."""
+    device = decoder.table.device
+    length = min(_POSITIONS, capacity, cache.entries.shape[2] - PAGE)
+    ids = upload(torch.randint(len(decoder.table), (length,), generator=torch.Generator().manual_seed(0)), device)
+    positions, rope = upload(range(length), device), decoder.make_rope(length)
+    block_table = upload([range(1, 1 - (-length // PAGE))], device)
+
+    def logits(runs: Sequence[int], most_rows: int) -> torch.Tensor:
+        own = positions[-sum(runs) :].clone()
+        rows = Rows(torch.zeros_like(own), own, own, ids[-len(own) :].clone())
+        layout = Layout(rows, Runs(list(runs), device), rope.table, block_table, memo={})
+        embedded = kernels_for(device).lookup(decoder.table, rows.ids)
+        hidden = decoder.forward(embedded, layout, cache, feature_layers=())[-1][-most_rows:]
+        return decoder.logits(hidden, hidden.new_empty(len(hidden), len(decoder.table), dtype=torch.float32))
+
+    passes = {name: runs for name, runs in _PASSES.items() if sum(runs) < length}
+    most_rows = max(map(sum, passes.values()))
+    expected = logits([length], most_rows).view(torch.int32)
+    return [
+        name
+        for name, runs in passes.items()
+        if not torch.equal(logits(runs, most_rows).view(torch.int32), expected[-sum(runs) :])
+    ]
