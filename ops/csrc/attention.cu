@@ -8,6 +8,9 @@
 #include "hopper.cuh"
 #include "tensor_map.h"
 
+#ifndef SMALL_SLOTS
+#define SMALL_SLOTS 6
+#endif
 namespace draftline::attention {
 namespace {
 
@@ -59,7 +62,7 @@ struct Block {
   static constexpr int kRegisters = kConsumers == 2 ? 168 : kIsSmall ? 152 : 232;
 
   using Queries = Ring<2 / kConsumers, kPanels * kQueryPanelBytes>;
-  using Spans = Ring<6, kPanels * kPanelBytes>;  // Keys and values in turn.
+  using Spans = Ring<kIsSmall ? SMALL_SLOTS : 6, kPanels * kPanelBytes>;  // Keys and values in turn.
   using Tickets = Ring<2, 8>;                    // The number of the next item.
   static constexpr int kTicketsAt = Queries::kBytes + Spans::kBytes, kBarriersAt = kTicketsAt + Tickets::kBytes;
   static constexpr int kBytes = kBarriersAt + Queries::kBarrierBytes + Spans::kBarrierBytes + Tickets::kBarrierBytes;

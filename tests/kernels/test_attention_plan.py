@@ -73,7 +73,7 @@ def test_each_row_gets_each_key_once(seed):
 def test_no_block_is_left_with_a_long_context_alone(runs, tile_rows):
     items, _ = planned(runs, tile_rows)
     share = sum(map(spans_of, items)) * KV_HEADS / BLOCKS
-    assert max(map(spans_of, items)) <= 0.55 * share
+    assert max(map(spans_of, items)) <= share
 
 
 def test_a_prefill_that_fills_the_gpu_needs_no_partial_results():

@@ -25,22 +25,11 @@ PARTIAL_EXTRA = tl.constexpr(8)
 """Floats after a partial result's features: its peak, its mass, and padding to whole sectors."""
 
 _SPARE_ITEMS = 4096
-
-
-class Splitting(NamedTuple):
-    """When a tile is long. A share is the pass's spans over the blocks that run at once."""
-
-    shares: float
-    """Its first item's length."""
-    least_spans: int
-    """The same, at least."""
-    slack: int
-    """It stays whole if it has no more spans than this beyond that: folding takes as long."""
-
-
 FEW_QUERIES = 32
-_SPLITTING = Splitting(0.5, 1, 1), Splitting(2.0, 8, 4)
-"""For tiles of few queries, and for the others, whose partial results cost more."""
+_LEAST_SPANS = 1, 16
+"""In the first item of a tile of few queries, and of any other, whose partial results cost more."""
+_SLACK = 1, 8
+"""Likewise: a tile stays whole if it has no more spans than this beyond that item's. Folding takes as long."""
 
 
 class Plan(NamedTuple):
@@ -81,8 +70,8 @@ def _make_plan(
     _plan[(tiles,)](
         tile_starts, layout.rows.slots, layout.rows.positions, tree and tree.nodes, tree and tree.depths, items,
         counters, tiles, room - tree_parts, _SPARE_ITEMS, kv_heads / blocks,
-        depth, kv_heads, heads // kv_heads, FEW_QUERIES, *_SPLITTING[0],
-        *_SPLITTING[1], max(triton.next_power_of_2(tiles), 128), **launch_options(scratch.device, may_overlap),
+        depth, kv_heads, heads // kv_heads, FEW_QUERIES, *_LEAST_SPANS,
+        *_SLACK, max(triton.next_power_of_2(tiles), 128), **launch_options(scratch.device, may_overlap),
     )  # fmt: skip
     return Plan(items, counters, partials, tiles)
 
@@ -104,11 +93,11 @@ def _plan(
     tile_starts: tl.tensor, slots: tl.tensor, positions: tl.tensor, nodes: tl.tensor, depths: tl.tensor,
     items: tl.tensor, counters: tl.tensor, tile_count: tl.tensor, spare_partials: tl.tensor, spare_items: tl.tensor,
     share_per_span: tl.tensor, depth: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, FEW: tl.constexpr,
-    FEW_SHARES: tl.constexpr, FEW_LEAST: tl.constexpr, FEW_SLACK: tl.constexpr, MANY_SHARES: tl.constexpr,
-    MANY_LEAST: tl.constexpr, MANY_SLACK: tl.constexpr, TILES: tl.constexpr, OVERLAP: tl.constexpr,
+    FEW_LEAST: tl.constexpr, MANY_LEAST: tl.constexpr, FEW_SLACK: tl.constexpr, MANY_SLACK: tl.constexpr,
+    TILES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program sizes up all tiles, and writes the items of its own. Later tiles come first, both for room and in
-    the list: they are the decoding rows, and a prompt's longest."""
+    """Each program sizes up all tiles, and writes the items of its own. Long items come first in the list. Else later
+    tiles do, and also get room first: they are the decoding rows, and a prompt's longest."""
     tile, tiles = tl.program_id(0), tl.arange(0, TILES)
     firsts = tl.load(tile_starts + tiles, tiles < tile_count, 0)
     counts = tl.load(tile_starts + tiles + 1, tiles < tile_count, 0) - firsts
@@ -127,19 +116,20 @@ def _plan(
         forked = tl.where(last_nodes > 0, segment_of((roots + depth) // SPAN) + 1 - shared, 0)
         root -= tl.load(nodes + first, count > 0, 0)
 
-    are_few, share = counts * GROUP <= FEW, tl.sum(spans) * share_per_span
-    lead_spans = tl.where(
-        are_few,
-        tl.maximum((share * FEW_SHARES).to(tl.int32), FEW_LEAST),
-        tl.maximum((share * MANY_SHARES).to(tl.int32), MANY_LEAST),
-    )
-    is_long = spans > lead_spans + tl.where(are_few, FEW_SLACK, MANY_SLACK)
+    # A block's fair share is a whole number of the longest leading items. Single segments fill the gaps.
+    are_few, share, longest = counts * GROUP <= FEW, tl.sum(spans) * share_per_span, tl.max(spans)
+    lead_spans = tl.maximum((share / tl.ceil(share / longest)).to(tl.int32), tl.where(are_few, FEW_LEAST, MANY_LEAST))
+    is_long = spans > lead_spans + tl.maximum(lead_spans // 8, tl.where(are_few, FEW_SLACK, MANY_SLACK))
     singles = tl.where(is_long, tl.maximum(shared - segment_of(lead_spans), 0), 0)
     fits = tl.cumsum((singles + (singles > 0)) * counts, 0, reverse=True) <= spare_partials
     singles = tl.where(fits & (tl.cumsum(singles, 0, reverse=True) <= spare_items), singles, 0)
     parts, leads, others = 1 + singles + forked, (counts > 0).to(tl.int32), singles + forked * counts
 
-    lead_place, other_place = _of_later(leads, tiles), tl.sum(leads) + _of_later(others, tiles)
+    large = (2 * spans > tl.minimum(lead_spans, longest)).to(tl.int32)
+    lead_place = tl.where(
+        _own(large, tiles) > 0, _of_later(large, tiles), tl.sum(large) + _of_later(leads - large, tiles)
+    )
+    other_place = tl.sum(leads) + _of_later(others, tiles)
     partial = _of_later(tl.where(parts > 1, parts * counts, 0), tiles)
     item_count, last = tl.sum(leads + others), _own(lasts, tiles)
     own_singles, own_forked = _own(singles, tiles), _own(forked, tiles)
