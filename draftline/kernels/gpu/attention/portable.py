@@ -75,7 +75,7 @@ def _store_result(outputs: tl.tensor, mass: tl.tensor, total: tl.tensor, live: t
 def _fold_partials(
     partials: tl.tensor, stride: tl.tensor, parts: tl.tensor, live: tl.tensor, BM: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    AT_ONCE: tl.constexpr = max(8192 // (BM * BLOCK_D), 1)
+    AT_ONCE: tl.constexpr = max(min(64 // BM, 8192 // (BM * BLOCK_D)), 1)
     peak, mass, total = _nothing(BM, BLOCK_D)
     for start in range(0, parts, AT_ONCE):
         for step in tl.static_range(AT_ONCE):  # Unrolled, so that the loads are in flight together.
