@@ -211,7 +211,11 @@ ON_REQUEST = (
     scalar("num_input_tokens", "INT32", "Prompt length, image rows included"),
     scalar("num_cached_tokens", "INT32", "With `num_input_tokens`: those found in the prefix cache, if any were"),
     Tensor("num_output_tokens", "INT32", "beams", "New tokens in the whole answer"),
-    scalar("status", "BYTES", "JSON: the model, its sizes, requests in flight and the engine's counters"),
+    scalar(
+        "status",
+        "BYTES",
+        "JSON: the model, its sizes, whether it is `exact`, requests in flight and the engine's counters",
+    ),
     scalar("model_info", "BYTES", "JSON: the context length, tokenizer, formats and sampling defaults"),
     scalar("previews", "BYTES", "JSON: for each stream, `[request id, tokens before, text, ids, reasoning?, calls?]`"),
 )

@@ -8,7 +8,7 @@ SPAN = tl.constexpr(128)
 SHORT_SEGMENTS = tl.constexpr(8)
 """So many segments are one span each, so that a short context still spreads over the GPU."""
 GROWTH_SHIFT = tl.constexpr(3)
-"""Later ones grow steadily, so that their number is about the root of the length: 47 at 30,000 and 90 at 120,000."""
+"""Later ones grow steadily, so that their number is about the root of the length: 47 at 30,000 and 91 at 120,000."""
 
 
 @triton.jit
