@@ -11,7 +11,7 @@ namespace {
 
 void attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor block_table,
             std::optional<Tensor> ancestors, Tensor items, Tensor counters, Tensor partials, Tensor out,
-            double scale, int64_t tile_queries, int64_t short_segments, int64_t growth_shift,
+            double scale, int64_t tile_queries, int64_t short_segments, int64_t growth_shift, int64_t blocks, int64_t cluster,
             bool starts_early) {
   const TensorChecker call(queries);
   const Dim some = at_least(1);
@@ -41,7 +41,7 @@ void attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor
     problem.path_length = ancestors->size(1);
   }
   problem.items = call.check<Item>("items", items, kInt32, {some, sizeof(Item) / sizeof(int32_t)});
-  problem.counters = call.check<Counters>("counters", counters, kInt32, {at_least(2 + problem.kv_heads)});
+  problem.counters = call.check<Counters>("counters", counters, kInt32, {at_least(3 + problem.kv_heads)});
   problem.partials = call.check<float>("partials", partials, {ScalarType::Float},
                                        {some, heads, padded_head_size(head_size) + kPartialExtra});
   problem.out = call.check<void>("out", out, {dtype}, {rows, heads, head_size});
@@ -49,9 +49,20 @@ void attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor
   problem.type = float_type(queries);
   problem.short_segments = check_range("short_segments", short_segments, 0);
   problem.growth_shift = check_range("growth_shift", growth_shift, 0, 30);
+  problem.group_inverse = ((1 << 16) + problem.group - 1) / problem.group;
+  problem.blocks = check_range("blocks", blocks, 1, items.size(0));
+  problem.cluster = check_range("cluster", cluster, 0, tile_queries == kFewQueries ? kMaxCluster : 0);
+  if (cluster && blocks % cluster) fail(blocks, " blocks are not whole clusters of ", cluster);
   problem.starts_early = starts_early;
   const DeviceScope scope(call.device());
   launch(problem, tile_queries, scope.stream());
+}
+
+int64_t attention_clusters(Tensor queries, int64_t cluster) {
+  const Dim some = at_least(1);
+  TensorChecker(queries).check<void>("queries", queries, kFloats, {some, some, some});
+  const DeviceScope scope(queries.get_device_index());
+  return resident_clusters(queries.size(2), check_range("cluster", cluster, 1, kMaxCluster));
 }
 
 }  // namespace
@@ -60,9 +71,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(draftline, library) {
   library.def(
       "attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor block_table, "
       "Tensor? ancestors, Tensor items, Tensor(a!) counters, Tensor(b!) partials, Tensor(c!) out, float scale, "
-      "int tile_queries, int short_segments, int growth_shift, bool starts_early) -> ()");
+      "int tile_queries, int short_segments, int growth_shift, int blocks, int cluster, bool starts_early) -> ()");
+  library.def("attention_clusters(Tensor queries, int cluster) -> int");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(draftline, CUDA, library) { library.impl("attend", TORCH_BOX(&attend)); }
+STABLE_TORCH_LIBRARY_IMPL(draftline, CUDA, library) {
+  library.impl("attend", TORCH_BOX(&attend));
+  library.impl("attention_clusters", TORCH_BOX(&attention_clusters));
+}
 
 }  // namespace draftline::attention

@@ -79,6 +79,32 @@ __device__ inline unsigned count_in(unsigned* counter, unsigned last) {
   return before;
 }
 
+// The same place in the shared memory of another block of the cluster.
+__device__ inline uint32_t in_block(uint32_t address, int block) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  return address;
+}
+
+// Stores there, and counts the bytes at that block's barrier.
+__device__ inline void send(uint32_t address, float2 pair, uint32_t barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+               :
+               : "r"(address), "f"(pair.x), "f"(pair.y), "r"(barrier)
+               : "memory");
+}
+
+// After this the other blocks of the cluster may use this one's barriers. It orders nothing else.
+__device__ inline void announce_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+__device__ inline float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 __device__ inline float power_of_two(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));

@@ -1,24 +1,16 @@
 // Writes attention's results: at once if an item is its tile's only one, else by way of partial results.
 #pragma once
 
-#include "attention.h"
+#include "attention_block.cuh"
 #include "attention_softmax.cuh"
 
 namespace draftline::attention {
 
-// Where a tile's query stands among all rows' heads, if the tile starts at `row`.
-__device__ inline int head_at(const Problem& problem, int row, int kv_head, int query) {
-  return ((row + query / problem.group) * problem.kv_heads + kv_head) * problem.group + query % problem.group;
-}
+constexpr int kResultsBarrier = 1;
 
 template <typename T>
-__device__ uint4* output_at(const Problem& problem, int head, int feature) {
-  return reinterpret_cast<uint4*>(static_cast<T*>(problem.out) + int64_t{head} * problem.head_size + feature);
-}
-
-template <int kFeatures>
-__device__ float* partial_at(const Problem& problem, int head) {
-  return problem.partials + int64_t{head} * (kFeatures + kPartialExtra);
+__device__ T* output_at(const Problem& problem, int head, int feature) {
+  return static_cast<T*>(problem.out) + int64_t{head} * problem.head_size + feature;
 }
 
 template <typename T, int kCells>
@@ -42,54 +34,104 @@ __device__ void store_result(const Problem& problem, const Row<kCells>& row, int
     }
     const int feature = 4 * first + 8 * lane;
     if (is_live && feature < problem.head_size) {
-      *output_at<T>(problem, head, feature) = {words[0], words[1], words[2], words[3]};
+      *reinterpret_cast<uint4*>(output_at<T>(problem, head, feature)) = {words[0], words[1], words[2], words[3]};
     }
   }
 }
 
-template <int kCells>
-__device__ void store_partial(const Problem& problem, const Row<kCells>& row, int head) {
-  const int lane = threadIdx.x % 4;
-  float2* pairs = reinterpret_cast<float2*>(partial_at<2 * kCells>(problem, head)) + lane;
+// Calls `store` with each pair of floats that this thread has of a partial result, and its place there.
+template <int kCells, typename Store>
+__device__ void store_partial(const Row<kCells>& row, Store store) {
+  const int first = threadIdx.x % 4 * 2;
 #pragma unroll
-  for (int pair = 0; pair < kCells / 4; ++pair) pairs[4 * pair] = {row.totals[2 * pair], row.totals[2 * pair + 1]};
-  pairs[kCells] = {row.folded.peak, row.folded.mass};  // By all four lanes, which fills the sector.
+  for (int pair = 0; pair < kCells / 4; ++pair) {
+    store(first + 8 * pair, float2{row.totals[2 * pair], row.totals[2 * pair + 1]});
+  }
+  store(first + 2 * kCells, float2{row.folded.peak, row.folded.mass});  // By all four lanes, to fill the sector.
 }
 
-// A thread takes eight features of a query. The time goes in waiting for L2, so many parts load together.
-template <typename T, int kFeatures, int kAtOnce>
-__device__ void fold_partials(const Problem& problem, const Item& item, int kv_head, int thread, int threads) {
-  constexpr int kLanes = kFeatures / 8;
-  const int feature = thread % kLanes * 8, parts = item.parts;
-  const int stride = item.tile_rows * problem.kv_heads * problem.group * (kFeatures + kPartialExtra);
-  if (feature >= problem.head_size) return;
-  for (int query = thread / kLanes; query < item.tile_rows * problem.group; query += threads / kLanes) {
-    const float* first = partial_at<kFeatures>(problem, head_at(problem, item.tile_partial, kv_head, query));
-    Softmax result;
-    float totals[8] = {};
-    for (int start = 0; start < parts; start += kAtOnce) {
-      float2 softmaxes[kAtOnce];
-      float4 sums[kAtOnce][2];
+// Four features of one query. The time goes in waiting for memory, so many parts load together.
+template <typename B, int kAtOnce>
+__device__ void fold_partials(const Problem& problem, const float* partial, int parts, int head,
+                              int feature) {
+  Softmax result;
+  float totals[4] = {};
+  for (int left = parts; left > 0; left -= kAtOnce) {
+    float2 softmaxes[kAtOnce];
+    float4 sums[kAtOnce];
 #pragma unroll
-      for (int step = 0; step < kAtOnce; ++step) {
-        const float* partial = first + int64_t{min(start + step, parts - 1)} * stride;
-        softmaxes[step] = __ldcg(reinterpret_cast<const float2*>(partial + kFeatures));
-        sums[step][0] = __ldcg(reinterpret_cast<const float4*>(partial + feature));
-        sums[step][1] = __ldcg(reinterpret_cast<const float4*>(partial + feature + 4));
-      }
-#pragma unroll
-      for (int step = 0; step < kAtOnce; ++step) {
-        // A part past the last counts as one that has seen nothing: a branch would hold the loads back.
-        const Fold fold(result, start + step < parts ? Softmax{softmaxes[step].x, softmaxes[step].y} : Softmax{});
-        const float* part = &sums[step][0].x;
-#pragma unroll
-        for (int number = 0; number < 8; ++number) totals[number] = fold(totals[number], part[number]);
+    for (int step = 0; step < kAtOnce; ++step, partial += B::kFeatures + kPartialExtra) {
+      softmaxes[step] = {kNothing, 0}, sums[step] = {};
+      if (step < left) {
+        softmaxes[step] = *reinterpret_cast<const float2*>(partial + B::kFeatures);
+        sums[step] = *reinterpret_cast<const float4*>(partial + feature);
       }
     }
-    const float scale = inverse_mass(result);
-    const auto word = [&](int at) { return pack<T>(__fmul_rn(totals[at], scale), __fmul_rn(totals[at + 1], scale)); };
-    *output_at<T>(problem, head_at(problem, item.tile_row, kv_head, query), feature) = {word(0), word(2), word(4),
-                                                                                        word(6)};
+#pragma unroll
+    for (int step = 0; step < kAtOnce; ++step) {
+      if (step % 6 == 0 && step >= left) break;
+      const Fold fold(result, {softmaxes[step].x, softmaxes[step].y});
+      totals[0] = fold(totals[0], sums[step].x), totals[1] = fold(totals[1], sums[step].y);
+      totals[2] = fold(totals[2], sums[step].z), totals[3] = fold(totals[3], sums[step].w);
+    }
+  }
+  using T = typename B::T;
+  const float scale = inverse_mass(result);
+  const auto word = [&](int at) { return pack<T>(__fmul_rn(totals[at], scale), __fmul_rn(totals[at + 1], scale)); };
+  if (feature < problem.head_size) *reinterpret_cast<uint2*>(output_at<T>(problem, head, feature)) = {word(0), word(2)};
+}
+
+// Partial results go to global memory, and the block that finishes last folds them.
+template <typename B>
+__device__ void fold_in_last_block(const Problem& problem, const Item& item, int thread, int query,
+                                   const Row<B::kFeatures / 2> (&rows)[B::kLiveRows]) {
+  constexpr int kWidth = B::kFeatures + kPartialExtra, kLanes = B::kFeatures / 4;
+  const auto partials_of = [&](int row, int query) {
+    const int first = item.first_partial * problem.kv_heads * problem.group;
+    return problem.partials + int64_t{first + head_at(problem, row, item.kv_head, query) * item.parts} * kWidth;
+  };
+#pragma unroll
+  for (int row = 0; row < B::kLiveRows; ++row) {
+    if (query + 32 * row >= item.rows * problem.group) continue;
+    float* partial = partials_of(item.row - item.tile_row, query + 32 * row) + item.part * kWidth;
+    store_partial(rows[row], [&](int at, float2 pair) { *reinterpret_cast<float2*>(partial + at) = pair; });
+  }
+  unsigned* finished = problem.counters->finished + item.tile * problem.kv_heads + item.kv_head;
+  sync_threads(kResultsBarrier, B::kConsumerThreads);
+  const bool is_last = thread == 0 && count_in(finished, item.tile_items - 1) == item.tile_items - 1;
+  if (!sync_and_vote(kResultsBarrier, B::kConsumerThreads, is_last)) return;
+  const int queries = item.tile_rows * problem.group;
+  for (query = thread / kLanes; query < queries; query += B::kConsumerThreads / kLanes) {
+    fold_partials<B, B::kIsSmall ? 18 : 24>(problem, partials_of(0, query), item.parts,
+                                            head_at(problem, item.tile_row, item.kv_head, query), thread % kLanes * 4);
+  }
+}
+
+// In a cluster they go straight to the shared memory of the block that folds their query, which spares three trips
+// to L2. The queries are dealt out among the first blocks, as many as the largest power of two that have an item.
+template <typename B>
+__device__ void fold_in_cluster(const Problem& problem, const B& block, int thread, int query,
+                                const Row<B::kFeatures / 2>& row) {
+  constexpr int kWidth = B::kFeatures + kPartialExtra, kLanes = B::kFeatures / 4;
+  const Item item = block.item();
+  const int shift = 31 - __clz(item.tile_items), folders = 1 << shift, rank = blockIdx.x & (problem.cluster - 1);
+  if (query < item.rows * problem.group) {
+    const int in_tile = (item.row - item.tile_row) * problem.group + query, folder = in_tile & (folders - 1);
+    const int place = ((in_tile >> shift) * item.parts + item.part) * kWidth * sizeof(float);
+    const uint32_t inbox = in_block(block.address(B::kInboxAt) + place, folder);
+    const uint32_t barrier = in_block(block.inbox_barrier(), folder);
+    store_partial(row, [&](int at, float2 pair) { send(inbox + at * sizeof(float), pair, barrier); });
+  }
+  const int own_queries = (item.tile_rows * problem.group - rank + folders - 1) >> shift;
+  if (rank >= folders || !own_queries) return;
+  if (thread == 0) {
+    hopper::barrier_arrive_expecting(block.inbox_barrier(), own_queries * item.parts * kWidth * sizeof(float));
+  }
+  const float* inbox = reinterpret_cast<const float*>(block.memory + B::kInboxAt);
+  for (int own = thread / kLanes; own < own_queries; own += B::kConsumerThreads / kLanes) {
+    const int head = head_at(problem, item.tile_row, item.kv_head, (own << shift) + rank);
+    hopper::barrier_wait(block.inbox_barrier(), 0);
+    fold_partials<B, 6>(problem, inbox + own * item.parts * kWidth, item.parts, head, thread % kLanes * 4);
   }
 }
 

@@ -2,11 +2,11 @@
 // nothing in one kernel that it leaves apart in another.
 #pragma once
 
+#include "attention.h"
 #include "attention_instructions.cuh"
 
 namespace draftline::attention {
 
-constexpr int kSpan = 128;
 constexpr float kNothing = -1e30f;  // The maximum of no scores. Unlike -inf it can be subtracted from itself.
 
 // A query's softmax over some keys: the largest score, and the sum of the weights relative to it.
@@ -30,7 +30,7 @@ struct Fold {
 };
 
 __device__ inline float inverse_mass(Softmax softmax) {
-  return softmax.mass > 0 ? __frcp_rn(softmax.mass) : 0;
+  return softmax.mass > 0 ? reciprocal(softmax.mass) : 0;
 }
 
 // Four neighbouring lanes hold a row of a product, each two of every eight columns. A thread has two rows.

@@ -16,7 +16,7 @@ STARTS = [0, *cuts(2**20 + 2**16)]
 DEPTHS, PARENTS = [0, 1, 1, 2, 2, 3], [-1, -1, 0, 1, 3]
 
 
-def planned(runs, tile_rows=8, scratch=2**26, with_trees=False):
+def planned(runs, tile_rows=8, scratch=2**26, with_trees=False, cluster=0):
     """The items, each as a list of its fields, and the room for partial results."""
     positions = ints([position for run in runs for position in run])
     nodes = ints([row if len(run) == len(DEPTHS) else 0 for run in runs for row in range(len(run))])
@@ -24,7 +24,7 @@ def planned(runs, tile_rows=8, scratch=2**26, with_trees=False):
     rows = Rows(torch.zeros_like(positions), positions, None, None)
     layout = moved(Layout(rows, Runs([len(run) for run in runs], DEVICE), None, None, tree))
     cache = LayerCache(torch.empty(0, KV_HEADS), None, torch.empty(scratch, device=DEVICE))
-    work, _ = plan.plan_for(layout, cache, HEADS, FEATURES, tile_rows, BLOCKS)
+    work, _ = plan.plan_for(layout, cache, HEADS, plan.Blocks(FEATURES, tile_rows, BLOCKS, cluster))
     return work.items[: work.counters[plan.ITEM_COUNT.value]].tolist(), len(work.partials)
 
 
@@ -38,23 +38,39 @@ def test_each_row_gets_each_key_once(seed):
     ends = [rng.choice(STARTS[1 : rng.choice([9, 60, len(STARTS)])]) + rng.randint(-2, 7) for _ in range(5)]
     runs = [range(end - rng.choice([1, 6, 6, 40]), end) for end in ends]
     items, room = planned(runs, rng.choice([4, 32]), rng.choice([2**18, 2**26]), with_trees)
+    assert_each_key_once(runs, items, room, with_trees)
+
+
+@pytest.mark.parametrize(("end", "with_trees", "blocks"), [(600, False, 5), (2304, False, 14), (600, True, 10)])
+def test_a_cluster_gives_each_segment_a_block(end, with_trees, blocks):
+    runs = [range(end - 6, end), range(100, 101)]
+    items, room = planned(runs, with_trees=with_trees, cluster=16)
+    assert [item[plan.ROWS] > 0 for item in items] == [rank < count for count in (blocks, 1) for rank in range(16)]
+    assert_each_key_once(runs, [item for item in items if item[plan.ROWS]], room, with_trees)
+
+
+def test_items_of_three_spans_are_not_folded_in_a_cluster():
+    items, _ = planned([range(2304, 2305)], cluster=16)
+    assert all(item[plan.ROWS] for item in items)
+
+
+def assert_each_key_once(runs, items, room, with_trees):
     lasts = [
         run[0] + DEPTHS[row] if with_trees and len(run) == 6 else run[row] for run in runs for row in range(len(run))
     ]
     taken = []
     for row, last in enumerate(lasts):
         own = [item for item in items if 0 <= row - item[plan.ROW] < item[plan.ROWS]]
-        own.sort(key=lambda item: item[plan.PARTIAL] - item[plan.ROW])
+        own.sort(key=lambda item: item[plan.PART])
         reached = 0
         for part, item in enumerate(own):
-            assert item[plan.PARTS] == len(own)
+            assert (item[plan.PART], item[plan.PARTS]) == (part, len(own))
             assert item[plan.TILE_ITEMS] == sum(other[plan.TILE] == item[plan.TILE] for other in items)
             assert STARTS[item[plan.SEGMENT]] == reached or reached > last
             assert part == 0 or item[plan.LAST_KEY] < STARTS[item[plan.SEGMENT] + 1]
             reached = item[plan.LAST_KEY] + 1
             if len(own) > 1:
-                taken.append(item[plan.PARTIAL] + row - item[plan.ROW])
-                assert taken[-1] == item[plan.TILE_PARTIAL] + part * item[plan.TILE_ROWS] + row - item[plan.TILE_ROW]
+                taken.append(item[plan.FIRST_PARTIAL] + (row - item[plan.TILE_ROW]) * len(own) + part)
         assert reached > last
     assert len(set(taken)) == len(taken)
     assert all(0 <= place < room for place in taken)
@@ -64,7 +80,7 @@ def test_each_row_gets_each_key_once(seed):
     ("runs", "tile_rows"),
     [
         ([range(120_000, 120_006)], 8),
-        ([range(30_000, 30_008)] * 8, 8),
+        ([range(30_000, 30_008)] * 6, 8),
         ([range(100_000, 100_001)] + [range(600, 601)] * 15, 8),
         ([range(256), range(120_000, 120_006)], 32),
     ],

@@ -8,7 +8,8 @@ import draftline_ops
 from draftline.kernels.gpu.attention import plan, segments
 from draftline.kernels.records import LayerCache, Layout, PackedRuns
 
-_MANY_QUERIES = 128
+_FEW_QUERIES, _MANY_QUERIES = plan.FEW_QUERIES.value, 128
+_CLUSTERS = 16, 8
 
 
 @cache
@@ -29,14 +30,27 @@ def applies(queries: torch.Tensor, cache: LayerCache, layout: Layout) -> bool:
 
 def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float, out: torch.Tensor) -> None:
     _, heads, head_size = queries.shape
-    runs, group = layout.runs, heads // cache.keys.shape[1]
-    tile_queries = plan.FEW_QUERIES if runs.longest * group <= plan.FEW_QUERIES else _MANY_QUERIES
-    features, tile_rows = 64 if head_size <= 64 else 128, tile_queries // group
-    work, is_settled = plan.plan_for(layout, cache, heads, features, tile_rows, _processors(queries.device))
-    # If each tile is a whole run of a decoding round, the keys before its first row are an earlier pass's.
-    starts_early = is_settled and runs.longest <= tile_rows and not isinstance(runs, PackedRuns)
+    runs, kv_heads = layout.runs, cache.keys.shape[1]
+    group, features = heads // kv_heads, 64 if head_size <= 64 else 128
+    tile_queries = _FEW_QUERIES if runs.longest * group <= _FEW_QUERIES else _MANY_QUERIES
+    # Then each tile is a whole run, and the keys before its first row are an earlier pass's.
+    is_decoding = tile_queries == _FEW_QUERIES and not isinstance(runs, PackedRuns)
+    resident, cluster = _grid(queries.device, features, runs.most_runs * kv_heads * is_decoding)
+    blocks = plan.Blocks(features, tile_queries // group, resident, cluster)
+    work, is_settled = plan.plan_for(layout, cache, heads, blocks)
     torch.ops.draftline.attend(
         queries, cache.keys, cache.values, layout.rows.positions, layout.block_table,
         layout.tree and layout.tree.ancestors, work.items, work.counters, work.partials, out, scale, tile_queries,
-        segments.SHORT_SEGMENTS.value, segments.GROWTH_SHIFT.value, starts_early,
+        segments.SHORT_SEGMENTS.value, segments.GROWTH_SHIFT.value, resident, cluster, is_settled and is_decoding,
     )  # fmt: skip
+
+
+@cache
+def _grid(device: torch.device, features: int, clusters_wanted: int) -> tuple[int, int]:
+    """The blocks, and their number in a cluster or 0. Clusters must leave few processors out, for long contexts."""
+    processors = _processors(device)
+    for cluster in _CLUSTERS if clusters_wanted else ():
+        count = torch.ops.draftline.attention_clusters(torch.empty(1, 1, features, device=device), cluster)
+        if count >= clusters_wanted and count * cluster >= 0.8 * processors:
+            return count * cluster, cluster
+    return processors, 0

@@ -16,20 +16,31 @@ from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
 from draftline.kernels.records import LayerCache, Layout
 
 # The int32 fields of an item, as in ops/csrc/attention.h.
-ROW, ROWS, SLOT, SEGMENT, LAST_KEY, ROOT, NODE, PARTIAL = map(tl.constexpr, range(8))
-TILE, TILE_ROW, TILE_ROWS, TILE_PARTIAL, PARTS, TILE_ITEMS = map(tl.constexpr, range(8, 14))
+ROW, ROWS, SLOT, SEGMENT, LAST_KEY, ROOT, NODE, PART = map(tl.constexpr, range(8))
+TILE, TILE_ROW, TILE_ROWS, PARTS, TILE_ITEMS, FIRST_PARTIAL = map(tl.constexpr, range(8, 14))
 ITEM_FIELDS = tl.constexpr(16)
-# `Plan.counters`: the number of items, those handed out, then for each tile and KV head those finished.
-ITEM_COUNT, FINISHED = tl.constexpr(0), tl.constexpr(2)
+# `Plan.counters`, likewise. From the last on they count the finished items of each tile and KV head.
+ITEM_COUNT, HANDED_OUT, IS_CLUSTERED, FINISHED = map(tl.constexpr, range(4))
 PARTIAL_EXTRA = tl.constexpr(8)
 """Floats after a partial result's features: its peak, its mass, and padding to whole sectors."""
 
-_SPARE_ITEMS = 4096
-FEW_QUERIES = 32
-_LEAST_SPANS = 1, 16
-"""In the first item of a tile of few queries, and of any other, whose partial results cost more."""
-_SLACK = 1, 8
-"""Likewise: a tile stays whole if it has no more spans than this beyond that item's. Folding takes as long."""
+FEW_QUERIES = tl.constexpr(32)
+"""A tile of no more is bound by reading the cache, which half of the blocks can do at full speed."""
+_CLUSTERED_SPANS = tl.constexpr(2)
+"""The longest item that leaves the CUDA kernel's blocks room for their cluster's partial results."""
+_SPARE_ITEMS = tl.constexpr(4096)
+
+
+class Blocks(NamedTuple):
+    """What a kernel offers."""
+
+    features: int
+    tile_rows: int
+    resident: int
+    """How many run at once."""
+    cluster: int = 0
+    """If not 0, there is a cluster of so many for each tile and KV head. Short contexts then give each block one
+    segment, and are folded within the cluster."""
 
 
 class Plan(NamedTuple):
@@ -40,21 +51,18 @@ class Plan(NamedTuple):
     tiles: int
 
 
-def plan_for(
-    layout: Layout, cache: LayerCache, heads: int, features: int, tile_rows: int, blocks: int
-) -> tuple[Plan, bool]:
+def plan_for(layout: Layout, cache: LayerCache, heads: int, blocks: Blocks) -> tuple[Plan, bool]:
     """Also says whether the plan is an earlier layer's, which a kernel may read before it waits for its inputs."""
     memo = {} if layout.memo is None else layout.memo
-    key = heads, cache.keys.shape[1], features, tile_rows, blocks
-    if is_settled := key in memo:
-        return memo[key], is_settled
-    memo[key] = _make_plan(layout, cache.scratch, *key)
+    key = heads, cache.keys.shape[1], blocks
+    is_settled = key in memo
+    if not is_settled:
+        memo[key] = _make_plan(layout, cache.scratch, *key)
     return memo[key], is_settled
 
 
-def _make_plan(
-    layout: Layout, scratch: torch.Tensor, heads: int, kv_heads: int, features: int, tile_rows: int, blocks: int
-) -> Plan:
+def _make_plan(layout: Layout, scratch: torch.Tensor, heads: int, kv_heads: int, blocks: Blocks) -> Plan:
+    features, tile_rows, group = blocks.features, blocks.tile_rows, heads // kv_heads
     may_overlap = not layout.runs.cuts_now(tile_rows)
     tile_starts = layout.runs.tile_starts(tile_rows)
     tiles, tree = len(tile_starts) - 1, layout.tree
@@ -65,13 +73,13 @@ def _make_plan(
     room = max(len(scratch) // (heads * width), tree_parts + tree_rows)
     floats = room * heads * width
     partials = (scratch[:floats] if floats <= len(scratch) else scratch.new_empty(floats)).view(room, heads, width)
-    items = tile_starts.new_empty(tiles + _SPARE_ITEMS + tree_parts, ITEM_FIELDS.value)
+    items = tile_starts.new_empty(tiles + _SPARE_ITEMS.value + tree_parts, ITEM_FIELDS.value)
     counters = tile_starts.new_empty(FINISHED.value + tiles * kv_heads)
     _plan[(tiles,)](
         tile_starts, layout.rows.slots, layout.rows.positions, tree and tree.nodes, tree and tree.depths, items,
-        counters, tiles, room - tree_parts, _SPARE_ITEMS, kv_heads / blocks,
-        depth, kv_heads, heads // kv_heads, FEW_QUERIES, *_LEAST_SPANS,
-        *_SLACK, max(triton.next_power_of_2(tiles), 128), **launch_options(scratch.device, may_overlap),
+        counters, tiles, room - tree_parts, kv_heads / blocks.resident,
+        1.0 if tile_rows * group <= FEW_QUERIES.value else 0.25, depth, blocks.cluster, kv_heads, group,
+        max(triton.next_power_of_2(tiles), 128), **launch_options(scratch.device, may_overlap),
     )  # fmt: skip
     return Plan(items, counters, partials, tiles)
 
@@ -86,14 +94,27 @@ def _of_later(values: tl.tensor, tiles: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(tiles > tl.program_id(0), values, 0))
 
 
+@triton.jit
+def _singles(
+    spans: tl.tensor, shared: tl.tensor, queries: tl.tensor, share_per_span: tl.tensor, patience: tl.tensor
+) -> tl.tensor:
+    """How many of each tile's segments become items of their own. A block's fair share is a whole number of the
+    longest leading items, and single segments fill the gaps."""
+    share = tl.sum(spans) * share_per_span
+    bulk = tl.maximum(queries - 1, 0) // FEW_QUERIES  # Many queries make partial results dear.
+    lead = tl.maximum(share / tl.ceil(share / tl.max(spans)), 1.0 + 4 * bulk)
+    is_long = spans > lead * (1 + patience) + 0.9 + 2 * bulk
+    return tl.where(is_long, tl.maximum(shared - segment_of(lead.to(tl.int32)), 0), 0)
+
+
 @triton.jit(
-    do_not_specialize=["tile_count", "spare_partials", "depth"], do_not_specialize_on_alignment=["slots", "positions"]
+    do_not_specialize=["tile_count", "spare_partials", "depth", "cluster"],
+    do_not_specialize_on_alignment=["slots", "positions"],
 )
 def _plan(
     tile_starts: tl.tensor, slots: tl.tensor, positions: tl.tensor, nodes: tl.tensor, depths: tl.tensor,
-    items: tl.tensor, counters: tl.tensor, tile_count: tl.tensor, spare_partials: tl.tensor, spare_items: tl.tensor,
-    share_per_span: tl.tensor, depth: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, FEW: tl.constexpr,
-    FEW_LEAST: tl.constexpr, MANY_LEAST: tl.constexpr, FEW_SLACK: tl.constexpr, MANY_SLACK: tl.constexpr,
+    items: tl.tensor, counters: tl.tensor, tile_count: tl.tensor, spare_partials: tl.tensor, share_per_span: tl.tensor,
+    patience: tl.tensor, depth: tl.tensor, cluster: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     TILES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program sizes up all tiles, and writes the items of its own. Long items come first in the list. Else later
@@ -116,29 +137,34 @@ def _plan(
         forked = tl.where(last_nodes > 0, segment_of((roots + depth) // SPAN) + 1 - shared, 0)
         root -= tl.load(nodes + first, count > 0, 0)
 
-    # A block's fair share is a whole number of the longest leading items. Single segments fill the gaps.
-    are_few, share, longest = counts * GROUP <= FEW, tl.sum(spans) * share_per_span, tl.max(spans)
-    lead_spans = tl.maximum((share / tl.ceil(share / longest)).to(tl.int32), tl.where(are_few, FEW_LEAST, MANY_LEAST))
-    is_long = spans > lead_spans + tl.maximum(lead_spans // 8, tl.where(are_few, FEW_SLACK, MANY_SLACK))
-    singles = tl.where(is_long, tl.maximum(shared - segment_of(lead_spans), 0), 0)
+    singles = _singles(spans, shared, counts * GROUP, share_per_span, patience)
     fits = tl.cumsum((singles + (singles > 0)) * counts, 0, reverse=True) <= spare_partials
-    singles = tl.where(fits & (tl.cumsum(singles, 0, reverse=True) <= spare_items), singles, 0)
+    singles = tl.where(fits & (tl.cumsum(singles, 0, reverse=True) <= _SPARE_ITEMS), singles, 0)
+    furthest = tl.max(shared + forked)
+    is_clustered = (tl.max(tl.maximum(shared, 1) + forked * counts) <= cluster) & (
+        first_span(furthest) - first_span(furthest - 1) <= _CLUSTERED_SPANS
+    )
+    singles = tl.where(is_clustered, tl.maximum(shared - 1, 0), singles)
     parts, leads, others = 1 + singles + forked, (counts > 0).to(tl.int32), singles + forked * counts
 
-    large = (2 * spans > tl.minimum(lead_spans, longest)).to(tl.int32)
-    lead_place = tl.where(
-        _own(large, tiles) > 0, _of_later(large, tiles), tl.sum(large) + _of_later(leads - large, tiles)
-    )
-    other_place = tl.sum(leads) + _of_later(others, tiles)
+    large = (2 * spans > tl.max(spans)).to(tl.int32)
+    lead_place = _of_later(tl.where(_own(large, tiles) > 0, large, leads - large), tiles)
+    lead_place = tl.where(is_clustered, tile * cluster, lead_place + (1 - _own(large, tiles)) * tl.sum(large))
+    other_place = tl.where(is_clustered, lead_place + 1, tl.sum(leads) + _of_later(others, tiles))
     partial = _of_later(tl.where(parts > 1, parts * counts, 0), tiles)
-    item_count, last = tl.sum(leads + others), _own(lasts, tiles)
+    item_count, last = tl.where(is_clustered, tile_count * cluster, tl.sum(leads + others)), _own(lasts, tiles)
     own_singles, own_forked = _own(singles, tiles), _own(forked, tiles)
     lead_segments = _own(shared, tiles) - own_singles
     own_parts, own_items = 1 + own_singles + own_forked, (count > 0) * (1 + own_singles + own_forked * count)
     wait_for_inputs(OVERLAP)
 
     if tile == 0:
-        tl.store(counters + tl.arange(0, FINISHED), tl.where(tl.arange(0, FINISHED) == ITEM_COUNT, item_count, 0))
+        tl.store(counters + ITEM_COUNT, item_count)
+        tl.store(counters + HANDED_OUT, 0)
+        tl.store(counters + IS_CLUSTERED, is_clustered)
+    if is_clustered:  # The blocks that are left over.
+        ranks = tl.arange(0, 128)
+        tl.store(items + (lead_place + ranks) * ITEM_FIELDS + ROWS, 0, (ranks >= own_items) & (ranks < cluster))
     for kv_head in range(KV_HEADS):
         tl.store(counters + FINISHED + tile * KV_HEADS + kv_head, 0)
     for start in range(0, own_items, 128):
@@ -159,10 +185,10 @@ def _plan(
         tl.store(item + LAST_KEY, last_key, live)
         tl.store(item + ROOT, root, live)
         tl.store(item + NODE, node, live)
-        tl.store(item + PARTIAL, partial + part * count + within, live)
+        tl.store(item + PART, part, live)
         tl.store(item + TILE, tile, live)
         tl.store(item + TILE_ROW, first, live)
         tl.store(item + TILE_ROWS, count, live)
-        tl.store(item + TILE_PARTIAL, partial, live)
+        tl.store(item + FIRST_PARTIAL, partial, live)
         tl.store(item + PARTS, own_parts, live)
         tl.store(item + TILE_ITEMS, own_items, live)

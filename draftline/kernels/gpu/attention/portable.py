@@ -26,13 +26,13 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     blocks = _INTERPRETED_BLOCKS
     if queries.is_cuda:
         blocks = 2 * torch.cuda.get_device_properties(queries.device).multi_processor_count
-    work, _ = plan.plan_for(layout, cache, heads, features, tile_queries // group, blocks)
+    work, _ = plan.plan_for(layout, cache, heads, plan.Blocks(features, tile_queries // group, blocks))
     ancestors = layout.tree and layout.tree.ancestors
     _attend[(work.tiles * kv_heads + 2 * blocks * queries.is_cuda,)](
         queries, cache.keys, cache.values, out, work.items, work.counters, work.partials, layout.rows.positions,
         layout.block_table, layout.visible, ancestors, scale, layout.block_table.shape[1],
         0 if ancestors is None else ancestors.shape[1], kv_heads, group, head_size, features, tile_queries, step,
-        num_warps=4, num_stages=2 if tile_queries > plan.FEW_QUERIES else 3, **launch_options(queries.device),
+        num_warps=4, num_stages=2 if tile_queries > plan.FEW_QUERIES.value else 3, **launch_options(queries.device),
     )  # fmt: skip
 
 
@@ -73,13 +73,13 @@ def _store_result(outputs: tl.tensor, mass: tl.tensor, total: tl.tensor, live: t
 
 @triton.jit
 def _fold_partials(
-    partials: tl.tensor, stride: tl.tensor, parts: tl.tensor, live: tl.tensor, BM: tl.constexpr, BLOCK_D: tl.constexpr
+    partials: tl.tensor, parts: tl.tensor, live: tl.tensor, BM: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     AT_ONCE: tl.constexpr = max(min(64 // BM, 8192 // (BM * BLOCK_D)), 1)
     peak, mass, total = _nothing(BM, BLOCK_D)
     for start in range(0, parts, AT_ONCE):
         for step in tl.static_range(AT_ONCE):  # Unrolled, so that the loads are in flight together.
-            partial, written = partials + (start + step) * stride, live & (start + step < parts)
+            partial, written = partials + (start + step) * (BLOCK_D + plan.PARTIAL_EXTRA), live & (start + step < parts)
             peak, mass, total = _fold(
                 peak, mass, total,
                 tl.load(partial + BLOCK_D, written, NOTHING, cache_modifier=".cg"),
@@ -138,7 +138,9 @@ def _attend(
         if tile_items == 1:
             _store_result(out + (rows * HEADS + heads) * D, mass, total, live, D)
         else:
-            partial = partials + ((tl.load(item + plan.PARTIAL) + within) * HEADS + heads) * WIDTH
+            tile_row, parts = tl.load(item + plan.TILE_ROW), tl.load(item + plan.PARTS)
+            own = partials + tl.load(item + plan.FIRST_PARTIAL) * HEADS * WIDTH
+            partial = own + (((rows - tile_row) * HEADS + heads) * parts + tl.load(item + plan.PART)) * WIDTH
             tl.store(partial[:, None] + features, total, live[:, None])
             tl.store(partial + BLOCK_D, peak, live)
             tl.store(partial + BLOCK_D + 1, mass, live)
@@ -146,10 +148,8 @@ def _attend(
             finished = counters + plan.FINISHED + tl.load(item + plan.TILE) * KV_HEADS + kv_head
             if tl.atomic_add(finished, 1, sem="acq_rel") == tile_items - 1:
                 tl.store(finished, 0)  # For the next layer.
-                tile_rows = tl.load(item + plan.TILE_ROWS)
+                in_tile = within < tl.load(item + plan.TILE_ROWS)
                 all_mass, all_total = _fold_partials(
-                    partials + ((tl.load(item + plan.TILE_PARTIAL) + within) * HEADS + heads) * WIDTH,
-                    tile_rows * HEADS * WIDTH, tl.load(item + plan.PARTS), within < tile_rows, BM, BLOCK_D,
-                )  # fmt: skip
-                outputs = out + ((tl.load(item + plan.TILE_ROW) + within) * HEADS + heads) * D
-                _store_result(outputs, all_mass, all_total, within < tile_rows, D)
+                    own + (within * HEADS + heads) * parts * WIDTH, parts, in_tile, BM, BLOCK_D
+                )
+                _store_result(out + ((tile_row + within) * HEADS + heads) * D, all_mass, all_total, in_tile, D)
