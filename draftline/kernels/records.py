@@ -66,6 +66,7 @@ class LayerCache(NamedTuple):
     keys: torch.Tensor
     """[blocks * PAGE, KV heads, head size]."""
     values: torch.Tensor
+    """The same, or, in latent attention, a view of each key's first features."""
     scratch: torch.Tensor
     """float32 room for attention's partial results, shared by all layers."""
 

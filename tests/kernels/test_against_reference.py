@@ -23,7 +23,7 @@ from tests.support.kernel_inputs import (
     random_linear,
     random_norm,
 )
-from tests.support.paged_text import PagedText
+from tests.support.paged_text import SCALE, PagedText
 
 MIXED_RUNS = [(2, 0, 37), (0, 250, 9), (1, -50, 2), (3, 127, 1)]
 DECODE_RUNS = [(2, 300, 3), (0, 0, 3), (1, -50, 3), (3, 126, 3)]
@@ -194,3 +194,12 @@ def test_a_long_context_is_shared_out_and_folded(packed):
     layout = text.layout([range(1797, 1800), range(40, 41)], packed)
     assert_close(text.attend(layout), text.exact(layout.rows.positions).cpu(), torch.float32)
     assert max(work.counters[0] for work in layout.memo.values()) > 4
+
+
+@pytest.mark.parametrize("heads", [5, 66], ids=["one group", "in parts"])
+def test_latent_attention_takes_its_values_from_its_keys(heads):
+    text = PagedText(400, heads, 1, 48, torch.float32, value_size=32, scratch=2**16)
+    layout = text.layout([range(398, 400), range(40, 41)])
+    queries, exact = text.queries[layout.rows.positions], text.exact(layout.rows.positions).cpu()
+    assert_close(gpu.attend(queries, text.cache, layout, SCALE), exact, torch.float32)
+    assert_close(cpu.attend(queries, text.cache, layout._replace(memo={}), SCALE), exact, torch.float32)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from draftline.kernels.gpu.attention import plan
-from draftline.kernels.records import LayerCache, Layout, Rows, Runs, TreeRows
+from draftline.kernels.records import Layout, Rows, Runs, TreeRows
 from draftline.rounds.index import ancestor_table
 from tests.support.kernel_inputs import DEVICE, ints, moved
 from tests.support.paged_text import cuts
@@ -23,8 +23,8 @@ def planned(runs, tile_rows=8, scratch=2**26, with_trees=False, cluster=0):
     tree = TreeRows(nodes, ints(DEPTHS), ints(ancestor_table(PARENTS))) if with_trees else None
     rows = Rows(torch.zeros_like(positions), positions, None, None)
     layout = moved(Layout(rows, Runs([len(run) for run in runs], DEVICE), None, None, tree))
-    cache = LayerCache(torch.empty(0, KV_HEADS), None, torch.empty(scratch, device=DEVICE))
-    work, _ = plan.plan_for(layout, cache, HEADS, plan.Blocks(FEATURES, tile_rows, BLOCKS, cluster))
+    blocks = plan.Blocks(FEATURES, tile_rows, BLOCKS, cluster)
+    work, _ = plan.plan_for(layout, torch.empty(scratch, device=DEVICE), HEADS, KV_HEADS, blocks)
     return work.items[: work.counters[plan.ITEM_COUNT.value]].tolist(), len(work.partials)
 
 

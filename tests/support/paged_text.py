@@ -18,7 +18,8 @@ def cuts(below):
 class PagedText:
     """Slot 0 has the text on shuffled pages. All other cells hold NaN."""
 
-    def __init__(self, length, heads, kv_heads, head_size, dtype, scratch=2**24):
+    def __init__(self, length, heads, kv_heads, head_size, dtype, value_size=None, scratch=2**24):
+        """With `value_size`, so many of a key's first features are its value."""
         torch.manual_seed(0)
         pages = length // PAGE + 8
         self.table = (1 + torch.randperm(pages, device=DEVICE).int())[None]
@@ -26,8 +27,12 @@ class PagedText:
         self.queries = (3 * torch.randn(length, heads, head_size, device=DEVICE)).to(dtype)
         self.entries = torch.randn(2, length, kv_heads, head_size, device=DEVICE).to(dtype)
         self.paged = torch.full((2, (pages + 1) * PAGE, kv_heads, head_size), torch.nan, dtype=dtype, device=DEVICE)
-        self.cache = LayerCache(*self.paged, torch.full((scratch,), torch.nan, device=DEVICE))
+        self.value_size = value_size
+        self.cache = LayerCache(*self._keys_and_values(self.paged), torch.full((scratch,), torch.nan, device=DEVICE))
         self.store(range(length), self.entries)
+
+    def _keys_and_values(self, entries):
+        return entries[0], entries[0, ..., : self.value_size] if self.value_size else entries[1]
 
     def store(self, positions, entries):
         positions = torch.tensor(positions, device=DEVICE)
@@ -48,7 +53,7 @@ class PagedText:
         return second
 
     def exact(self, positions):
-        keys, values = self.entries.double()
+        keys, values = self._keys_and_values(self.entries.double())
         queries = self.queries[positions].double().unflatten(1, (keys.shape[1], -1))
         scores = torch.einsum("nhgd,khd->hgnk", queries, keys) * SCALE
         unseen = torch.arange(len(keys), device=DEVICE) > positions[:, None]

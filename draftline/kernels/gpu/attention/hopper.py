@@ -25,6 +25,7 @@ def applies(queries: torch.Tensor, cache: LayerCache, layout: Layout) -> bool:
     """Only drafters, whose bits decide no answer, pass over keys."""
     _, heads, head_size = queries.shape
     fits = head_size <= 128 and head_size % 8 == 0 and heads // cache.keys.shape[1] <= _MANY_QUERIES
+    fits = fits and cache.values.shape == cache.keys.shape
     return fits and queries.itemsize == 2 and layout.visible is None and _processors(queries.device) > 0
 
 
@@ -37,7 +38,7 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     is_decoding = tile_queries == _FEW_QUERIES and not isinstance(runs, PackedRuns)
     resident, cluster = _grid(queries.device, features, runs.most_runs * kv_heads * is_decoding)
     blocks = plan.Blocks(features, tile_queries // group, resident, cluster)
-    work, is_settled = plan.plan_for(layout, cache, heads, blocks)
+    work, is_settled = plan.plan_for(layout, cache.scratch, heads, kv_heads, blocks)
     torch.ops.draftline.attend(
         queries, cache.keys, cache.values, layout.rows.positions, layout.block_table,
         layout.tree and layout.tree.ancestors, work.items, work.counters, work.partials, out, scale, tile_queries,

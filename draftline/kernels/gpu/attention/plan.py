@@ -13,7 +13,7 @@ import triton.language as tl
 
 from draftline.kernels.gpu.attention.segments import SPAN, first_span, segment_of
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
-from draftline.kernels.records import LayerCache, Layout
+from draftline.kernels.records import Layout
 
 # The int32 fields of an item, as in ops/csrc/attention.h.
 ROW, ROWS, SLOT, SEGMENT, LAST_KEY, ROOT, NODE, PART = map(tl.constexpr, range(8))
@@ -51,13 +51,13 @@ class Plan(NamedTuple):
     tiles: int
 
 
-def plan_for(layout: Layout, cache: LayerCache, heads: int, blocks: Blocks) -> tuple[Plan, bool]:
+def plan_for(layout: Layout, scratch: torch.Tensor, heads: int, kv_heads: int, blocks: Blocks) -> tuple[Plan, bool]:
     """Also says whether the plan is an earlier layer's, which a kernel may read before it waits for its inputs."""
     memo = {} if layout.memo is None else layout.memo
-    key = heads, cache.keys.shape[1], blocks
+    key = heads, kv_heads, blocks
     is_settled = key in memo
     if not is_settled:
-        memo[key] = _make_plan(layout, cache.scratch, *key)
+        memo[key] = _make_plan(layout, scratch, *key)
     return memo[key], is_settled
 
 

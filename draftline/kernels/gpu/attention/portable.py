@@ -1,5 +1,7 @@
 """The kernel in OpenAI Triton: for any GPU, dtype and head size."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -16,24 +18,45 @@ NOTHING = tl.constexpr(-1e30)
 _INTERPRETED_BLOCKS = 16
 
 
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    """Taken at once. It decides the last bits, and so depends on the model alone."""
+    warps: int
+    stages: int
+
+
+def choose_tile(wanted_queries: int, group: int, features: int, itemsize: int) -> Tile:
+    line = features * itemsize
+    queries = max(min(triton.next_power_of_2(wanted_queries), 64, 16384 // line), triton.next_power_of_2(group), 16)
+    keys = min(max(16384 // line, 64 // itemsize), SPAN.value)
+    return Tile(queries, keys, 8 if queries * features > 8192 else 4, 2 if queries > 32 or line > 512 else 3)
+
+
 def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float, out: torch.Tensor) -> None:
-    _, heads, head_size = queries.shape
-    kv_heads = cache.keys.shape[1]
-    group, features = heads // kv_heads, max(triton.next_power_of_2(head_size), 16)
-    step = max(min(SPAN.value, 16384 // (features * queries.itemsize)), 16)  # Depends on the model alone.
-    tile_queries = min(triton.next_power_of_2(layout.runs.longest * group), 64, 16384 // (features * queries.itemsize))
-    tile_queries = max(tile_queries, triton.next_power_of_2(group), 16)
-    blocks = _INTERPRETED_BLOCKS
+    heads, (_, kv_heads, key_size), value_size = queries.shape[1], cache.keys.shape, cache.values.shape[2]
+    features = _padded(value_size)
+    # A group whose results would not fit in a block's registers is taken in parts, as if each had a KV head.
+    most_heads = min(max(16384 // features, 16), 64)
+    group = max(size for size in range(1, most_heads + 1) if heads // kv_heads % size == 0)
+    tile = choose_tile(layout.runs.longest * group, group, features, queries.itemsize)
+    resident = _INTERPRETED_BLOCKS
     if queries.is_cuda:
-        blocks = 2 * torch.cuda.get_device_properties(queries.device).multi_processor_count
-    work, _ = plan.plan_for(layout, cache, heads, plan.Blocks(features, tile_queries // group, blocks))
-    ancestors = layout.tree and layout.tree.ancestors
-    _attend[(work.tiles * kv_heads + 2 * blocks * queries.is_cuda,)](
-        queries, cache.keys, cache.values, out, work.items, work.counters, work.partials, layout.rows.positions,
-        layout.block_table, layout.visible, ancestors, scale, layout.block_table.shape[1],
-        0 if ancestors is None else ancestors.shape[1], kv_heads, group, head_size, features, tile_queries, step,
-        num_warps=4, num_stages=2 if tile_queries > plan.FEW_QUERIES.value else 3, **launch_options(queries.device),
+        resident = 8 // tile.warps * torch.cuda.get_device_properties(queries.device).multi_processor_count
+    blocks = plan.Blocks(features, tile.queries // group, resident)
+    work, _ = plan.plan_for(layout, cache.scratch, heads, heads // group, blocks)
+    ancestors, is_latent = layout.tree and layout.tree.ancestors, value_size < key_size
+    _attend[(work.tiles * heads // group + 2 * resident * queries.is_cuda,)](
+        queries, cache.keys, None if is_latent else cache.values, out, work.items, work.counters, work.partials,
+        layout.rows.positions, layout.block_table, layout.visible, ancestors, scale, layout.block_table.shape[1],
+        0 if ancestors is None else ancestors.shape[1], heads, kv_heads, group, key_size, value_size, features,
+        _padded(key_size - value_size), tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
+        **launch_options(queries.device),
     )  # fmt: skip
+
+
+def _padded(features: int) -> int:
+    return max(triton.next_power_of_2(features), 16)
 
 
 @triton.jit
@@ -93,21 +116,27 @@ def _fold_partials(
 def _attend(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, items: tl.tensor, counters: tl.tensor,
     partials: tl.tensor, positions: tl.tensor, block_table: tl.tensor, visible: tl.tensor, ancestors: tl.tensor,
-    scale: tl.tensor, blocks: tl.tensor, PATH: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    D: tl.constexpr, BLOCK_D: tl.constexpr, BM: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    scale: tl.tensor, blocks: tl.tensor, PATH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, KEY: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_REST: tl.constexpr,
+    BM: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    HEADS: tl.constexpr = KV_HEADS * GROUP
+    """Without `values`, a key's first D features are its value too."""
+    GROUPS: tl.constexpr = HEADS // GROUP
     WIDTH: tl.constexpr = BLOCK_D + plan.PARTIAL_EXTRA
     within, features = tl.arange(0, BM) // GROUP, tl.arange(0, BLOCK_D)[None, :]
+    rest = D + tl.arange(0, BLOCK_REST)[None, :]
     wait_for_inputs(OVERLAP)
-    for number in range(tl.program_id(0), tl.load(counters + plan.ITEM_COUNT) * KV_HEADS, tl.num_programs(0)):
-        item, kv_head = items + number // KV_HEADS * plan.ITEM_FIELDS, number % KV_HEADS
+    for number in range(tl.program_id(0), tl.load(counters + plan.ITEM_COUNT) * GROUPS, tl.num_programs(0)):
+        item, group = items + number // GROUPS * plan.ITEM_FIELDS, number % GROUPS
         rows, live = tl.load(item + plan.ROW) + within, within < tl.load(item + plan.ROWS)
-        heads, slot = kv_head * GROUP + tl.arange(0, BM) % GROUP, tl.load(item + plan.SLOT)
+        heads, slot = group * GROUP + tl.arange(0, BM) % GROUP, tl.load(item + plan.SLOT)
         segment, last = tl.load(item + plan.SEGMENT), tl.load(item + plan.LAST_KEY)
         root, node = tl.load(item + plan.ROOT), tl.load(item + plan.NODE)
         limits = tl.minimum(tl.load(positions + rows, live, -1), last)
-        query = tl.load(queries + ((rows * HEADS + heads) * D)[:, None] + features, live[:, None] & (features < D), 0.0)
+        kv_head, asking = group // (GROUPS // KV_HEADS), queries + ((rows * HEADS + heads) * KEY)[:, None]
+        query = tl.load(asking + features, live[:, None] & (features < D), 0.0)
+        if values is None:
+            query_rest = tl.load(asking + rest, live[:, None] & (rest < KEY), 0.0)
 
         peak, mass, total = _nothing(BM, BLOCK_D)
         while first_span(segment) * SPAN <= last:
@@ -124,12 +153,17 @@ def _attend(
                 if visible is not None:
                     readable &= tl.load(visible + slot * blocks * PAGE + key_positions, readable, 0) != 0
                     seen &= readable[None, :]
-                entries = (((pages * PAGE + stored % PAGE) * KV_HEADS + kv_head) * D)[:, None] + features
-                step_keys = tl.load(keys + entries, readable[:, None] & (features < D), 0.0)
-                step_values = tl.load(values + entries, readable[:, None] & (features < D), 0.0)
-                scores = tl.dot(query, tl.trans(step_keys), input_precision="ieee") * scale
+                entries = (((pages * PAGE + stored % PAGE) * KV_HEADS + kv_head) * KEY)[:, None]
+                step_keys = tl.load(keys + entries + features, readable[:, None] & (features < D), 0.0)
+                scores = tl.dot(query, tl.trans(step_keys), input_precision="ieee")
+                if values is None:
+                    step_values = step_keys
+                    step_rest = tl.load(keys + entries + rest, readable[:, None] & (rest < KEY), 0.0)
+                    scores = tl.dot(query_rest, tl.trans(step_rest), scores, input_precision="ieee")
+                else:
+                    step_values = tl.load(values + entries + features, readable[:, None] & (features < D), 0.0)
                 part_peak, part_mass, part_total = _absorb(
-                    part_peak, part_mass, part_total, tl.where(seen, scores, float("-inf")), step_values
+                    part_peak, part_mass, part_total, tl.where(seen, scores * scale, float("-inf")), step_values
                 )
             peak, mass, total = _fold(peak, mass, total, part_peak, part_mass, part_total)
             segment += 1
@@ -145,7 +179,7 @@ def _attend(
             tl.store(partial + BLOCK_D, peak, live)
             tl.store(partial + BLOCK_D + 1, mass, live)
             tl.debug_barrier()
-            finished = counters + plan.FINISHED + tl.load(item + plan.TILE) * KV_HEADS + kv_head
+            finished = counters + plan.FINISHED + tl.load(item + plan.TILE) * GROUPS + group
             if tl.atomic_add(finished, 1, sem="acq_rel") == tile_items - 1:
                 tl.store(finished, 0)  # For the next layer.
                 in_tile = within < tl.load(item + plan.TILE_ROWS)
