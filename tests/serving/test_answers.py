@@ -159,3 +159,7 @@ def test_beams_come_best_first_each_at_its_own_length(client, expected):
     assert {beam.finish_reason for beam in beams} == {"stop", "length"}
     assert all(-1 not in beam.token_ids and len(beam.log_probs) == len(beam.token_ids) for beam in beams)
     assert generate(client, 6, beam_width=4).token_ids == expected(6, num_beams=4, length_penalty=0.0)
+
+
+def test_the_status_promises_no_exactness_on_a_cpu(client):
+    assert client.status()["exact"] is None
