@@ -6,6 +6,7 @@ from draftline.kernels.records import cache_cells
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
 from draftline.rounds.batch_state import BatchState
+from draftline.rounds.exactness import Exactness, check_exactness
 from draftline.rounds.inputs import Inputs
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost
@@ -27,6 +28,9 @@ class TargetModel:
         # The sampler comes later, so it needs no graph of its own here.
         self._state.graphs.run("target", spec._replace(controlled=False, sampled=False), self._forward)
 
+    def check_exactness(self) -> Exactness:
+        return check_exactness(self.decoder, self.cache, self._state.config.capacity)
+
     def keep_paths(self, spec: RoundSpec) -> None:
         self._state.graphs.run(
             "keep paths", RoundSpec(spec.batch_size, drafts=spec.drafts, tree=True), self._keep_paths
@@ -39,7 +43,8 @@ class TargetModel:
         packing = state.packing(spec)
         rows = state.locate(packing.rows)
         given = state.given_index[0, : spec.num_tokens] if spec.given else None
-        layout, added = inputs.layout(spec, rows, packing.runs, given, packing.tree_rows), inputs.layer_rows(given)
+        layout = inputs.layout(spec, rows, packing.chain_runs, given, packing.tree_rows)
+        added = inputs.layer_rows(given)
         output_tokens = packing.logit_tokens.flatten() if spec.has_prefill and not spec.scored else None
         *states, hidden = self.decoder.forward(
             inputs.embed(spec, rows, given), layout, self.cache, added, feature_layers, output_tokens

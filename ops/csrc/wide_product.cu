@@ -79,7 +79,7 @@ __device__ __forceinline__ void multiply(const Product& product, const Schedule&
     if (schedule.tile.columns <= kMiddle) return multiply<T, kLeast, kMiddle>(product, schedule, consumer, steps, stage, totals);
     multiply<T, kMiddle + warpgroup::kColumnStep, kMost>(product, schedule, consumer, steps, stage, totals);
   } else {
-    const auto release = [&, block = threadIdx.x % warpgroup::kThreads](uint32_t barrier) {
+    const auto release = [&, block = threadIdx.x % kWarpSize](uint32_t barrier) {
       if (block < schedule.cluster_size) barrier_arrive_in_block(barrier, block);
     };
     uint32_t previous = 0;
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   stamp(product, 0, threadIdx.x == 128); stamp(product, 1, threadIdx.x == 128);  // KNOB
   const Stage first(schedule.ring, shared);
   const int warp = own_warp();
-  if (warp == 0) first.init_barriers(schedule.consumers * schedule.cluster_size);
+  if (warp == 0) first.init_barriers(4 * schedule.consumers * schedule.cluster_size);
   sync_cluster();
   // No block of a cluster may end while another can still signal it.
   if (warp < 4) {

@@ -23,6 +23,7 @@ from tests.support.kernel_inputs import (
     random_linear,
     random_norm,
 )
+from tests.support.paged_text import SCALE, PagedText
 
 MIXED_RUNS = [(2, 0, 37), (0, 250, 9), (1, -50, 2), (3, 127, 1)]
 DECODE_RUNS = [(2, 300, 3), (0, 0, 3), (1, -50, 3), (3, 126, 3)]
@@ -111,7 +112,7 @@ def test_a_tree_node_attends_as_its_path_would(dtype):
     """Bit for bit, although the path crosses from one span of keys into the next."""
     cache, queries = random_cache(2, 16, dtype), torch.randn(6, 4, 16).to(dtype)
     tree = TreeRows(ints(range(6)), ints([0, 1, 1, 2, 2, 3]), ints(ancestor_table([-1, -1, 0, 1, 3])))
-    layout = layout_of([(1, 126 + node, 1) for node in range(6)], 16)._replace(tree=tree)
+    layout = layout_of([(1, 126, 6)], 16)._replace(tree=tree)
     actual, expected = both(lambda k, *a: k.attend(*a, 0.2), queries, cache, layout)
     assert_close(actual, expected, dtype)
 
@@ -185,3 +186,20 @@ def test_an_inbox_is_scattered_and_emptied():
         [ints([2500]), torch.randperm(3000)[:2500].diff(prepend=torch.tensor([0])).int(), torch.randperm(2600).int()]
     )
     assert torch.equal(*both(scatter, inbox, torch.zeros(3000, dtype=torch.int32)))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_long_context_is_shared_out_and_folded(packed):
+    text = PagedText(1800, 4, 2, 16, torch.float32, scratch=2**16)
+    layout = text.layout([range(1797, 1800), range(40, 41)], packed)
+    assert_close(text.attend(layout), text.exact(layout.rows.positions).cpu(), torch.float32)
+    assert max(work.counters[0] for work in layout.memo.values()) > 4
+
+
+@pytest.mark.parametrize("heads", [5, 66], ids=["one group", "in parts"])
+def test_latent_attention_takes_its_values_from_its_keys(heads):
+    text = PagedText(400, heads, 1, 48, torch.float32, value_size=32, scratch=2**16)
+    layout = text.layout([range(398, 400), range(40, 41)])
+    queries, exact = text.queries[layout.rows.positions], text.exact(layout.rows.positions).cpu()
+    assert_close(gpu.attend(queries, text.cache, layout, SCALE), exact, torch.float32)
+    assert_close(cpu.attend(queries, text.cache, layout._replace(memo={}), SCALE), exact, torch.float32)

@@ -52,6 +52,6 @@ def test_a_layer_gives_a_row_the_same_bits_among_any_number(dtype, width, inner,
         compare(count, "")
     is_hopper = torch.cuda.get_device_capability()[0] == 9
     for tile in WIDE_TILES * is_hopper:
-        monkeypatch.setattr(tiles, "choose_wide_tile", lambda *_, tile=tile: tile)
+        monkeypatch.setattr(tiles, "choose_wide_tile", lambda _, weight, tile=tile: None if len(weight) % 16 else tile)
         for count in (33, 130, 300, 600):
             compare(count, f"in {tile}")

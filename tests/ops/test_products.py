@@ -41,17 +41,17 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_linear_over_more_tiles_than_processors(case):
-    product = Product(*case, columns=9002)
+    product = Product(*case, columns=9008)
     out = unwritten(*product.sums.shape, dtype=torch.float32)
     product.run("linear", None, 0.0, out)
     assert_close(out, product.sums)
 
 
-@pytest.mark.parametrize(("columns", "has_bias"), [(COLUMNS, False), (COLUMNS, True), (COLUMNS + 2, False)])
+@pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_gated(case, columns, has_bias):
-    product = Product(*case, columns, has_bias)
-    out = unwritten(product.rows, columns // 2)
+def test_gated(case, has_bias):
+    product = Product(*case, has_bias=has_bias)
+    out = unwritten(product.rows, COLUMNS // 2)
     product.run("gated", None, 0.0, out)
     assert_close(out, torch.nn.functional.silu(product.sums[:, ::2]) * product.sums[:, 1::2])
 

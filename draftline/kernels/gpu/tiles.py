@@ -73,7 +73,7 @@ def choose_wide_tile(rows: int, weight: torch.Tensor) -> WideTile | None:
 @cache
 def _choose_wide(row_tiles: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> WideTile | None:
     processors = _hopper_processors(columns, depth, dtype, device)
-    if not processors or 2 * row_tiles * math.ceil(columns / 128) < processors:
+    if not processors or columns % 16 or 2 * row_tiles * math.ceil(columns / 128) < processors:
         return None
 
     def cost(width: int) -> float:
