@@ -30,17 +30,6 @@ struct alignas(4 * kCount) Floats {
 
 struct Nothing {};
 
-// KNOB-BEGIN
-__device__ inline void stamp(const Product& product, int slot, bool is_mine) {
-#ifdef TRACE
-  if (!product.knobs.trace || !is_mine) return;
-  long long time;
-  if (slot == 0 || slot == 7) asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)::"memory");
-  else asm volatile("mov.u64 %0, %%clock64;" : "=l"(time)::"memory");
-  product.knobs.trace[blockIdx.x * 8 + slot] = time;
-#endif
-}
-// KNOB-END
 
 // The inverse of a row's root mean square, if dividing by it is still due.
 __device__ inline float row_scale(const Product& product, int64_t squares) {

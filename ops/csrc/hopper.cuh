@@ -23,18 +23,6 @@ struct Grid {
   int cluster = 0;  // Blocks that can reach each other's shared memory; 0 for no such groups.
 };
 
-// How many of the grid's clusters run at once. Each needs processors of one group, so some may go unused.
-template <typename Kernel>
-int resident_clusters(Kernel kernel, Grid grid) {
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
-  cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
-  attribute.val.clusterDim = {unsigned(grid.cluster), 1, 1};
-  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), nullptr, &attribute, 1};
-  int clusters = 0;
-  cudaOccupancyMaxActiveClusters(&clusters, kernel, &config);
-  return clusters;
-}
-
 // The kernel may start while the one before still runs, and must call `wait_for_previous_kernel`.
 template <typename Kernel, typename... Arguments>
 void launch_early(Kernel kernel, Grid grid, cudaStream_t stream, const Arguments&... arguments) {
@@ -84,20 +72,14 @@ __device__ inline void barrier_arrive_expecting(uint32_t barrier, int bytes) {
 }
 
 __device__ inline void barrier_wait(uint32_t barrier, int parity) {
-  const auto has_passed = [&] {
-    uint32_t passed;
+  uint32_t passed;
+  do {
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
         : "=r"(passed)
         : "r"(barrier), "r"(parity)
         : "memory");
-    return passed;
-  };
-  if (has_passed()) return;  // KNOB
-  int tries = 0;  // KNOB
-  while (!has_passed()) {
-    if (++tries == (1 << 22)) asm volatile("st.global.u32 [%0], 0;" ::"l"(8ull));  // KNOB
-  }
+  } while (!passed);
 }
 
 // Makes new barriers known to the copy engine and to the cluster.
@@ -121,67 +103,39 @@ __device__ inline void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// How soon L2 gives up the lines that a copy reads.
-enum class Eviction { kNormal, kFirst, kLast };
-
-__device__ inline uint64_t cache_policy(Eviction eviction) {
-  uint64_t policy;
-  if (int(eviction) == 3) return 0;  // KNOB
-  if (eviction == Eviction::kFirst) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else if (eviction == Eviction::kLast) {
-    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
+__device__ inline void copy_vector(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
-// The box of a three-dimensional map whose corner is (0, row, step).
+// Until the thread's vectors are where the tensor cores can read them.
+__device__ inline void wait_for_vectors() {
+  asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// The box of a three-dimensional map whose corner is (0, row, step). `is_for_pair` sends it to that place and
+// that barrier in both blocks of a cluster of two. What `is_read_once` leaves L2 first, so that code and
+// activations stay. Other copies carry no hint: even a neutral one slows the lines that many blocks read.
 __device__ inline void copy_box(uint32_t destination, const CUtensorMap& map, int row, int step,
-                                uint32_t barrier, uint64_t policy = 0) {
-  if (!policy) asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" :: "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier) : "memory"); else  // KNOB
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;"
-      :
-      : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier), "l"(policy)
-      : "memory");
-}
-
-// The same, to that place and that barrier in each block of the cluster whose bit is set.
-__device__ inline void copy_box_to_blocks(uint16_t blocks, uint32_t destination, const CUtensorMap& map,
-                                          int row, int step, uint32_t barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.multicast::cluster"
-      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-      :
-      : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier), "h"(blocks), "l"(policy)
-      : "memory");
-}
-
-// Four 8x8 matrices; lane i gives the address of row i % 8 of matrix i / 8.
-__device__ inline void load_matrices(uint32_t (&fragment)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-               : "r"(address)
-               : "memory");
-}
-
-// total[16, 8] += a[16, 16] @ b[16, 8]
-template <typename T>
-__device__ void multiply_add(float (&total)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define DRAFTLINE_MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(total[0]), "+f"(total[1]), "+f"(total[2]), "+f"(total[3])       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, __half>) {
-    DRAFTLINE_MMA("f16");
+                                uint32_t barrier, bool is_read_once = false, bool is_for_pair = false) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#define DRAFTLINE_COPY(modifiers, operands)                                                          \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"    \
+               modifiers " [%0], [%1, {%2, %3, %4}], [%5]" operands ";"                              \
+               :                                                                                     \
+               : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier),             \
+                 "h"(uint16_t{0b11}), "l"(policy)                                                    \
+               : "memory")
+  if (is_for_pair && is_read_once) {
+    DRAFTLINE_COPY(".multicast::cluster.L2::cache_hint", ", %6, %7");
+  } else if (is_for_pair) {
+    DRAFTLINE_COPY(".multicast::cluster", ", %6");
+  } else if (is_read_once) {
+    DRAFTLINE_COPY(".L2::cache_hint", ", %7");
   } else {
-    DRAFTLINE_MMA("bf16");
+    DRAFTLINE_COPY("", "");
   }
-#undef DRAFTLINE_MMA
+#undef DRAFTLINE_COPY
 }
 
 }  // namespace draftline::hopper

@@ -1,4 +1,4 @@
-// x @ weight.T on Hopper: a thin kernel for the few rows of a decoding round, and a wide one for prompts.
+// x @ weight.T on Hopper: a thin kernel for the few rows of a decoding round, and a wide one for more.
 // Each epilogue is the twin, bit for bit, of a kernel in draftline/kernels/gpu, which serves all other cases.
 #pragma once
 
@@ -23,8 +23,8 @@ struct WideTile {
   int rows;     // A multiple of 8, up to 128.
   int columns;  // A multiple of 16, up to 256.
   int depth;    // Weight columns in a stage of shared memory.
-  int down;     // A cluster is `down` tiles that share their weights, by `across` that share their x.
-  int across;
+  int down;     // 2 if blocks work in pairs that share their weights, else 1.
+  int across;   // 2 if they work in pairs that share their x, else 1.
 };
 
 struct PlainOutput {
@@ -59,10 +59,8 @@ struct AttentionOutput {
   void* values;
 };
 
-struct Knobs { int early, weight_policy, x_policy, residual_lead, band, direct, lazy, promotion; long long* trace; };  // KNOB
 
 struct Product {
-  Knobs knobs;  // KNOB
   const void* x;
   const void* weight;
   const float* bias;       // Optional.

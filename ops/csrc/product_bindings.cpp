@@ -7,7 +7,6 @@
 #include "product.h"
 #include "torch_glue.h"
 
-extern "C" { __attribute__((visibility("default"))) draftline::Knobs knobs{0, 1, 0, 8, 2048, 0, 0, 3}; }  // KNOB
 namespace draftline {
 namespace {
 
@@ -28,8 +27,8 @@ Tile checked_tile(int64_t rows, int64_t columns, int64_t depth, int64_t down, in
     fail("the tile's rows, columns and depth must be multiples of 8, 16 and ", kDepthStep);
   }
   return WideTile{check_range("the tile's rows", rows, 8, 128), check_range("the tile's columns", columns, 16, 256),
-                  check_range("the tile's depth", depth, kDepthStep, 1024), check_range("down", down, 1, 4),
-                  check_range("across", across, 1, 8 / down)};
+                  check_range("the tile's depth", depth, kDepthStep), check_range("down", down, 1, 2),
+                  check_range("across", across, 1, 2 / down)};
 }
 
 class Call : public TensorChecker {
@@ -63,7 +62,6 @@ class Call : public TensorChecker {
 
   void run(const ProductOutput& output, const Optional& squares = {}, double eps = 0) {
     product_.squares = optional<int64_t>("squares", squares, kInt64, {rows});
-    product_.knobs = knobs;  // KNOB
     product_.eps = static_cast<float>(eps);
     const DeviceScope scope(device());
     std::visit([&](auto tile) { launch_product(product_, tile, output, scope.stream()); }, tile_);

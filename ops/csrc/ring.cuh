@@ -40,11 +40,11 @@ class Stage {
   __device__ Stage(const Ring& ring, const void* shared)
       : ring_(ring), base_(__cvta_generic_to_shared(shared)), barriers_(base_ + ring.stages * ring.stage_bytes) {}
 
-  // For one whole warp. A stage is drained once `releases` have come.
+  // For one whole warp, at the first stage. A stage is drained once `releases` have come.
   __device__ void init_barriers(int releases) const {
     if (const int stage = threadIdx.x % kWarpSize; stage < ring_.stages) {
-      hopper::barrier_init(barriers_ + 16 * stage, kFetchers);
-      hopper::barrier_init(barriers_ + 16 * stage + 8, releases);
+      hopper::barrier_init(filled(stage), kFetchers);
+      hopper::barrier_init(drained(stage), releases);
     }
     hopper::publish_barriers();
     __syncwarp();
@@ -52,8 +52,8 @@ class Stage {
 
   __device__ uint32_t first() const { return base_ + index_ * ring_.stage_bytes; }
   __device__ uint32_t second() const { return first() + ring_.first_bytes; }
-  __device__ uint32_t filled() const { return barriers_ + 16 * index_; }
-  __device__ uint32_t drained() const { return filled() + 8; }
+  __device__ uint32_t filled(int later = 0) const { return barriers_ + 16 * (index_ + later); }
+  __device__ uint32_t drained(int later = 0) const { return filled(later) + 8; }
 
   __device__ void wait_until_drained() const { hopper::barrier_wait(drained(), lap_ ^ 1); }
   __device__ void wait_until_filled() const { hopper::barrier_wait(filled(), lap_); }

@@ -36,11 +36,11 @@ inline CUtensorMap swizzled_map(const void* tensor, const cuuint64_t (&sizes)[3]
 }
 
 // Sees a [rows, depth] matrix as [step][row][line].
-inline CUtensorMap map_of(const void* matrix, int rows, int depth, int box_rows, int box_steps, int promotion = 3) {
+inline CUtensorMap map_of(const void* matrix, int rows, int depth, int box_rows, int box_steps) {
   const cuuint64_t sizes[] = {kDepthStep, cuuint64_t(rows), cuuint64_t(depth / kDepthStep)};
   const cuuint64_t strides[] = {2 * cuuint64_t(depth), kLineBytes};
   const cuuint32_t box[] = {kDepthStep, cuuint32_t(box_rows), cuuint32_t(box_steps)};
-  return swizzled_map(matrix, sizes, strides, box, CUtensorMapL2promotion(promotion));
+  return swizzled_map(matrix, sizes, strides, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 }  // namespace draftline

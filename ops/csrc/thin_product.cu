@@ -17,6 +17,7 @@ struct Schedule {
   Ring ring;
   int columns;
   bool reuses_stages;
+  bool is_one_row;  // And one group of columns, in stages that are filled once.
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -25,22 +26,39 @@ using namespace hopper;
 template <bool kIsWeights>
 __device__ void fetch(const Product& product, const CUtensorMap& map, const Schedule& schedule, Stage stage) {
   const Ring& ring = schedule.ring;
-  const uint64_t policy = kIsWeights ? cache_policy(Eviction(product.knobs.weight_policy)) : 0;
-  if (!kIsWeights) {
-    prefetch_map(map);
-    wait_for_previous_kernel();
-    let_next_kernel_start();
-  }
+  const int bytes = kIsWeights ? ring.first_bytes : ring.stage_bytes - ring.first_bytes;
+  prefetch_map(map);
+  if (!kIsWeights) wait_for_previous_kernel();
   for (int column = blockIdx.x * schedule.columns; column < product.columns; column += gridDim.x * schedule.columns) {
 #pragma unroll 1
     for (int step = 0; step * kDepthStep < product.depth; step += ring.steps, stage.advance()) {
       if (schedule.reuses_stages) stage.wait_until_drained();
-      if (!is_elected()) continue;
-      if (!kIsWeights && product.knobs.direct) { barrier_arrive(stage.filled()); continue; }  // KNOB
-      barrier_arrive_expecting(stage.filled(), kIsWeights ? ring.first_bytes : ring.stage_bytes - ring.first_bytes);
-      copy_box(kIsWeights ? stage.first() : stage.second(), map, kIsWeights ? column : 0, step, stage.filled(), policy);
+      if (is_elected()) {
+        barrier_arrive_expecting(stage.filled(), bytes);
+        copy_box(kIsWeights ? stage.first() : stage.second(), map, kIsWeights ? column : 0, step, stage.filled(), kIsWeights);
+      }
     }
   }
+}
+
+// A lone row comes sooner without the copy engine. The first line of eight is not swizzled, and the other
+// seven go into sums that nobody stores.
+__device__ void fetch_row(const Product& product, const Ring& ring, const Stage first) {
+  constexpr int kPieces = kLineBytes / kVectorBytes;
+  const int lane = threadIdx.x % kWarpSize, steps = product.depth / kDepthStep, byte = lane % kPieces * kVectorBytes;
+  wait_for_previous_kernel();
+  Stage stage = first;
+#pragma unroll 1
+  for (int start = 0; start < steps; start += ring.steps, stage.advance()) {
+#pragma unroll 1
+    for (int step = lane / kPieces; step < min(ring.steps, steps - start); step += kWarpSize / kPieces) {
+      copy_vector(stage.second() + step * kRowGroup * kLineBytes + byte,
+                  static_cast<const char*>(product.x) + (start + step) * kLineBytes + byte);
+    }
+  }
+  wait_for_vectors();
+  __syncwarp();
+  if (lane < ring.stages) barrier_arrive(first.filled(lane));
 }
 
 template <typename T, int kRows>
@@ -96,37 +114,15 @@ __device__ void consume(const Product& product, const Output& output, const Sche
       targets[cell] = target_of<T>(output, cell_at(cell), place);
       asm volatile("" ::"l"(targets[cell].out));  // Else the compiler leaves this until after the product.
     }
-    stamp(product, 2, threadIdx.x == 0);  // KNOB
     wait_for_previous_kernel();
-    let_next_kernel_start();
-    stamp(product, 3, threadIdx.x == 0);  // KNOB
-    // KNOB-BEGIN
-    if (product.knobs.direct) {
-      Stage into = stage;
-#pragma unroll 1
-      for (int step = threadIdx.x / 8, within = step; step < product.depth / kDepthStep; step += 16, within += 16) {
-        while (within >= schedule.ring.steps) within -= schedule.ring.steps, into.advance();
-        const uint32_t lines = into.second() + within * kRows * kLineBytes;
-        const char* from = static_cast<const char*>(product.x) + step * kLineBytes + lane % 8 * 16;
-#pragma unroll 1
-        for (int row = 0; row < product.rows; ++row, from += 2 * product.depth)
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(lines + row * kLineBytes + (lane ^ row) % 8 * 16), "l"(from) : "memory");
-      }
-    }
-    // KNOB-END
     int64_t squares[kCells];
     for (int cell = 0; cell < kCells; ++cell) {
       if (kIsResidual<Output>) inputs[cell] = load<2>(output, cell_at(cell), Place{});
       squares[cell] = !kIsResidual<Output> && product.squares ? product.squares[cell_at(cell).row] : 0;
     }
-    if (product.knobs.direct) asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta; bar.sync 2, 128;" ::: "memory");  // KNOB
-#ifdef TRACE  // KNOB
-    stage.wait_until_filled(); stamp(product, 4, threadIdx.x == 0);  // KNOB
-#endif  // KNOB
 
     warpgroup::Totals totals = {};
     multiply<T, kRows>(product, schedule, stage, totals);
-    stamp(product, 5, threadIdx.x == 0);  // KNOB
     if (!has_columns) continue;
 
     Floats<2> sums[kCells];
@@ -149,7 +145,6 @@ __device__ void consume(const Product& product, const Output& output, const Sche
       }
     }
   }
-  stamp(product, 6, threadIdx.x == 0); stamp(product, 7, threadIdx.x == 0);  // KNOB
 }
 #endif
 
@@ -159,16 +154,13 @@ __global__ void __launch_bounds__(kThreads, 1)
                  const __grid_constant__ Schedule schedule, const __grid_constant__ Output output) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char shared[];
-  stamp(product, 0, threadIdx.x == 0); stamp(product, 1, threadIdx.x == 0);  // KNOB
-  if (product.knobs.early) let_next_kernel_start();
+  let_next_kernel_start();  // At once, so that several small products can load their weights ahead.
   const Stage first(schedule.ring, shared);
   const int warp = own_warp();
-  if (warp == kWeightWarp) {
-    prefetch_map(maps.weight);
-    first.init_barriers(kThinMaxWarps);
-  }
+  if (warp == kWeightWarp) first.init_barriers(kThinMaxWarps);
   __syncthreads();
   if (warp == kWeightWarp) return fetch<true>(product, maps.weight, schedule, first);
+  if (warp > kWeightWarp && kRows == kRowGroup && schedule.is_one_row) return fetch_row(product, schedule.ring, first);
   if (warp > kWeightWarp) return fetch<false>(product, maps.x, schedule, first);
   consume<T, kRows>(product, output, schedule, first, warp);
 #else
@@ -177,18 +169,18 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <typename T, int kRows, typename Output>
-void launch(Product product, ThinTile tile, const Output& output, cudaStream_t stream) {
+void launch(const Product& product, ThinTile tile, const Output& output, cudaStream_t stream) {
   const int columns = tile.warps * kWarpColumns, depth = std::min(tile.depth, product.depth);
   // As few blocks as take no extra turn, so that all finish together.
   const int groups = ceil_div(product.columns, columns);
   const int turns = ceil_div(groups, hopper::processor_count()), blocks = ceil_div(groups, turns);
   const int slices = turns * ceil_div(product.depth, depth);
   const Ring ring(columns, kRows, depth, std::min(tile.stages, slices));
-  product.knobs.direct = product.knobs.direct && turns == 1 && ring.stages == slices;  // KNOB
-  const Maps maps{map_of(product.weight, product.columns, product.depth, columns, ring.steps, product.knobs.promotion),
-                  map_of(product.x, product.rows, product.depth, kRows, ring.steps, product.knobs.promotion)};
+  const Schedule schedule{ring, columns, ring.stages < slices, product.rows == 1 && turns == 1 && ring.stages == slices};
+  const Maps maps{map_of(product.weight, product.columns, product.depth, columns, ring.steps),
+                  map_of(product.x, product.rows, product.depth, kRows, ring.steps)};
   hopper::launch_early(thin_product<T, kRows, Output>, {blocks, kThreads, ring.bytes}, stream, maps, product,
-                       Schedule{ring, columns, ring.stages < slices}, output);
+                       schedule, output);
   check_launch("thin_product");
 }
 
@@ -205,10 +197,8 @@ void launch_product(const Product& product, ThinTile tile, const ProductOutput& 
                     cudaStream_t stream) {
   std::visit(
       [&](const auto& output) {
-#ifndef QUICK  // KNOB
         if (product.type == FloatType::kFloat16)
           return launch_for_rows<__half>(product, tile, output, stream);
-#endif  // KNOB
         launch_for_rows<__nv_bfloat16>(product, tile, output, stream);
       },
       any_output);

@@ -1,6 +1,6 @@
 // Finishes a warp's 16 rows of a wide tile, while the tensor cores wait. They leave a thread two columns in
 // every eight of two rows, so neighbouring lanes trade sums until each can store whole sectors with the rest.
-// The loop over columns stays rolled: code that runs once comes from memory, more slowly than it executes.
+// The longer loops over columns stay rolled: code that runs once comes from memory more slowly than it executes.
 #pragma once
 
 #include "epilogues.cuh"
@@ -47,11 +47,13 @@ class WideEpilogue {
     if (strip_.row >= strip_.end_row) return;
     const float scales[] = {row_scale(product_, squares_[0]), row_scale(product_, squares_[1])};
     int64_t squares[2] = {};
-#pragma unroll 1
-    for (int column = strip_.column; column < strip_.end_column; column += kPassColumns) {
+#pragma unroll(kIsGated ? warpgroup::kMaxColumns / kPassColumns : 1)
+    for (int start = 0; start < warpgroup::kMaxColumns; start += kPassColumns) {
+      const int column = strip_.column + start;
+      if (column >= strip_.end_column) break;
       Sums sums;
-      take(totals, scales, column, sums);
-      if constexpr (std::is_same_v<Output, GatedOutput>) {
+      take(totals, scales, start, sums);
+      if constexpr (kIsGated) {
         store_gated(sums, column);
       } else {
 #pragma unroll
@@ -69,6 +71,7 @@ class WideEpilogue {
   }
 
  private:
+  static constexpr bool kIsGated = std::is_same_v<Output, GatedOutput>;
   static constexpr int kUnitColumns = 16;  // Four for each of a row's lanes.
   static constexpr int kUnits = 4;
   static constexpr int kPassColumns = kUnits * kUnitColumns;
@@ -100,10 +103,10 @@ class WideEpilogue {
     if constexpr (kIsResidual<Output>) inputs_[unit][1].gain = inputs_[unit][0].gain;  // Saves the registers.
   }
 
-  __device__ void take(const warpgroup::Totals& totals, const float (&scales)[2], int column, Sums& sums) const {
+  __device__ void take(const warpgroup::Totals& totals, const float (&scales)[2], int start, Sums& sums) const {
 #pragma unroll
     for (int known = 0; known < warpgroup::kMaxColumns; known += kPassColumns) {
-      if (known > 0 && known != column - strip_.column) continue;  // Registers need constant indices.
+      if (known > 0 && known != start) continue;  // Registers need constant indices.
 #pragma unroll
       for (int at = 0; at < kPassColumns / 2; ++at) {
         sums[at / 4][at / 2 % 2][at % 2] = __fmul_rn(totals[known / 2 + at], kIsResidual<Output> ? 1.0f : scales[at / 2 % 2]);
@@ -112,7 +115,7 @@ class WideEpilogue {
     if (!product_.bias) return;
 #pragma unroll
     for (int group = 0; group < kPassColumns / 8; ++group) {
-      Floats<2> bias = bias_at(product_, min(column + 8 * group + lane() % 4 * 2, product_.columns - 2));
+      Floats<2> bias = bias_at(product_, min(strip_.column + start + 8 * group + lane() % 4 * 2, product_.columns - 2));
       for (Floats<2>& pair : sums[group]) pair = {__fadd_rn(pair[0], bias[0]), __fadd_rn(pair[1], bias[1])};
     }
   }
