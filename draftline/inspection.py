@@ -18,13 +18,14 @@ from draftline.kernels.records import PAGE
 from draftline.models.cache import CacheShape
 from draftline.models.checkpoint import Checkpoint, Outline
 from draftline.models.decoder import context_bound
+from draftline.models.families import llama, recurrent_shape
 from draftline.models.formats import config_tables
 from draftline.models.heads.eagle_config import read_eagle_config
 from draftline.models.heads.spec import find_head
 from draftline.models.heads.unbuilt import refuse_unbuilt_design
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.mixers.attention import head_size_of
-from draftline.models.rope import rope_frequencies
+from draftline.models.rope import rope_frequencies, rotary_size_of
 from draftline.models.transformers_model import skeleton
 from draftline.models.transformers_survey import survey
 from draftline.models.vision.composed import Composed
@@ -54,6 +55,8 @@ class Report:
     weight_bytes: int | None = None
     vision_weight_bytes: int | None = None
     kv_bytes_per_token: int | None = None
+    state_bytes_per_sequence: int | None = None
+    """Of a hybrid's recurrent layers, for each place in the batch."""
     drafter: Literal["none", "ngram", "head", "model"] | None = None
     draft_source: str | None = None
     draft_weight_bytes: int | None = None
@@ -93,7 +96,7 @@ def require_supported(settings: Settings) -> Report:
         else "transformers' forward: slower, without heads or CUDA graphs, and not bit-exact"
     )
     max_context = batch_config(settings, target, DrafterChoice("none")).max_context
-    limit, unbuilt = context_bound(target.config)
+    (limit, unbuilt), states = context_bound(target.config), recurrent_shape(target.config)
     return Report(
         settings.model,
         supported=True,
@@ -108,6 +111,7 @@ def require_supported(settings: Settings) -> Report:
         weight_bytes=weight_bytes,
         vision_weight_bytes=_vision_bytes(family, target, dtype),
         kv_bytes_per_token=token_bytes,
+        state_bytes_per_sequence=states.nbytes(1, 0, settings.speculation.max_draft_tokens, dtype) if states else 0,
         drafter=drafter.kind,
         draft_source=drafter.source,
         draft_weight_bytes=drafter.weight_bytes,
@@ -121,9 +125,10 @@ def _memory(language: LanguageCheckpoint, dtype: torch.dtype) -> tuple[int, int]
     if not language.is_native:
         token_bytes = survey(language, dtype).block_bytes // PAGE
         return skeleton(language).num_parameters() * dtype.itemsize, token_bytes
-    rope_frequencies(config, head_size_of(config))
+    rope_frequencies(config, rotary_size_of(config, head_size_of(config)))
     head = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    return (_parameters(config) + head) * dtype.itemsize, _token_bytes(config, config.num_hidden_layers, dtype)
+    token_bytes = llama.cache_shape(config, dtype, recurrent_shape(config)).block_bytes // PAGE
+    return (_parameters(config) + head) * dtype.itemsize, token_bytes
 
 
 def _token_bytes(config: Any, layers: int, dtype: torch.dtype) -> int:

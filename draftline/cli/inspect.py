@@ -39,6 +39,8 @@ def _as_text(report: "Report") -> str:
         "Weights": f"{_sizes(weights)}; in {report.dtype}",
         "Each token": _sizes(cache),
     }
+    if report.state_bytes_per_sequence:
+        rows["Each slot"] = f"recurrent state {_size(report.state_bytes_per_sequence)}"
     return "\n".join([f"{report.model} is supported: {report.reason}", *(f"  {k:<12}{v}" for k, v in rows.items())])
 
 

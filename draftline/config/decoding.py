@@ -60,6 +60,8 @@ class EngineSettings(Section):
     """Cap on the KV pool. Unset takes most of a GPU's free memory, or 2 GiB on a CPU."""
     prefix_cache: bool = True
     """Reuse the KV entries of prompts that begin alike."""
+    snapshot_gib: PositiveFloat = 3
+    """For a hybrid model's prefix cache: memory for copies of the recurrent state, beside the KV pool."""
     cuda_graphs: bool = True
     """Replay rounds as CUDA graphs."""
     capture_all_graphs: bool = False

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from draftline.config import Settings
 from draftline.errors import SetupError
+from draftline.models.families import recurrent_shape
 from draftline.models.heads.spec import HeadSpec, describe_head, find_head
 from draftline.models.language import Checkpoint, LanguageCheckpoint
 from draftline_ops.tree import DraftTree
@@ -29,6 +30,8 @@ def choose_drafter(settings: Settings, target: LanguageCheckpoint, draft: Checkp
     choice = _choose(settings, target, draft)
     if not settings.speculation.tree:
         return choice
+    if recurrent_shape(target.config):
+        raise SetupError(f"speculation.tree is not built for a hybrid model such as {settings.model}; leave it unset")
     if choice.kind != "eagle":
         raise SetupError(f"speculation.tree needs a head that reuses one module; the drafter is {choice.kind!r}")
     try:
@@ -58,6 +61,8 @@ def _choose(settings: Settings, target: LanguageCheckpoint, draft: Checkpoint | 
     if head := describe_head(draft, target):
         return _with_head(head, settings)
     model = LanguageCheckpoint(draft, settings.engine.random_weights)
+    if recurrent_shape(model.config):
+        raise SetupError(f"{draft.name} is a hybrid model, which cannot be a draft model; use --draft auto")
     _require_same_tokens(model.checkpoint, target.checkpoint)
     return DrafterChoice("model", model=model)
 

@@ -11,7 +11,8 @@ from draftline.drafters.choice import DrafterChoice, choose_drafter
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_cache.blocks import BlockPool
 from draftline.engine.kv_cache.manager import KVCacheManager
-from draftline.engine.kv_cache.sizing import batch_config, pool_blocks
+from draftline.engine.kv_cache.sizing import batch_config, beside_states, pool_blocks
+from draftline.engine.kv_cache.snapshots import Snapshots
 from draftline.engine.loop import Loop
 from draftline.engine.placement import Placement
 from draftline.engine.runner.input_upload import InputUploader
@@ -65,11 +66,17 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         RelaxedAcceptance(state, relaxed) if relaxed else None,
         Windows(state, choice.window) if choice.window else None,
     )
-    blocks = pool_blocks(settings, config, [stage.cache_cost() for stage in stages])
+    blocks = pool_blocks(
+        settings,
+        config,
+        [beside_states(target.cache_cost(), language, config), *(stage.cache_cost() for stage in stages[1:])],
+    )
     for stage in stages:
         stage.attach(state, blocks + 1)
 
-    cache, edits = KVCacheManager(BlockPool(blocks), config.max_drafts, bool(drafter)), EditPool(config.max_edit_rows)
+    rows = range(config.max_batch_size, config.max_batch_size + config.snapshots)
+    cache = KVCacheManager(BlockPool(blocks), config.max_drafts, bool(drafter), Snapshots(rows) if rows else None)
+    edits = EditPool(config.max_edit_rows)
     is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
     loop = Loop(
         Scheduler(cache, edits, config.max_batch_size, config.max_batch_tokens),

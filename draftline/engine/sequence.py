@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from draftline.kernels.records import PAGE
 if TYPE_CHECKING:
     from draftline.engine.sampling.guides import GuideState
     from draftline.engine.sampling.logits_processors import LogitsProcessors
+
+
+class Mark(NamedTuple):
+    """Where the device copies a hybrid's recurrent state for the prefix cache, and to which row."""
+
+    position: int = 0
+    row: int = 0
 
 
 @dataclass(eq=False)
@@ -70,6 +77,8 @@ class Sequence:
         """Once the drafter has been idle: how many blocks it had surely filled by then."""
         self.num_cached_tokens = 0
         """Those that came from the prefix cache."""
+        self.mark, self.source_row, self.shared_length, self.answer_key = Mark(), 0, 0, b""
+        """For `Snapshots`."""
         self.num_computed_tokens = 0
         """Those of `prefill_ids` that are in the KV cache, or scheduled to be."""
         self.in_flight = 0

@@ -25,12 +25,16 @@ class Kernels:
 
         self.prepare = gpu.projections.prepare if on_gpu else cpu.projections.prepare
         self.linear = gpu.projections.linear if on_gpu else cpu.projections.linear
+        self.project = gpu.projections.project if on_gpu else cpu.projections.project
         self.gated = gpu.projections.gated if on_gpu else cpu.projections.gated
         self.add_projection = gpu.projections.add_projection if on_gpu else cpu.projections.add_projection
         self.project_pair = gpu.projections.project_pair if on_gpu else cpu.projections.project_pair
         self.project_qkv = gpu.qkv.project_qkv if on_gpu else cpu.projections.project_qkv
         self.add_experts = gpu.experts.add_experts if on_gpu else cpu.experts.add_experts
         self.attend = gpu.attention.attend if on_gpu else cpu.attention.attend
+        self.gate = gpu.gates.gate if on_gpu else cpu.rows.gate
+        self.delta_net = gpu.recurrence.delta_net if on_gpu else cpu.recurrence.delta_net
+        self.restore_states = gpu.recurrence.restore_states if on_gpu else cpu.recurrence.restore_states
 
         self.await_masks = gpu.controls.await_masks if on_gpu else cpu.controls.await_masks
         self.adjust_logits = gpu.controls.adjust_logits if on_gpu else cpu.controls.adjust_logits

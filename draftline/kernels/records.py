@@ -42,6 +42,38 @@ class Experts(NamedTuple):
     top_k: int
     renormalises: bool
     """Whether the softmax is over the chosen experts alone."""
+    routed: int
+    """How many experts the router chooses from. It may have further outputs."""
+    has_shared: bool = False
+    """Whether one more expert takes every row, weighed by the sigmoid of the router's next output."""
+
+
+class DeltaSizes(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values, side by side."""
+        return 2 * self.key_heads * self.key_size + self.values
+
+
+class DeltaNet(NamedTuple):
+    """What lies between a Gated DeltaNet's two projections, in float32."""
+
+    sizes: DeltaSizes
+    taps: torch.Tensor
+    """[taps, channels], the oldest input's first."""
+    decay: torch.Tensor
+    decay_bias: torch.Tensor
+    norm: Norm
 
 
 class Stream(NamedTuple):
@@ -67,6 +99,34 @@ class LayerCache(NamedTuple):
     values: torch.Tensor
     scratch: torch.Tensor
     """float32 room for attention's partial results, shared by all layers."""
+
+
+class RecurrentCache(NamedTuple):
+    """One layer's. Rows are slots and then snapshots. The other three are rings of the latest positions."""
+
+    states: torch.Tensor
+    """float32 [rows, heads, key size, value size]."""
+    inputs: torch.Tensor
+    """[rows, ring, channels], before the convolution."""
+    mixed: torch.Tensor
+    """[slots, ring, channels], after it."""
+    rates: torch.Tensor
+    """float32 [slots, ring, 2 * heads]."""
+
+    @property
+    def ring(self) -> int:
+        return self.inputs.shape[1]
+
+
+class Recurrence(NamedTuple):
+    """By slot. A pass takes the state from `held` to its run's end, or to just before the newest token."""
+
+    held: torch.Tensor
+    """How many tokens the state has taken in."""
+    lengths: torch.Tensor
+    marks: torch.Tensor
+    """With so many tokens taken in, the state is also copied to the row in `snapshots`."""
+    snapshots: torch.Tensor
 
 
 class AttentionInputs(NamedTuple):
@@ -96,6 +156,10 @@ class Runs:
             starts = [row for start, end in bounds for row in range(start, end, tile_rows)]
             self._tile_starts[tile_rows] = upload([*starts, self.starts[-1]], self.device)
         return self._tile_starts[tile_rows]
+
+    def whole_starts(self) -> torch.Tensor:
+        """First rows of the runs, then the row count."""
+        return self.tile_starts(2**30)
 
     def cuts_now(self, tile_rows: int) -> bool:
         """Whether `tile_starts` would queue kernels, whose result the next one may not read early."""
@@ -173,6 +237,7 @@ class Layout(NamedTuple):
     """uint8 [slots, positions]: keys marked 0 are passed over."""
     keys_by_run: dict[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None
     """Starts empty. On a CPU the first layer notes there what each run attends to, for the others."""
+    recurrence: Recurrence | None = None
 
 
 class Edits(NamedTuple):

@@ -1,19 +1,43 @@
-"""The tensors of a paged KV cache. Who owns which block is the engine's business."""
+"""The tensors of a paged KV cache, and of recurrent states. Who owns which block or row is the engine's business."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
-from draftline.kernels.records import PAGE, LayerCache
+from draftline.kernels.records import PAGE, DeltaSizes, LayerCache, RecurrentCache
 
 _SCRATCH_FLOATS = 2**26
 
 
+class RecurrentShape(NamedTuple):
+    layers: tuple[int, ...]
+    """Their numbers among all layers."""
+    sizes: DeltaSizes
+
+    def tensors(
+        self, slots: int, snapshots: int, drafts: int, dtype: torch.dtype
+    ) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """Those of `RecurrentCache`, for all layers."""
+        layers, sizes, ring = len(self.layers), self.sizes, drafts + self.sizes.taps
+        return [
+            ((layers, slots + snapshots, sizes.value_heads, sizes.key_size, sizes.value_size), torch.float32),
+            ((layers, slots + snapshots, ring, sizes.channels), dtype),
+            ((layers, slots, ring, sizes.channels), dtype),
+            ((layers, slots, ring, 2 * sizes.value_heads), torch.float32),
+        ]
+
+    def nbytes(self, slots: int, snapshots: int, drafts: int, dtype: torch.dtype) -> int:
+        return sum(math.prod(shape) * kind.itemsize for shape, kind in self.tensors(slots, snapshots, drafts, dtype))
+
+
 class CacheShape(NamedTuple):
     layers: int
+    """Those that attend."""
     kv_heads: int
     head_size: int
     dtype: torch.dtype
+    recurrent: RecurrentShape | None = None
 
     @property
     def block_bytes(self) -> int:
@@ -27,6 +51,18 @@ class KVCache:
         self.entries = torch.empty(size, dtype=shape.dtype, device=device)
         scratch = torch.empty(_SCRATCH_FLOATS if device.type == "cuda" else 0, device=device)
         self.layers = [LayerCache(keys, values, scratch) for keys, values in self.entries]
+        self._recurrent_layers = shape.recurrent.layers if shape.recurrent else ()
+        self.by_layer: list[LayerCache | RecurrentCache | None] = [*self.layers]
+        """Until `add_states`, a recurrent layer has None, and takes whole sequences."""
+        for number in self._recurrent_layers:
+            self.by_layer.insert(number, None)
+
+    def add_states(self, tensors: list[tuple[tuple[int, ...], torch.dtype]]) -> RecurrentCache:
+        """Returns those of all layers, stacked."""
+        stacks = [self.entries.new_empty(shape, dtype=dtype) for shape, dtype in tensors]
+        for number, *own in zip(self._recurrent_layers, *stacks, strict=True):
+            self.by_layer[number] = RecurrentCache(*own)
+        return RecurrentCache(*stacks)
 
     def move(self, sources: torch.Tensor, destinations: torch.Tensor) -> None:
         self.entries[:, :, destinations] = self.entries[:, :, sources]

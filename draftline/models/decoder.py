@@ -10,7 +10,7 @@ from draftline.kernels.records import Layout, Linear
 from draftline.models.cache import CacheShape, KVCache
 from draftline.models.families import stack_loader
 from draftline.models.language import LanguageCheckpoint
-from draftline.models.rope import Rope
+from draftline.models.rope import Rope, rotary_size_of
 from draftline.models.weights.loader import WeightLoader
 
 _DEFAULT_CONTEXT_CAP = 32768
@@ -50,7 +50,8 @@ class NativeDecoder:
         self._prepared_output = self._kernels.prepare(self.output)
 
     def make_rope(self, positions: int) -> Rope:
-        return Rope(self._config, self.cache_shape.head_size, positions, self.table.device)
+        size = self.cache_shape.head_size
+        return Rope(self._config, size, positions, self.table.device, rotary_size_of(self._config, size))
 
     def forward(
         self,
@@ -68,7 +69,7 @@ class NativeDecoder:
         for index, (layer, next_norm) in enumerate(zip(self._layers, [*self._norms[1:], None], strict=True)):
             if index in kept:
                 states[index] = stream.residual
-            stream = layer.forward(stream, layout, cache.layers[index], next_norm)
+            stream = layer.forward(stream, layout, cache.by_layer[index], next_norm)
             if index < len(layer_rows):
                 stream = self._kernels.enter(stream.residual + layer_rows[index], next_norm, rows.dtype)
         final = states[numbers[-1]] = self._kernels.rms_norm(stream.residual, self._final_norm, rows.dtype)

@@ -78,6 +78,8 @@ class LanguageCheckpoint:
         return lambda name, shape: checked(self._stored(name), shape, f"{name} in {self.checkpoint.name}")
 
     def has(self, name: str) -> bool:
+        if self.random_weights and name.endswith(("q_norm.weight", "k_norm.weight")):
+            return self.config.model_type.startswith("qwen3")  # A shape's timing must include them.
         return f"{self._prefix}{self._naming.stored_name(name)}" in self.checkpoint
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:

@@ -1,8 +1,8 @@
 """A decoder layer is a mixer and an MLP."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from draftline.kernels.records import LayerCache, Layout, Norm, Stream
+from draftline.kernels.records import Layout, Norm, Stream
 from draftline.models.cache import CacheShape
 from draftline.models.mixers import Mixer
 from draftline.models.mlps import Mlp
@@ -15,7 +15,7 @@ class Layer(NamedTuple):
     mlp_norm: Norm
     mlp: Mlp
 
-    def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
+    def forward(self, stream: Stream, layout: Layout, cache: Any, next_norm: Norm | None) -> Stream:
         return self.mlp.forward(self.mixer.forward(stream, layout, cache, self.mlp_norm), next_norm)
 
 

@@ -3,22 +3,35 @@
 from typing import Any
 
 import torch
+from torch.nn import functional
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from draftline.errors import SetupError
 
 
 class Rope:
-    def __init__(self, config: Any, head_size: int, positions: int, device: torch.device) -> None:
-        frequencies, scale = rope_frequencies(config, head_size)
+    def __init__(
+        self, config: Any, head_size: int, positions: int, device: torch.device, rotary_size: int | None = None
+    ) -> None:
+        """Features past `rotary_size` turn by no angle, so the kernels need not know of them."""
+        rotary_size = rotary_size or head_size
+        frequencies, scale = rope_frequencies(config, rotary_size)
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
-        self.table = (torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1) * scale).to(device)
-        axes = _axes(config, head_size // 2)
+        self.table = torch.tensor([1.0, 0.0], device=device).repeat(positions, head_size // 2)
+        self.table[:, :rotary_size] = (torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1) * scale).to(device)
+        axes = functional.pad(_axes(config, rotary_size // 2), (0, (head_size - rotary_size) // 2))
         self._axes, self.is_multimodal = axes.repeat_interleave(2).to(device), bool(axes.any())
 
     def at(self, positions: torch.Tensor) -> torch.Tensor:
         """A table entry for each (time, height, width) triple of multimodal RoPE."""
         return self.table.gather(0, positions.long()[:, self._axes])
+
+
+def rotary_size_of(config: Any, head_size: int) -> int:
+    """Of our own decoder's families, only Qwen3.5 reads the factor."""
+    if not config.model_type.startswith("qwen3_5"):
+        return head_size
+    return int(head_size * config.rope_parameters.get("partial_rotary_factor", 1))
 
 
 def rope_frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
@@ -32,9 +45,10 @@ def rope_frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     return ROPE_INIT_FUNCTIONS[kind](config)
 
 
-def paired_order(features: int, head_size: int) -> torch.Tensor:
+def paired_order(features: int, head_size: int, rotary_size: int | None = None) -> torch.Tensor:
     """The order in which the two features of a head that turn together are neighbours."""
-    return torch.arange(features).view(-1, 2, head_size // 2).transpose(1, 2).flatten()
+    turning, still = torch.arange(features).view(-1, head_size).tensor_split([rotary_size or head_size], dim=1)
+    return torch.cat([turning.unflatten(1, (2, -1)).mT.flatten(1), still], dim=1).flatten()
 
 
 def _axes(config: Any, pairs: int) -> torch.Tensor:

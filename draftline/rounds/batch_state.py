@@ -9,7 +9,7 @@ import torch
 
 from draftline.compat import former_name
 from draftline.kernels import kernels_for
-from draftline.kernels.records import PAGE, History, RowIndex, Rows, SamplingState
+from draftline.kernels.records import PAGE, History, Recurrence, RowIndex, Rows, SamplingState
 from draftline.rounds.graphs import Graphs
 from draftline.rounds.index import RoundIndex
 from draftline.rounds.packing import Packing, RunTable
@@ -28,7 +28,7 @@ OVERFLOWED = -1
 """Stands in the report for a token whose logits were not finite."""
 SLOT_FIELDS = (
     "lengths", "previous_lengths", "rope_shift", "draft_limit", "top_k", "temperature", "top_p", "min_p",
-    "edit_set", "first_position", "given_length", "skipped",
+    "edit_set", "first_position", "given_length", "skipped", "held", "source_row", "mark", "mark_row",
 )  # fmt: skip
 CONTROL_FIELDS = ("flags", "repetition", "presence", "frequency", "top_count", "guide", "ban_count", "ban_width")
 
@@ -51,6 +51,8 @@ class BatchConfig:
     cuda_graphs: bool
     rounds_per_launch: int = 1
     """The most rounds that the loop may launch at once."""
+    snapshots: int = 0
+    """Copies of a hybrid's recurrent state that the prefix cache may keep."""
 
     @property
     def overrun(self) -> int:
@@ -173,6 +175,9 @@ class BatchState:
         self.given_length = field["given_length"]
         self.skipped = field["skipped"]
         """How many tokens came while the drafter was idle. Its cache closes up over them."""
+        self.recurrence = Recurrence(field["held"], field["lengths"], field["mark"], field["mark_row"])
+        self.source_row = field["source_row"]
+        """The snapshot that a newcomer's recurrent state starts from, or 0."""
 
     def clear(self) -> "BatchState":
         for tensor in (self.inbox, self.slot_fields, self.control_fields, self.tables, self.entries, self.report):

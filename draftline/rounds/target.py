@@ -5,6 +5,7 @@ import torch
 from draftline.kernels.records import cache_cells
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
+from draftline.rounds import recurrence
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.inputs import Inputs
 from draftline.rounds.spec import RoundSpec
@@ -22,6 +23,9 @@ class TargetModel:
         self._state = state
         self._inputs = Inputs(state, self.decoder.table, self.decoder.make_rope(state.config.capacity), self._hook)
         self.cache = KVCache(self.decoder.cache_shape, blocks, state.device)
+        config, shape = state.config, self.decoder.cache_shape
+        sizes = config.max_batch_size, config.snapshots, config.max_drafts, shape.dtype
+        self.states = self.cache.add_states(shape.recurrent.tensors(*sizes)) if shape.recurrent else None
 
     def forward(self, spec: RoundSpec) -> None:
         # The sampler comes later, so it needs no graph of its own here.
@@ -39,10 +43,14 @@ class TargetModel:
         rows = state.locate(packing.rows)
         given = state.given_index[0, : spec.num_tokens] if spec.given else None
         layout, added = inputs.layout(spec, rows, packing.runs, given, packing.tree_rows), inputs.layer_rows(given)
+        if self.states:
+            layout = recurrence.begin_pass(state, self.states, spec, layout)
         *states, hidden = self.decoder.forward(
             inputs.embed(spec, rows, given), layout, self.cache, added, feature_layers
         )
         self.decoder.logits(packing.gather(hidden), state.logits[: spec.num_logits])
+        if self.states:
+            recurrence.end_pass(state, layout)
         if spec.scored:
             start, end = spec.scored
             self.decoder.logits(hidden[start:end], state.context_logits[: end - start])

@@ -1,6 +1,7 @@
 """Settles the flags' defaults against the target, then runs the two phases."""
 
 from argparse import Namespace
+from typing import Any
 
 import torch
 
@@ -80,12 +81,17 @@ def _generation_options(args: Namespace, settings: Settings, on_gpu: bool) -> Ge
     )
 
 
+def _mlp_width(config: Any) -> int:
+    """A model with no dense MLP has as much as a token's experts together."""
+    return getattr(config, "intermediate_size", None) or config.moe_intermediate_size * config.num_experts_per_tok
+
+
 def _head_options(args: Namespace, language: LanguageCheckpoint, initial: InitialHead | None) -> HeadOptions:
     final = language.config.num_hidden_layers
     layers = sorted({*(args.feature_layers or (final * 3 // 8, final * 3 // 4)), final})
     if layers[-1] > final or len(layers) < 2:
         raise SetupError(f"--feature-layers must name layers from 0 to {final - 1}, got {args.feature_layers}")
-    usual = initial.options if initial else HeadOptions(1, language.config.intermediate_size, tuple(layers), 16384)
+    usual = initial.options if initial else HeadOptions(1, _mlp_width(language.config), tuple(layers), 16384)
     head = HeadOptions(
         args.modules or usual.modules,
         args.intermediate_size or usual.intermediate_size,

@@ -6,18 +6,21 @@ from draftline.kernels.records import Experts
 from tests.support.kernel_inputs import DEVICE, assert_close, cpu, gpu, moved, random_linear, random_norm
 
 
-def random_experts(count, top_k, width, inner, dtype, renormalises=True):
-    sizes = (count, width), (count * 2 * inner, width), (count * width, inner)
-    return Experts(*(random_linear(*size, dtype, bias=False) for size in sizes), top_k, renormalises)
+def random_experts(count, top_k, width, inner, dtype, kind):
+    in_all = count + (shared := kind == "shared")
+    sizes = (count + 2 * shared, width), (in_all * 2 * inner, width), (in_all * width, inner)
+    return Experts(
+        *(random_linear(*size, dtype, bias=False) for size in sizes), top_k, kind != "over all", count, shared
+    )
 
 
-@pytest.mark.parametrize(("count", "renormalises"), [(1, True), (5, False), (50, True)])
-def test_experts_against_the_reference(dtype, count, renormalises):
+@pytest.mark.parametrize(("count", "kind"), [(1, "plain"), (5, "over all"), (40, "shared")])
+def test_experts_against_the_reference(dtype, count, kind):
     def twice(kernels, rows, norm, experts, next_norm):
         stream = kernels.add_experts(kernels.enter(rows, norm, dtype), experts, next_norm)
         return kernels.add_experts(stream, experts, None).residual - rows
 
-    experts = random_experts(5, 2, 40, 24, dtype, renormalises)
+    experts = random_experts(5, 2, 40, 24, dtype, kind)
     arguments = torch.randn(count, 40), random_norm(40), experts, random_norm(40)
     actual, expected = twice(gpu, *moved(arguments)).cpu(), twice(cpu, *arguments)
     # In 16 bits a near-tie may pick another expert for a row.
@@ -28,7 +31,7 @@ def test_experts_against_the_reference(dtype, count, renormalises):
 def test_every_row_gets_its_best_experts_with_ties_to_the_lowest():
     logits = torch.randint(4, (70, 6), generator=torch.Generator().manual_seed(0)).float()
     logits[3], logits[4, 1:], logits[5, 2] = torch.nan, -torch.inf, torch.inf
-    sizes, members, _ = route(logits.to(DEVICE), 3)
+    sizes, members, _ = route(logits.to(DEVICE), 6, 3, has_shared=False)
 
     chosen = {pair: expert for expert, size in enumerate(sizes.tolist()) for pair in members[expert, :size].tolist()}
     assert sum(sizes.tolist()) == len(chosen)
@@ -38,11 +41,15 @@ def test_every_row_gets_its_best_experts_with_ties_to_the_lowest():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("shape", "renormalises"), [((128, 8, 2048, 768), True), ((6, 2, 72, 24), False)], ids=str)
-def test_a_row_has_the_same_bits_among_any_others(dtype, shape, renormalises):
+@pytest.mark.parametrize(
+    ("shape", "kind"),
+    [((128, 8, 2048, 768), "plain"), ((256, 8, 512, 128), "shared"), ((6, 2, 72, 24), "over all")],
+    ids=str,
+)
+def test_a_row_has_the_same_bits_among_any_others(dtype, shape, kind):
     torch.manual_seed(0)
     with DEVICE:
-        experts, norm = random_experts(*shape, dtype, renormalises), random_norm(shape[2])
+        experts, norm = random_experts(*shape, dtype, kind), random_norm(shape[2])
         rows = 3 * torch.randn(2100, shape[2])
     rows[2::5] = torch.nan  # As padding may be.
 

@@ -21,6 +21,11 @@ SUPPORTED = {
     "Qwen--Qwen2.5-VL-3B-Instruct": ("native", 3.75, 36),
     "Qwen--Qwen3-30B-A3B": ("native", 30.53, 96),
     "Qwen--Qwen3-VL-30B-A3B-Instruct": ("native", 31.07, 96),
+    "Qwen--Qwen3.5-0.8B": ("native", 0.85, 12),
+    "Qwen--Qwen3.5-9B": ("native", 9.41, 32),
+    "Qwen--Qwen3.5-27B": ("native", 27.36, 64),
+    "Qwen--Qwen3.5-35B-A3B": ("native", 35.11, 20),
+    "Qwen--Qwen3.6-27B": ("native", 27.36, 64),
     "google--gemma-3-4b-it": ("transformers", 4.30, 136),
     "google--gemma-3-27b-it": ("transformers", 27.43, 496),
     "ibm-granite--granite-3.1-1b-a400m-instruct": ("native", 1.33, 48),
@@ -32,7 +37,6 @@ REFUSED = {
     "AWQ": r"quantised with awq \(4 bits\)",
     "NVFP4": "quantised with modelopt .*NVFP4",
     "Kimi": r"quantised with compressed-tensors \(pack-quantized, 4 bits\)",
-    r"Qwen3\.[56]": "'qwen3_5.*linear_attention layers",
     "gemma-4": "'gemma4_text'.*its layers (differ|look up)",
 }
 
@@ -86,6 +90,9 @@ def cut(config):
     """Two layers with the published attention, and as little else as will do."""
     text = config.get("text_config") or config.get("llm_config") or config
     most = {"num_hidden_layers": 2, "intermediate_size": 256, "moe_intermediate_size": 32}
+    most["shared_expert_intermediate_size"] = 32
+    if "linear_attention" in text.get("layer_types", ()):  # Random weights have no MTP layer.
+        text |= {"layer_types": ["linear_attention", "full_attention"], "mtp_num_hidden_layers": 0}
     most |= dict.fromkeys(("num_experts", "n_routed_experts", "num_local_experts"), 8)
     text |= {key: size for key, size in most.items() if key in text} | {"vocab_size": 512, "pad_token_id": 0}
     if config["model_type"] == "gemma3":

@@ -47,15 +47,16 @@ def as_granite(name, tensor):
 
 
 def publish(model, folder, layout):
-    """Rewrites what `save_pretrained` left, in the words of transformers 4."""
-    tensors = {new: part for item in model.state_dict().items() for new, part in layout(*item).items()}
+    """Rewrites what `save_pretrained` left, in the words of its time."""
+    tensors = {new: part for item in model.named_parameters() for new, part in layout(*item).items()}
     save_file({name: part.contiguous().clone() for name, part in tensors.items()}, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     if "qwen" in text["model_type"] and "num_local_experts" in text:
         text["num_experts"] = text.pop("num_local_experts")
-    rope = text.pop("rope_parameters")
-    text |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope if len(rope) > 1 else None}
+    if not text["model_type"].startswith("qwen3_5"):
+        rope = text.pop("rope_parameters")
+        text |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope if len(rope) > 1 else None}
     (folder / "config.json").write_text(json.dumps(config))
 
 

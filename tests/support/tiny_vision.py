@@ -19,7 +19,8 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from draftline.config import Settings
 from draftline.models.checkpoint import locate
 from draftline.textfiles import read_json
-from tests.support.expert_layouts import publish, transposed
+from tests.support.expert_layouts import as_in_memory, publish, transposed
+from tests.support.tiny_hybrids import DELTA_NET, EXPERTS, ROPE
 from tests.support.tiny_models import longrope
 from tests.support.tiny_tokenizers import byte_level_tokenizer, parts_template, sentencepiece_tokenizer
 
@@ -113,6 +114,8 @@ def tiny(name):
     model.save_pretrained(folder)
     if name == "qwen3_vl_moe":
         publish(model, folder, transposed)
+    elif name.startswith("qwen3_5"):
+        publish(model, folder, as_in_memory)
     if isinstance(processor, tf.ProcessorMixin):
         # Not the processor's own save, which would need its video half.
         processor.image_processor.save_pretrained(folder)
@@ -234,7 +237,11 @@ def _qwen(prefix, tower, tied=False, text=None, **rope):
         tie_word_embeddings=tied,
     )
     images = tf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 16 * 16, "longest_edge": 64 * 64})
-    processor = _processor(getattr(tf, f"{prefix.removesuffix('Moe')}Processor"), tokenizer, image_processor=images)
+    processor = _processor(
+        getattr(tf, "Qwen3VLProcessor" if prefix.startswith("Qwen3") else f"{prefix}Processor"),
+        tokenizer,
+        image_processor=images,
+    )
     return getattr(tf, f"{prefix}ForConditionalGeneration"), config, processor
 
 
@@ -261,6 +268,10 @@ _VISION_BUILDERS = {
         _QWEN_TOWER | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]},
         text={"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
         mrope_interleaved=True,
+    ),
+    "qwen3_5": lambda: _qwen("Qwen3_5", _QWEN_TOWER | {"num_position_embeddings": 36}, text=DELTA_NET, **ROPE),
+    "qwen3_5_moe": lambda: _qwen(
+        "Qwen3_5Moe", _QWEN_TOWER | {"num_position_embeddings": 36}, text=DELTA_NET | EXPERTS, **ROPE
     ),
 }
 _BUILDERS = _VISION_BUILDERS | {

@@ -11,6 +11,7 @@ from draftline.training.data.image_prefixes import ImagePrefixStore
 from draftline.training.data.shards import NO_PREFIX, Shards
 from tests.support.engine import request, run_together, start_engine
 from tests.support.expert_layouts import as_granite, write_mixture
+from tests.support.tiny_hybrids import write_hybrid
 from tests.support.tiny_vision import picture, tiny
 
 
@@ -79,6 +80,17 @@ def test_a_mixture_of_experts_gets_a_head_too(train, tmp_path):
     write_mixture(model, "granitemoe", as_granite, initializer_range=0.06)
     flags = {"answers": 120, "unroll": 2, "drafts": 3, "draft_vocab": 256, "learning_rate": 0.03}
     report = train(tmp_path / "head", model=model, epochs=4, label_temperature=0.1, **flags)
+
+    served = served_tokens_per_round(model, tmp_path / "head", tmp_path / "head" / "data", 3)
+    assert served > 1.5
+    assert served == pytest.approx(report["held_out_tokens_per_round"]["text"], rel=0.04)
+
+
+@pytest.mark.slow
+def test_so_does_a_hybrid(train, tmp_path):
+    write_hybrid(model := tmp_path / "hybrid", has_experts=True, initializer_range=0.02)
+    flags = {"answers": 300, "unroll": 2, "drafts": 3, "draft_vocab": 256, "learning_rate": 0.03}
+    report = train(tmp_path / "head", model=model, epochs=12, label_temperature=0.03, **flags)
 
     served = served_tokens_per_round(model, tmp_path / "head", tmp_path / "head" / "data", 3)
     assert served > 1.5

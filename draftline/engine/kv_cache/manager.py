@@ -1,6 +1,7 @@
 """Gives each sequence blocks as it grows, and keeps what it computed in the prefix cache."""
 
 from draftline.engine.kv_cache.blocks import BlockPool
+from draftline.engine.kv_cache.snapshots import Snapshots
 from draftline.engine.sequence import Sequence
 from draftline.kernels.records import PAGE
 
@@ -8,8 +9,9 @@ from draftline.kernels.records import PAGE
 class KVCacheManager:
     """The device runs ahead of the host, so a sequence holds blocks for all that its rounds in flight could write."""
 
-    def __init__(self, pool: BlockPool, max_drafts: int, has_drafter: bool) -> None:
-        self.pool = pool
+    def __init__(self, pool: BlockPool, max_drafts: int, has_drafter: bool, snapshots: Snapshots | None = None) -> None:
+        """`snapshots` is for a hybrid model."""
+        self.pool, self._snapshots = pool, snapshots
         self._first_round = 2 * (max_drafts + 1)  # A client may bring drafts to a server that has no drafter.
         self._stride = max_drafts + 1 if has_drafter else 1
 
@@ -26,7 +28,23 @@ class KVCacheManager:
         sequence.num_computed_tokens = sequence.num_cached_tokens = len(cached) * PAGE
         if not usage.first_scheduled_ns:
             usage.reused_blocks = min(len(cached), sequence.prompt_length // PAGE)
+        if self._snapshots:
+            self._snapshots.admit(sequence, len(self._found_blocks(sequence)))
         self.grow(sequence, self._first_blocks(sequence) - len(cached))
+
+    def begin_round(self) -> None:
+        if self._snapshots:
+            self._snapshots.begin_round()
+
+    def chunk_end(self, sequence: Sequence) -> int:
+        """How far its next prefill chunk may go."""
+        return self._snapshots.chunk_end(sequence) if self._snapshots else sequence.prefill_length
+
+    def note_decodes(self, sequences: list[Sequence]) -> None:
+        """Before a round of theirs is counted as in flight."""
+        if self._snapshots:
+            for sequence in sequences:
+                self._snapshots.note_decode(sequence, sequence.length + sequence.in_flight * self._stride)
 
     def blocks_to_decode(self, sequence: Sequence, rounds: int = 1) -> int:
         """How many it lacks for so many more rounds, and for the drafts that follow them."""
@@ -38,9 +56,11 @@ class KVCacheManager:
         sequence.blocks += self.pool.take(count)
         sequence.usage.new_blocks += count
 
-    def cache_prefill(self, sequence: Sequence) -> None:
+    def cache_prefill(self, sequence: Sequence, start: int) -> None:
         """Even the round that computes them may share the blocks: a layer caches all its tokens before any attends."""
         self.pool.publish(sequence.blocks, sequence.prefill_hashes[: sequence.num_computed_tokens // PAGE])
+        if self._snapshots:
+            self._snapshots.note_chunk(sequence, start)
 
     def free(self, sequence: Sequence) -> None:
         """Safe with rounds in flight: they write past what is published, and a new holder's are queued behind them."""
@@ -48,11 +68,17 @@ class KVCacheManager:
             self.pool.publish(sequence.blocks, sequence.block_hashes(sequence.text()[:-1]), sequence.drafted_blocks)
         self.pool.release(sequence.blocks)
         sequence.blocks = []
+        if self._snapshots:
+            self._snapshots.free(sequence)
 
     def _first_blocks(self, sequence: Sequence) -> int:
         return -(-(len(sequence.prefill_ids) + self._first_round) // PAGE)
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        found = self._found_blocks(sequence)
+        return found[: self._snapshots.usable(sequence.prefill_hashes, len(found))] if self._snapshots else found
+
+    def _found_blocks(self, sequence: Sequence) -> list[int]:
         if sequence.needs_context_logits:
             return []
         # The last token is always computed, for its logits.

@@ -2,18 +2,22 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from draftline.config import Settings
 from draftline.devices import draft_device, dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
 from draftline.models.decoder import context_limit, served_context
+from draftline.models.families import recurrent_shape
 from draftline.models.language import LanguageCheckpoint
 from draftline.rounds.batch_state import BatchConfig
 from draftline.rounds.stages import CacheCost
 
 _MOST_ROUNDS_PER_LAUNCH = 4
 _CPU_CACHE_GIB = 2
+_SNAPSHOTS_PER_SLOT = 8
 _GPU_HEADROOM = 0.08, 3 * 2**30
 """A share of the free memory, and bytes, left for activations, graphs and the vision models."""
 
@@ -48,7 +52,31 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         dtype=str(dtype_on(device, settings)).removeprefix("torch."),
         cuda_graphs=uses_graphs(settings, target, drafter),
         rounds_per_launch=most_rounds_per_launch(settings, target, drafter),
+        snapshots=_snapshots(settings, target),
     )
+
+
+def _snapshots(settings: Settings, target: LanguageCheckpoint) -> int:
+    engine, shape = settings.engine, recurrent_shape(target.config)
+    if not (shape and engine.prefix_cache):
+        return 0
+    each = shape.nbytes(0, 1, settings.speculation.max_draft_tokens, dtype_on(target_device(settings), settings))
+    if engine.snapshot_gib * 2**30 < each:
+        raise SetupError(f"engine.snapshot_gib is too small: one snapshot of this model takes {each / 2**30:.2g} GiB")
+    return min(int(engine.snapshot_gib * 2**30 // each), _SNAPSHOTS_PER_SLOT * engine.max_batch_size)
+
+
+def beside_states(cost: CacheCost, target: LanguageCheckpoint, config: BatchConfig) -> CacheCost:
+    """The target's cost, with the room that a hybrid's recurrent states leave."""
+    if not (shape := recurrent_shape(target.config)):
+        return cost
+    taken = shape.nbytes(config.max_batch_size, config.snapshots, config.max_drafts, getattr(torch, config.dtype))
+    if cost.device != "cpu" and cost.free_bytes - taken < _GPU_HEADROOM[1]:
+        raise SetupError(
+            f"the recurrent states take {taken / 2**30:.1f} GiB, and {cost.device} has {cost.free_bytes / 2**30:.1f} "
+            "free; lower engine.max_batch_size or engine.snapshot_gib"
+        )
+    return cost._replace(free_bytes=cost.free_bytes - taken)
 
 
 def pool_blocks(settings: Settings, config: BatchConfig, costs: Iterable[CacheCost]) -> int:

@@ -8,7 +8,7 @@ import torch
 from draftline.engine.runner.scatter import Scatter, words, write
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.scheduling.scheduler import Plan, PrefillChunk
-from draftline.engine.sequence import Sequence
+from draftline.engine.sequence import Mark, Sequence
 from draftline.kernels.noise import noise_key
 from draftline.kernels.records import PAGE
 from draftline.rounds.batch_state import NO_EDIT, PADDING_LENGTH, SLOT_FIELDS, BatchState
@@ -28,6 +28,7 @@ class InputUploader:
         self._entries: list[tuple[int, int, int, int, int]] = []
         self._edit_sets: set[int] = set()
         self._table_lengths = [0] * state.config.max_batch_size
+        self._marks = [Mark()] * state.config.max_batch_size
         self._given_tokens = 0
         """How much of `given_index` may name an embedding."""
 
@@ -40,6 +41,10 @@ class InputUploader:
                 added, lengths[sequence.slot] = sequence.blocks[known:], len(sequence.blocks)
                 self._blocks.put(sequence.slot, added, known)
                 self._draft_blocks.put(sequence.slot, added, len(sequence.draft_pages) - len(added))
+        for sequence in plan.sequences if self._state.config.snapshots else ():
+            if sequence.mark != self._marks[sequence.slot]:
+                self._marks[sequence.slot] = sequence.mark
+                self._fields.put(sequence.slot, sequence.mark, SLOT_FIELDS.index("mark"))
         self._list_entries(plan, spec)
         if spec.given:
             self._give(plan, spec)
@@ -77,7 +82,12 @@ class InputUploader:
             "first_position": sequence.num_cached_tokens,
             "given_length": sequence.given_length,
             "skipped": (len(blocks) - len(pages)) * PAGE,
+            "held": sequence.num_cached_tokens,
+            "source_row": sequence.source_row,
+            "mark": sequence.mark.position,
+            "mark_row": sequence.mark.row,
         }
+        self._marks[slot] = sequence.mark
         self._fields.put(slot, [fields[name] for name in SLOT_FIELDS])
         text = array("i", sequence.prefill_ids.tobytes())
         text.extend(

@@ -63,6 +63,7 @@ class Scheduler:
     def schedule(self, can_preempt: bool = True) -> Plan | None:
         """Only a sequence with no round in flight can be preempted. If one must be, and `can_preempt` is false,
         there is no plan: those rounds' results may also end sequences, and make it needless."""
+        self.cache.begin_round()
         self._promote_oldest()
         while (ready := self._ready_with_blocks()) is None or self._is_priority_held_up():
             if not can_preempt:
@@ -79,6 +80,7 @@ class Scheduler:
             if not plan.sequences:
                 plan = Plan(admitted, [], [sequence for sequence in self.running if sequence.can_decode])
         self._clients_went_last = bool(plan.decoding and plan.decoding[0].request.client_drafts)
+        self.cache.note_decodes(plan.decoding)
         for sequence in plan.decoding:
             sequence.in_flight += 1
         return plan if plan.sequences else None
@@ -154,7 +156,7 @@ class Scheduler:
                 admitted.append(self._admit(self.waiting.pop(0)))
             sequence = begun.popleft() if begun else admitted[-1]
             is_scored = sequence.needs_context_logits
-            count = min(sequence.prefill_length - sequence.num_computed_tokens, budget)
+            count = min(self.cache.chunk_end(sequence) - sequence.num_computed_tokens, budget)
             if count:
                 prefills.append(self._next_chunk(sequence, min(count, SCORED_TOKENS) if is_scored else count))
             budget = 0 if is_scored else budget - count  # The batch state has room for one chunk's logits.
@@ -164,7 +166,7 @@ class Scheduler:
         chunk = PrefillChunk(sequence, sequence.num_computed_tokens, sequence.num_computed_tokens + count)
         sequence.num_computed_tokens = chunk.end
         sequence.in_flight += chunk.is_last
-        self.cache.cache_prefill(sequence)
+        self.cache.cache_prefill(sequence, chunk.start)
         return chunk
 
     def _has_room(self, sequence: Sequence) -> bool:

@@ -9,15 +9,21 @@ from draftline.kernels.records import Experts, Norm, Stream
 
 
 def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:
-    rows, count = stream.values, experts.router.outputs
-    logits = linear(rows.float(), experts.router._replace(weight=experts.router.weight.float()))
+    rows, count = stream.values, experts.routed
+    routed = linear(rows.float(), experts.router._replace(weight=experts.router.weight.float()))
+    logits = routed[:, :count]
     chosen = logits.sort(dim=1, descending=True, stable=True).indices[:, : experts.top_k]
     shares = logits.gather(1, chosen).softmax(1) if experts.renormalises else logits.softmax(1).gather(1, chosen)
-    gate_up, down = (layer.weight.unflatten(0, (count, -1)) for layer in (experts.gate_up, experts.down))
+    if experts.has_shared:
+        chosen = functional.pad(chosen, (0, 1), value=count)
+        shares = torch.cat([shares, routed[:, count, None].sigmoid()], dim=1)
+    gate_up, down = (
+        layer.weight.unflatten(0, (count + experts.has_shared, -1)) for layer in (experts.gate_up, experts.down)
+    )
     pairs = chosen.flatten().argsort()
     used, sizes = chosen.flatten().unique(return_counts=True)
     outputs = []
-    for expert, own in zip(used.tolist(), rows[pairs // experts.top_k].split(sizes.tolist()), strict=True):
+    for expert, own in zip(used.tolist(), rows[pairs // chosen.shape[1]].split(sizes.tolist()), strict=True):
         product = functional.linear(own, gate_up[expert])
         outputs.append(functional.linear(functional.silu(product[:, 0::2]) * product[:, 1::2], down[expert]))
     by_rank = torch.cat(outputs)[pairs.argsort()].unflatten(0, chosen.shape)

@@ -36,6 +36,10 @@ def linear(rows: torch.Tensor, layer: Linear, out: torch.Tensor | None = None) -
     return product if layer.bias is None else product.add_(layer.bias)
 
 
+def project(stream: Stream, layer: Linear) -> torch.Tensor:
+    return linear(stream.values, layer)
+
+
 def add_projection(stream: Stream, rows: torch.Tensor, layer: Linear, next_norm: Norm | None) -> Stream:
     return enter(stream.residual + linear(rows, layer), next_norm, rows.dtype)
 

@@ -38,6 +38,10 @@ def norm_pair(left: torch.Tensor, right: torch.Tensor, norms: tuple[Norm, Norm] 
     return torch.cat([rms_norm(left, left_norm, left.dtype), rms_norm(right, right_norm, left.dtype)], dim=1)
 
 
+def gate(rows: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    return (rows * gates.float().sigmoid()).to(rows.dtype)
+
+
 def enter(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> Stream:
     residual = rows.float()
     return Stream(residual, rms_norm(residual, norm, dtype))

@@ -5,6 +5,30 @@ other sum across a tile is taken in integers, where order cannot matter. And the
 a multiply with an add, since it would choose differently for different tiles.
 """
 
-from draftline.kernels.gpu import attention, controls, experts, history, logprobs, projections, qkv, rows, sampling
+from draftline.kernels.gpu import (
+    attention,
+    controls,
+    experts,
+    gates,
+    history,
+    logprobs,
+    projections,
+    qkv,
+    recurrence,
+    rows,
+    sampling,
+)
 
-__all__ = ["attention", "controls", "experts", "history", "logprobs", "projections", "qkv", "rows", "sampling"]
+__all__ = [
+    "attention",
+    "controls",
+    "experts",
+    "gates",
+    "history",
+    "logprobs",
+    "projections",
+    "qkv",
+    "recurrence",
+    "rows",
+    "sampling",
+]

@@ -32,31 +32,33 @@ class Routing(NamedTuple):
 
 def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:
     logits = linear_of_stream(stream, experts.router)
-    routing = route(logits, experts.top_k)
+    routing = route(logits, experts.routed, experts.top_k, experts.has_shared)
     activated = _multiply(stream.values, experts.gate_up.weight, routing, stream)
     outputs = _multiply(activated, experts.down.weight, routing)
-    (count, width), expert_count = stream.residual.shape, experts.router.outputs
+    count, width = stream.residual.shape
     assert stream.zeros is not None
     out = empty_stream(count, width, outputs.dtype, stream.zeros, next_norm)
     block = min(triton.next_power_of_2(width), 256 if count <= 32 else 1024)
     _combine[(count, -(-width // block))](
         outputs, routing.scores, None if experts.renormalises else logits, stream.residual,
         next_norm and next_norm.gain, out.residual, out.values, stream.zeros, out.zeros,
-        expert_count, triton.next_power_of_2(expert_count), experts.top_k, width, block,
-        **launch_options(outputs.device),
+        experts.routed, triton.next_power_of_2(experts.routed), experts.top_k, int(experts.has_shared), logits.shape[1],
+        width, block, **launch_options(outputs.device),
     )  # fmt: skip
     return out
 
 
-def route(logits: torch.Tensor, top_k: int) -> Routing:
-    count, experts = logits.shape
-    sizes, members = (logits.new_empty(shape, dtype=torch.int32) for shape in ((experts,), (experts, count)))
-    routing = Routing(sizes, members, logits.new_empty(count, top_k))
+def route(logits: torch.Tensor, experts: int, top_k: int, has_shared: bool) -> Routing:
+    """A shared expert has the number after the others', and the rank after the chosen."""
+    (count, width), in_all = logits.shape, experts + has_shared
+    sizes, members = (logits.new_empty(shape, dtype=torch.int32) for shape in ((in_all,), (in_all, count)))
+    routing = Routing(sizes, members, logits.new_empty(count, top_k + has_shared))
     block = triton.next_power_of_2(experts)
     rows, warps = (8, 4) if count <= 8 else (max(8192 // block, 8), 8)
-    _route[(experts,)](
-        logits, count, *routing, experts, block, top_k, rows, num_warps=warps, **launch_options(logits.device)
-    )
+    _route[(in_all,)](
+        logits, count, *routing, experts, block, top_k, int(has_shared), width, rows,
+        num_warps=warps, **launch_options(logits.device),
+    )  # fmt: skip
     return routing
 
 
@@ -84,7 +86,8 @@ def _comparable(logits: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["count"])
 def _route(
     logits: tl.tensor, count: tl.tensor, sizes: tl.tensor, members: tl.tensor, scores: tl.tensor, E: tl.constexpr,
-    BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, BM: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, LOGITS: tl.constexpr, BM: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each expert finds its own rank in each row, so nothing is sorted. A tie goes to the lower number."""
     expert, rivals = tl.program_id(0), tl.arange(0, BLOCK_E)[None, :]
@@ -93,13 +96,15 @@ def _route(
     for start in range(0, count, BM):
         rows = start + tl.arange(0, BM)
         live = rows < count
-        own = _comparable(tl.load(logits + rows * E + expert, live, 0.0))
-        theirs = _comparable(tl.load(logits + rows[:, None] * E + rivals, live[:, None] & (rivals < E), LEAST))
+        own = _comparable(tl.load(logits + rows * LOGITS + expert, live, 0.0))
+        theirs = _comparable(tl.load(logits + rows[:, None] * LOGITS + rivals, live[:, None] & (rivals < E), LEAST))
         rank = tl.sum(tl.where(rivals < expert, theirs >= own[:, None], theirs > own[:, None]).to(tl.int32), 1)
-        chosen = live & (rank < TOP_K)
+        chosen, own_pairs = live & (rank < TOP_K), rows * (TOP_K + SHARED) + rank
+        if expert == E:
+            chosen, own_pairs = live, rows * (TOP_K + SHARED) + TOP_K
         places = size + tl.cumsum(chosen.to(tl.int32), 0) - 1
-        tl.store(members + expert * count + places, rows * TOP_K + rank, chosen)
-        tl.store(scores + rows * TOP_K + rank, own, chosen)
+        tl.store(members + expert * count + places, own_pairs, chosen)
+        tl.store(scores + own_pairs, own, chosen)
         size += tl.sum(chosen.to(tl.int32))
     tl.store(sizes + expert, size)
 
@@ -137,7 +142,8 @@ def _expert_product(
 def _combine(
     outputs: tl.tensor, scores: tl.tensor, logits: tl.tensor, old_residual: tl.tensor, gain: tl.tensor,
     residual: tl.tensor, values: tl.tensor, squares: tl.tensor, zeros: tl.tensor, E: tl.constexpr,
-    BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, LOGITS: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `logits`, the softmax is over all experts."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -145,16 +151,20 @@ def _combine(
     if gain is not None:
         gains = tl.load(gain + columns, inside, 0.0)
     wait_for_inputs(OVERLAP)
-    best, mass, mixed = tl.load(scores + row * TOP_K), 0.0, tl.zeros((BLOCK,), tl.float32)
+    first = row * (TOP_K + SHARED)
+    best, mass, mixed = tl.load(scores + first), 0.0, tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(TOP_K):
-        share = tl.exp(tl.load(scores + row * TOP_K + rank) - best)
-        mixed += share * tl.load(outputs + (row * TOP_K + rank) * WIDTH + columns, inside, 0.0).to(tl.float32)
+        share = tl.exp(tl.load(scores + first + rank) - best)
+        mixed += share * tl.load(outputs + (first + rank) * WIDTH + columns, inside, 0.0).to(tl.float32)
         mass += share
     if logits is not None:
         experts = tl.arange(0, BLOCK_E)
-        shares = tl.exp(tl.load(logits + row * E + experts, experts < E, LEAST) - best)
+        shares = tl.exp(tl.load(logits + row * LOGITS + experts, experts < E, LEAST) - best)
         mass = tl.sum((shares * 2.0**32).to(tl.int64)).to(tl.float32) * 2.0**-32  # Integers add up in any order.
     total = tl.load(old_residual + cells, inside, 0.0) + mixed * (1.0 / mass)
+    if SHARED:
+        shared = tl.load(outputs + (first + TOP_K) * WIDTH + columns, inside, 0.0).to(tl.float32)
+        total += tl.sigmoid(tl.load(scores + first + TOP_K)) * shared
     tl.store(residual + cells, total, inside)
     if gain is not None:
         tl.atomic_add(squares + row, tl.sum(fixed_point_squares(total)), sem="relaxed")

@@ -36,6 +36,12 @@ def linear(rows: torch.Tensor, layer: Linear, out: torch.Tensor | None = None) -
     return out
 
 
+def project(stream: Stream, layer: Linear) -> torch.Tensor:
+    out = stream.values.new_empty(len(stream.values), layer.outputs)
+    launch_product(_LINEAR, stream.values, layer, stream.squares, stream.eps, out)
+    return out
+
+
 def linear_of_stream(stream: Stream, layer: Linear) -> torch.Tensor:
     out = stream.residual.new_empty(len(stream.values), layer.outputs)
     launch_product(_LINEAR, stream.values, layer, stream.squares, stream.eps, out)

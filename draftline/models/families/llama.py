@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from draftline.models.cache import CacheShape
+import torch
+
+from draftline.models.cache import CacheShape, RecurrentShape
 from draftline.models.layer import Layer, Stack
 from draftline.models.mixers.attention import Attention, head_size_of
 from draftline.models.mlps.swiglu import SwiGlu
@@ -16,7 +18,11 @@ def covers(config: Any) -> bool:
     return config.model_type in _MODEL_TYPES and config.hidden_act == "silu"
 
 
-def load_stack(loader: WeightLoader, own_layer: Callable[[WeightLoader, int, str], Layer] | None = None) -> Stack:
+def load_stack(
+    loader: WeightLoader,
+    own_layer: Callable[[WeightLoader, int, str], Layer] | None = None,
+    recurrent: RecurrentShape | None = None,
+) -> Stack:
     """`own_layer` is for a family that keeps the rest. It gets each layer's number and prefix."""
     config = loader.config
     prefixes = [f"layers.{index}." for index in range(config.num_hidden_layers)]
@@ -24,8 +30,13 @@ def load_stack(loader: WeightLoader, own_layer: Callable[[WeightLoader, int, str
         [own_layer(loader, n, at) if own_layer else load_layer(loader, at) for n, at in enumerate(prefixes)],
         [loader.norm(f"{prefix}input_layernorm") for prefix in prefixes],
         loader.norm("norm"),
-        CacheShape(len(prefixes), config.num_key_value_heads, head_size_of(config), loader.dtype),
+        cache_shape(config, loader.dtype, recurrent),
     )
+
+
+def cache_shape(config: Any, dtype: torch.dtype, recurrent: RecurrentShape | None) -> CacheShape:
+    attending = config.num_hidden_layers - (len(recurrent.layers) if recurrent else 0)
+    return CacheShape(attending, config.num_key_value_heads, head_size_of(config), dtype, recurrent)
 
 
 def load_layer(loader: WeightLoader, prefix: str, input_size: int | None = None) -> Layer:

@@ -9,12 +9,13 @@ from draftline.kernels import kernels_for
 from draftline.kernels.records import Linear
 from draftline.models.cache import CacheShape
 from draftline.models.decoder import padding_mask
+from draftline.models.families import llama, mtp_layer_loader
 from draftline.models.heads.fusion import Fusion
 from draftline.models.heads.modules import Eagle3Module, EagleModule, Module, MtpModule, MtpNames
 from draftline.models.heads.partial_rope import PartialRope, with_turning_pairs_first
 from draftline.models.heads.spec import HeadSpec
 from draftline.models.mixers.attention import head_size_of
-from draftline.models.rope import Rope
+from draftline.models.rope import Rope, rotary_size_of
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.tensors import checked, random_weight
 
@@ -43,7 +44,9 @@ class DraftHead:
         """Whether it learnt images from their placeholder's embedding, and not from their rows."""
         # t2d is the inverse of d2t, and serves training alone.
         self._unread = {name for name in spec.checkpoint.keys() if name.startswith(spec.own_prefixes)} - {"t2d"}  # noqa: SIM118
-        self._loader = WeightLoader(self._read, spec.checkpoint.__contains__, config, device, table.dtype)
+        self._loader = WeightLoader(
+            self._read, spec.checkpoint.__contains__, config, device, table.dtype, gain_offset=spec.format == "qwen"
+        )
         self._kernels = kernels_for(device)
         self.modules = [self._module(prefix) for prefix in spec.prefixes]
         self.table = self._own_table(table)
@@ -58,7 +61,8 @@ class DraftHead:
 
     def make_rope(self, positions: int) -> Rope:
         if self._rotary_size == self._head_size:
-            return Rope(self._spec.config, self._head_size, positions, self.table.device)
+            config, size = self._spec.config, self._head_size
+            return Rope(config, size, positions, self.table.device, rotary_size_of(config, size))
         return PartialRope(self._spec.config, self._head_size, self._rotary_size, positions, self.table.device)
 
     def logits(self, module: int, rows: torch.Tensor) -> torch.Tensor:
@@ -75,8 +79,7 @@ class DraftHead:
         tensor = checked(self._stored(name), shape, f"the head does not fit its target: {name}")
         if self._rotary_size < self._head_size and _TURNED.search(name):
             return with_turning_pairs_first(tensor, self._head_size, self._rotary_size)
-        is_offset_gain = self._spec.format == "qwen" and "norm" in name
-        return tensor.float() + 1 if is_offset_gain else tensor
+        return tensor
 
     def _refuse_unread(self) -> None:
         """Without a part of it a head would still run, and only be accepted less."""
@@ -91,7 +94,9 @@ class DraftHead:
         spec = self._spec
         if spec.eagle:
             return (EagleModule if spec.format == "eagle" else Eagle3Module)(self._loader, prefix, spec.eagle)
-        return MtpModule(self._loader, "mtp." if spec.format == "qwen" else prefix, prefix, _MTP_NAMES[spec.format])
+        load_layer = llama.load_layer if spec.format == "draftline" else mtp_layer_loader(spec.config)
+        outer = "mtp." if spec.format == "qwen" else prefix
+        return MtpModule(self._loader, outer, prefix, _MTP_NAMES[spec.format], load_layer)
 
     def _own_table(self, table: torch.Tensor) -> torch.Tensor:
         prefixes = ("",) if self._spec.eagle else self._spec.prefixes

@@ -11,6 +11,7 @@ from draftline.kernels.records import LayerCache, Layout, Linear, Stream
 from draftline.models.families import llama
 from draftline.models.heads.eagle_config import EagleConfig
 from draftline.models.layer import Layer
+from draftline.models.mixers.attention import Attention
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -37,7 +38,9 @@ class Module(ABC):
     ) -> None:
         """Fills the caches as `forward` does, for half the last layer's work."""
         stream = self._enter_last(embedded, hidden, layouts, caches)
-        self._blocks[-1].layer.mixer.remember(stream, layouts[-1], caches[-1])
+        mixer = self._blocks[-1].layer.mixer
+        assert isinstance(mixer, Attention)
+        mixer.remember(stream, layouts[-1], caches[-1])
 
     @abstractmethod
     def finish(self, output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -60,13 +63,20 @@ class MtpNames(NamedTuple):
 
 
 class MtpModule(Module):
-    def __init__(self, loader: WeightLoader, prefix: str, layer_prefix: str, names: MtpNames) -> None:
+    def __init__(
+        self,
+        loader: WeightLoader,
+        prefix: str,
+        layer_prefix: str,
+        names: MtpNames,
+        load_layer: Callable[[WeightLoader, str], Layer],
+    ) -> None:
         width = loader.config.hidden_size
         self._norms = loader.norm(prefix + names.embedding_norm), loader.norm(prefix + names.hidden_norm)
         weight, bias = loader.dense(prefix + names.projection, width, 2 * width)
         self._projection = Linear(weight.roll(width, dims=1) if names.hidden_first else weight, bias)
         self._input_norm = loader.norm(f"{layer_prefix}input_layernorm")
-        self._blocks = [_Block(self._enter, llama.load_layer(loader, layer_prefix))]
+        self._blocks = [_Block(self._enter, load_layer(loader, layer_prefix))]
         self._output_norm = loader.norm(prefix + names.output_norm)
         self._kernels, self._dtype = kernels_for(loader.device), loader.dtype
 

@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from draftline.models.rope import Rope
 
@@ -13,10 +12,7 @@ class PartialRope(Rope):
     def __init__(self, config: Any, head_size: int, rotary_size: int, positions: int, device: torch.device) -> None:
         narrowed = copy.copy(config)
         narrowed.head_dim = rotary_size
-        super().__init__(narrowed, rotary_size, positions, device)
-        no_turns = self.table.new_tensor([1, 0]).repeat(positions, (head_size - rotary_size) // 2)
-        self.table = torch.cat([self.table, no_turns], dim=1)
-        self._axes = functional.pad(self._axes, (0, head_size - rotary_size))
+        super().__init__(narrowed, head_size, positions, device, rotary_size)
 
 
 def with_turning_pairs_first(tensor: torch.Tensor, head_size: int, rotary_size: int) -> torch.Tensor:

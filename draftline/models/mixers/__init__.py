@@ -1,13 +1,10 @@
 """Mixers: the half of a layer in which a token sees those before it."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from draftline.kernels.records import LayerCache, Layout, Norm, Stream
+from draftline.kernels.records import Layout, Norm, Stream
 
 
 class Mixer(Protocol):
-    def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
-        """Adds its output to the residual stream."""
-
-    def remember(self, stream: Stream, layout: Layout, cache: LayerCache) -> None:
-        """Fills the cache as `forward` does, and computes no output."""
+    def forward(self, stream: Stream, layout: Layout, cache: Any, next_norm: Norm | None) -> Stream:
+        """Adds its output to the residual stream. The cache is the layer's own, of the mixer's kind."""

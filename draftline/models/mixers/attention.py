@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
+
 from draftline.kernels import kernels_for
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Norm, Stream
-from draftline.models.rope import paired_order
+from draftline.models.rope import paired_order, rotary_size_of
 from draftline.models.weights import Weight
 from draftline.models.weights.loader import WeightLoader
 
@@ -14,6 +16,8 @@ def head_size_of(config: Any) -> int:
 
 
 class Attention:
+    rotary_size: int | None = None
+
     def __init__(
         self, loader: WeightLoader, prefix: str, input_size: int | None = None, scale: float | None = None
     ) -> None:
@@ -22,16 +26,17 @@ class Attention:
         query_size, kv_size = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
         inputs = input_size or config.hidden_size
 
-        def paired(name: str, outputs: int) -> Weight:
-            return loader.weight(prefix + name, outputs, inputs).reorder(paired_order(outputs, head_size))
+        def paired(features: int) -> torch.Tensor:
+            return paired_order(features, head_size, self.rotary_size)
 
         def head_norm(name: str) -> Norm | None:
             if not loader.has(f"{prefix}{name}.weight"):
                 return None
             gain, eps = loader.norm(prefix + name, head_size)
-            return Norm(gain[paired_order(head_size, head_size)], eps)
+            return Norm(gain[paired(head_size)], eps)
 
-        queries, keys = paired("q_proj", query_size), paired("k_proj", kv_size)
+        queries = self._load_queries(loader, f"{prefix}q_proj", query_size, inputs).reorder(paired(query_size))
+        keys = loader.weight(f"{prefix}k_proj", kv_size, inputs).reorder(paired(kv_size))
         qkv = queries.join(keys, loader.weight(f"{prefix}v_proj", kv_size, inputs))
         self._inputs = AttentionInputs(kernels.prepare(qkv.operand), head_norm("q_norm"), head_norm("k_norm"))
         self._output = kernels.prepare(loader.weight(f"{prefix}o_proj", config.hidden_size, query_size).operand)
@@ -43,4 +48,28 @@ class Attention:
         return self._kernels.add_projection(stream, attended, self._output, next_norm)
 
     def remember(self, stream: Stream, layout: Layout, cache: LayerCache) -> None:
+        """Fills the cache as `forward` does, and computes no output."""
         self._kernels.project_qkv(stream, self._inputs, layout, cache)
+
+    def _load_queries(self, loader: WeightLoader, name: str, outputs: int, inputs: int) -> Weight:
+        return loader.weight(name, outputs, inputs)
+
+
+class GatedAttention(Attention):
+    """`q_proj` also gives each head a gate for its output, and RoPE may turn only a head's first features."""
+
+    def __init__(self, loader: WeightLoader, prefix: str) -> None:
+        self.rotary_size = rotary_size_of(loader.config, head_size_of(loader.config))
+        super().__init__(loader, prefix)
+
+    def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
+        kernels = self._kernels
+        gates, queries = kernels.project(stream, self._gates), kernels.project_qkv(stream, self._inputs, layout, cache)
+        attended = kernels.gate(kernels.attend(queries, cache, layout, self._scale), gates)
+        return kernels.add_projection(stream, attended, self._output, next_norm)
+
+    def _load_queries(self, loader: WeightLoader, name: str, outputs: int, inputs: int) -> Weight:
+        both = loader.weight(name, 2 * outputs, inputs)
+        queries, gates = torch.arange(2 * outputs).view(-1, 2, head_size_of(loader.config)).unbind(1)
+        self._gates = self._kernels.prepare(both.reorder(gates.flatten()).operand)
+        return both.reorder(queries.flatten())

@@ -1,25 +1,40 @@
 """A mixture of SwiGLU experts, of which a softmax router picks the best few for each token."""
 
+import torch
+
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
-from draftline.kernels.records import Experts, Norm, Stream
+from draftline.kernels.records import Experts, Linear, Norm, Stream
 from draftline.models.mlps.swiglu import gate_and_up_in_turn
 from draftline.models.weights import Weight
 from draftline.models.weights.loader import WeightLoader
 
 
 class MixtureOfExperts:
-    def __init__(self, loader: WeightLoader, prefix: str, count: int, width: int, renormalises: bool) -> None:
-        self._kernels, top_k = kernels_for(loader.device), loader.config.num_experts_per_tok
+    def __init__(
+        self, loader: WeightLoader, prefix: str, count: int, width: int, renormalises: bool, shared_width: int = 0
+    ) -> None:
+        """A shared expert takes every token, behind a gate of its own."""
+        self._kernels, hidden, top_k = (
+            kernels_for(loader.device),
+            loader.config.hidden_size,
+            loader.config.num_experts_per_tok,
+        )
         if not 1 <= top_k <= count:
             raise SetupError(f"num_experts_per_tok is {top_k}, but the model has {count} experts")
+        if shared_width not in (0, width):
+            raise SetupError(f"a shared expert must be as wide as the others, {width}; this one has {shared_width}")
         gate_up, down = _load_experts(loader, f"{prefix}experts.", count, width)
+        router = loader.dense(f"{prefix}gate", count, hidden)
+        if shared_width:
+            shared_gate_up, shared_down = _load_apart(loader, [f"{prefix}shared_expert."], width)
+            gate_up, down = gate_up.join(shared_gate_up), down.join(shared_down)
+            shared_gate = loader.dense(f"{prefix}shared_expert_gate", 1, hidden)
+            # Twice, since the quickest products take an even number of outputs.
+            router = Linear(torch.cat([router.weight, *[shared_gate.weight] * 2]))
+        order = gate_and_up_in_turn(width, count + bool(shared_width))
         self._experts = Experts(
-            loader.dense(f"{prefix}gate", count, loader.config.hidden_size),
-            gate_up.reorder(gate_and_up_in_turn(width, count)).operand,
-            down.operand,
-            top_k,
-            renormalises,
+            router, gate_up.reorder(order).operand, down.operand, top_k, renormalises, count, bool(shared_width)
         )
 
     def forward(self, stream: Stream, next_norm: Norm | None) -> Stream:
@@ -30,13 +45,7 @@ def _load_experts(loader: WeightLoader, prefix: str, count: int, width: int) -> 
     """Each expert's gate and then its up; each expert's down. A checkpoint has them apart, or in two stacks."""
     hidden = loader.config.hidden_size
     if loader.has(f"{prefix}0.gate_proj.weight"):
-        gate, *rest = (
-            loader.weight(f"{prefix}{n}.{part}_proj", width, hidden) for n in range(count) for part in ("gate", "up")
-        )
-        down, *downs = (loader.weight(f"{prefix}{n}.down_proj", hidden, width) for n in range(count))
-        if any(part.operand.bias is not None for part in (gate, *rest, down, *downs)):
-            raise SetupError(f"the experts in {prefix[:-1]} have biases, which are not built")
-        return gate.join(*rest), down.join(*downs)
+        return _load_apart(loader, [f"{prefix}{number}." for number in range(count)], width)
     stacks = {f"{prefix}gate_up_proj": (count, 2 * width, hidden), f"{prefix}down_proj": (count, hidden, width)}
     # Qwen3-VL's are published as [in, out]. One of the two may be square, but not both.
     is_transposed = all(
@@ -44,3 +53,12 @@ def _load_experts(loader: WeightLoader, prefix: str, count: int, width: int) -> 
     )
     gate_up, down = (loader.stack(name, *shape, is_transposed) for name, shape in stacks.items())
     return gate_up, down
+
+
+def _load_apart(loader: WeightLoader, prefixes: list[str], width: int) -> tuple[Weight, Weight]:
+    hidden = loader.config.hidden_size
+    gate, *rest = (loader.weight(f"{at}{part}_proj", width, hidden) for at in prefixes for part in ("gate", "up"))
+    down, *downs = (loader.weight(f"{at}down_proj", hidden, width) for at in prefixes)
+    if any(part.operand.bias is not None for part in (gate, *rest, down, *downs)):
+        raise SetupError(f"the expert {prefixes[0][:-1]} or another has biases, which are not built")
+    return gate.join(*rest), down.join(*downs)

@@ -27,6 +27,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2_5_vl": QwenVL,
     "qwen3_vl": QwenVL,
     "qwen3_vl_moe": QwenVL,
+    "qwen3_5": QwenVL,
+    "qwen3_5_moe": QwenVL,
 }
 """By `model_type` in `config.json`."""
 

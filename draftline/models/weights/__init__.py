@@ -21,4 +21,4 @@ class Weight(Protocol):
         """One projection with these outputs, then those of the others."""
 
     def reorder(self, order: torch.Tensor) -> Self:
-        """Output i becomes what output `order[i]` was."""
+        """Output i becomes what output `order[i]` was. Those that it does not name are dropped."""

@@ -21,6 +21,8 @@ class WeightLoader:
     dtype: torch.dtype
     shape_of: Callable[[str], tuple[int, ...] | None] = lambda _: None
     """For tensors that are published in more than one layout."""
+    gain_offset: float = 0
+    """Some families store a norm's gain less 1."""
 
     def matrix(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype).contiguous()
@@ -30,7 +32,7 @@ class WeightLoader:
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         gain = self.read(f"{name}.weight", (width or self.config.hidden_size,))
-        return Norm(self.vector(gain), self.config.rms_norm_eps)
+        return Norm(self.vector(gain) + self.gain_offset, self.config.rms_norm_eps)
 
     def weight(self, name: str, outputs: int, inputs: int) -> Weight:
         """A layer's projection. Only this and `stack` pick a format."""

@@ -1,0 +1,40 @@
+"""Gated DeltaNet: a short convolution, then a recurrent state for each head in place of a KV cache."""
+
+from typing import Any
+
+from draftline.errors import SetupError
+from draftline.kernels import kernels_for
+from draftline.kernels.records import DeltaNet, DeltaSizes, Layout, Norm, RecurrentCache, Stream
+from draftline.models.weights.loader import WeightLoader
+
+
+def delta_sizes(config: Any) -> DeltaSizes:
+    key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
+    if value_heads % key_heads:
+        raise SetupError(f"linear_num_value_heads is {value_heads}, no multiple of the {key_heads} key heads")
+    head_sizes = config.linear_key_head_dim, config.linear_value_head_dim
+    return DeltaSizes(key_heads, value_heads, *head_sizes, config.linear_conv_kernel_dim)
+
+
+class GatedDeltaNet:
+    def __init__(self, loader: WeightLoader, prefix: str) -> None:
+        kernels, hidden, sizes = kernels_for(loader.device), loader.config.hidden_size, delta_sizes(loader.config)
+        outputs = {"qkv": sizes.channels, "z": sizes.values, "b": sizes.value_heads, "a": sizes.value_heads}
+        first, *rest = (loader.weight(f"{prefix}in_proj_{name}", count, hidden) for name, count in outputs.items())
+        self._kernels, self._input = kernels, kernels.prepare(first.join(*rest).operand)
+        self._output = kernels.prepare(loader.weight(f"{prefix}out_proj", hidden, sizes.values).operand)
+
+        def vector(name: str, *shape: int) -> Any:
+            return loader.read(prefix + name, shape).to(loader.device).float()
+
+        self._net = DeltaNet(
+            sizes,
+            vector("conv1d.weight", sizes.channels, 1, sizes.taps)[:, 0].T.contiguous(),
+            vector("A_log", sizes.value_heads).exp(),
+            vector("dt_bias", sizes.value_heads),
+            Norm(vector("norm.weight", sizes.value_size), loader.config.rms_norm_eps),
+        )
+
+    def forward(self, stream: Stream, layout: Layout, cache: RecurrentCache | None, next_norm: Norm | None) -> Stream:
+        mixed = self._kernels.delta_net(self._kernels.project(stream, self._input), self._net, layout, cache)
+        return self._kernels.add_projection(stream, mixed, self._output, next_norm)
