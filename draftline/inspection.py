@@ -190,7 +190,7 @@ def _is_eagle(draft: Outline, target: LanguageCheckpoint) -> bool:
 def _unseen_eagle(draft: Outline, target: LanguageCheckpoint, dtype: torch.dtype) -> _Drafter:
     eagle = read_eagle_config(draft.name, draft.config)
     if not target.is_native:
-        raise SetupError(f"draft heads need a Llama-family target, not {target.config.model_type!r}")
+        raise SetupError(f"draft heads need a target on Draftline's own decoder, not {target.config.model_type!r}")
     if eagle.hidden_size != target.hidden_size:
         raise SetupError(
             f"head {draft.name} has hidden_size {eagle.hidden_size}, but the target's is {target.hidden_size}"

@@ -24,7 +24,7 @@ def train_head(args: Namespace) -> None:
     settings = _settings(args)
     language, device = LanguageCheckpoint(settings.model), target_device(settings)
     if not language.is_native:
-        raise SetupError(f"draft heads need a Llama-family target, not {language.config.model_type!r}")
+        raise SetupError(f"draft heads need a target on Draftline's own decoder, not {language.config.model_type!r}")
     if (args.output / "config.json").exists() and not _holds_head(args):
         raise SetupError(f"{args.output} holds a model, which the head would overwrite; choose another --output")
     on_gpu = device.type == "cuda"

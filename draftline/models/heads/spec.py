@@ -101,7 +101,7 @@ def describe_head(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadS
     else:
         spec = _mtp_spec(checkpoint, language)
     if spec and not language.is_native:
-        raise SetupError(f"draft heads need a Llama-family target, not {language.config.model_type!r}")
+        raise SetupError(f"draft heads need a target on Draftline's own decoder, not {language.config.model_type!r}")
     return spec
 
 
