@@ -5,7 +5,6 @@ import torch
 from draftline.kernels.gpu.tiles import Tile
 
 _TILES = {
-    0.5: Tile(16, 32, 256, 4, 4),
     8: Tile(16, 64, 128, 4, 4),
     20: Tile(32, 128, 64, 4, 4),
     48: Tile(64, 128, 64, 4, 4),

@@ -11,7 +11,7 @@ from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
 from draftline.kernels.gpu.rows import narrow
 from draftline.kernels.records import DeltaNet, Layout, RecurrentCache
 
-_SCAN = 16, 1, 1
+_SCAN = 16, 1, 3
 """A program's value features, its warps, and how many rows it loads ahead. They fix the order of the sums."""
 _COPIED_WORDS = 4096
 _LOOSE = ["count", "slots", "positions", "starts"]
