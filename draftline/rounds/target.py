@@ -7,6 +7,7 @@ from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
 from draftline.rounds import recurrence
 from draftline.rounds.batch_state import BatchState
+from draftline.rounds.exactness import Exactness, check_exactness
 from draftline.rounds.inputs import Inputs
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost
@@ -31,6 +32,9 @@ class TargetModel:
         # The sampler comes later, so it needs no graph of its own here.
         self._state.graphs.run("target", spec._replace(controlled=False, sampled=False), self._forward)
 
+    def check_exactness(self) -> Exactness:
+        return check_exactness(self.decoder, self.cache, self._state.config.capacity)
+
     def keep_paths(self, spec: RoundSpec) -> None:
         self._state.graphs.run(
             "keep paths", RoundSpec(spec.batch_size, drafts=spec.drafts, tree=True), self._keep_paths
@@ -42,7 +46,8 @@ class TargetModel:
         packing = state.packing(spec)
         rows = state.locate(packing.rows)
         given = state.given_index[0, : spec.num_tokens] if spec.given else None
-        layout, added = inputs.layout(spec, rows, packing.runs, given, packing.tree_rows), inputs.layer_rows(given)
+        layout = inputs.layout(spec, rows, packing.chain_runs, given, packing.tree_rows)
+        added = inputs.layer_rows(given)
         if self.states:
             layout = recurrence.begin_pass(state, self.states, spec, layout)
         *states, hidden = self.decoder.forward(
