@@ -44,6 +44,10 @@ class Kernels:
         self.report_drafts = gpu.history.report_drafts if on_gpu else cpu.history.report_drafts
         self.scatter_words = gpu.history.scatter_words if on_gpu else cpu.history.scatter_words
 
+        self.resample = gpu.vision.resample if on_gpu else cpu.vision.resample
+        self.add_layer_norm = gpu.vision.add_layer_norm if on_gpu else cpu.vision.add_layer_norm
+        self.linear_gelu = gpu.vision.linear_gelu if on_gpu else cpu.vision.linear_gelu
+
 
 @cache
 def kernels_for(device: torch.device) -> Kernels:

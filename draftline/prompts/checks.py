@@ -47,7 +47,7 @@ class InputChecks:
             raise InvalidRequest(
                 f"{sources[0]} has {size} bytes, above limits.max_prompt_bytes ({self.limits.max_prompt_bytes})"
             )
-        self._pictures(given)
+        self.pictures(given)
 
     def length(self, length: int) -> None:
         if length == 0:
@@ -84,7 +84,7 @@ class InputChecks:
         check_shape(positions, "position_ids", 3, length)
         return check_range(positions, "position_ids", 0, self.context)
 
-    def _pictures(self, given: PromptInput) -> None:
+    def pictures(self, given: PromptInput) -> None:
         count = len(given.pictures)
         if count > self.limits.max_images:
             raise InvalidRequest(f"{count} images came, above limits.max_images ({self.limits.max_images})")

@@ -8,30 +8,31 @@ import numpy as np
 import torch
 
 from draftline.config import Settings
-from draftline.errors import SetupError
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.encoder import VisionEncoder
 from draftline.models.vision.families import find_family, require_family
-from draftline.models.vision.family import ImageLayout
-from draftline.models.vision.projector import Projected, Projector
+from draftline.models.vision.projector import Projector
 from draftline.prompts.checks import InputChecks
 from draftline.prompts.feature_cache import FeatureCache, image_key
 from draftline.prompts.fuser import Fuser, FuserInput, fuser_input, pass_through
 from draftline.prompts.inputs import PromptInput
-from draftline.prompts.preprocessor import Preprocessed, Preprocessor
+from draftline.prompts.pictures import EncodedPicture, EncodeImages, Picture, PictureEncoder, Project
+from draftline.prompts.preprocessor import LayoutOf, Preprocessed, Preprocessor
 from draftline.prompts.prompt import NO_ID, Prompt
 
 
 @dataclass(frozen=True)
 class Stages:
-    preprocess: Callable[[PromptInput], Preprocessed]
-    encode_images: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-    project: Callable[[torch.Tensor, torch.Tensor], Projected]
+    preprocess: Callable[[PromptInput, LayoutOf | None], Preprocessed]
+    encode_picture: Callable[[Picture, int], EncodedPicture]
     fuse: Callable[[FuserInput], Prompt]
 
     @classmethod
-    def local(cls, settings: Settings) -> Self:
-        return cls(Preprocessor(settings), VisionEncoder(settings), Projector(settings), Fuser(settings))
+    def local(
+        cls, settings: Settings, encode_images: EncodeImages | None = None, project: Project | None = None
+    ) -> Self:
+        pictures = PictureEncoder(settings, encode_images or VisionEncoder(settings), project or Projector(settings))
+        return cls(Preprocessor(settings), pictures, Fuser(settings))
 
 
 class PromptEncoder:
@@ -52,7 +53,7 @@ class PromptEncoder:
         if len(given.pictures):
             require_family(self._family, self._settings)
             return self._stages.fuse(self._with_images(given, fuser_input(given), cache_salt))
-        ids = self._stages.preprocess(given).input_ids if given.input_ids is None else given.input_ids
+        ids = self._stages.preprocess(given, None).input_ids if given.input_ids is None else given.input_ids
         plain_ids = ids.tolist()  # Each operation of torch or NumPy would give up the GIL, and wait to get it back.
         # In ids that a caller sends, the image token is a token like any other; in text it is a marker.
         has_markers = given.input_ids is None and self._family is not None and self._family.placeholder_id in plain_ids
@@ -62,7 +63,7 @@ class PromptEncoder:
 
     def tokenize(self, given: PromptInput) -> torch.Tensor:
         """With a placeholder for each image row. No tower runs."""
-        return self._stages.preprocess(given).input_ids
+        return self._stages.preprocess(given, None).input_ids
 
     def _check_rows(self, given: PromptInput) -> None:
         """The fuser checks these too, but only after they have been copied and the tower has run."""
@@ -75,16 +76,18 @@ class PromptEncoder:
             self._checks.ids(given.input_ids, table_rows=0 if table is None else len(table))
 
     def _with_images(self, given: PromptInput, fusing: FuserInput, cache_salt: str) -> FuserInput:
-        prepared = self._stages.preprocess(given)
-        assert prepared.pixel_values is not None and prepared.image_layout is not None
-        layouts = [ImageLayout(*row) for row in prepared.image_layout.tolist()]
-        slices = prepared.pixel_values.split([layout.slices for layout in layouts])
         keys = [image_key(picture, cache_salt) for picture in given.pictures]
-        found: dict[bytes, torch.Tensor] = {}
-        for key, pixels, layout in zip(keys, slices, layouts, strict=True):
-            if key not in found:
-                found[key] = self._features(key, pixels, layout)
-        features = torch.cat([found[key] for key in keys], dim=1)
+        found: dict[bytes, EncodedPicture] = {}
+
+        def encoded(index: int) -> EncodedPicture:
+            if (key := keys[index]) not in found:
+                found[key] = self._cache.get(key) or self._encode_picture(key, given.pictures[index], index + 1)
+            return found[key]
+
+        # On demand, so that no tower runs for a prompt whose text is refused, or past the context's end.
+        prepared = self._stages.preprocess(given, lambda index: encoded(index).layout)
+        parts = [encoded(index).features for index in range(len(keys))]
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         return replace(
             fusing,
             input_ids=prepared.input_ids,
@@ -93,22 +96,11 @@ class PromptEncoder:
             position_ids=prepared.position_ids if given.position_ids is None else given.position_ids,
         )
 
-    def _features(self, key: bytes, pixels: torch.Tensor, layout: ImageLayout) -> torch.Tensor:
-        """[1 + layers, rows, H] on the CPU: one image's rows, then those for each early layer."""
-        if (cached := self._cache.get(key)) is not None:
-            return cached
-        layout_row = torch.tensor([layout], dtype=torch.int32)
-        projected = self._stages.project(self._stages.encode_images(pixels, layout_row), layout_row)
-        expected = [layout.rows, self._checks.hidden_size]
-        if list(projected.image_features.shape) != expected:
-            raise SetupError(
-                f"the projector must give image_features of shape {expected} for this image, "
-                f"got {list(projected.image_features.shape)}"
-            )
-        layers = [] if projected.layer_features is None else list(projected.layer_features)
-        features = torch.stack([rows.to("cpu", self._checks.dtype) for rows in (projected.image_features, *layers)])
-        self._cache.put(key, features)
-        return features
+    def _encode_picture(self, key: bytes, picture: Picture, number: int) -> EncodedPicture:
+        layout, features = self._stages.encode_picture(picture, number)
+        # They come in pinned or shared memory, which is too scarce to keep.
+        self._cache.put(key, encoded := EncodedPicture(layout, features.clone()))
+        return encoded
 
 
 def _has_own_rows(given: PromptInput) -> bool:

@@ -66,7 +66,7 @@ class Fuser:
         rows = self._token_rows(ids, given.edits)
         layers = self._layer_rows(given, len(ids), filled)
         if given.text_weights is None and given.feature_weights is None:
-            rows[filled] = features
+            rows.index_copy_(0, filled, features)
         else:
             text_weights, feature_weights = _weights(given, len(ids))
             mixed = rows.float() * text_weights
@@ -97,7 +97,8 @@ class Fuser:
         ids = self._widen_markers(ids, len(features), name)
         slots = self._slots(ids).nonzero().flatten()
         from_table = (ids >= checks.vocab_size).nonzero().flatten()
-        features = torch.cat([features, table[ids[from_table] - checks.vocab_size]])
+        if len(from_table):
+            features = torch.cat([features, table[ids[from_table] - checks.vocab_size]])
         return ids.index_fill(0, from_table, NO_ID), torch.cat([slots, from_table]), features
 
     def _widen_markers(self, ids: torch.Tensor, rows: int, name: str) -> torch.Tensor:

@@ -1,15 +1,17 @@
-"""The prompt stages as calls to their Triton models."""
+"""The prompt stages as calls to their Triton models. No tensor of theirs is on a GPU, so the caller needs none."""
 
 import numpy as np
 import torch
 
 from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
-from draftline.models.vision.projector import Projected
+from draftline.models.vision.families import find_family
+from draftline.models.vision.family import ImageLayout
 from draftline.prompts.encoder import Stages
-from draftline.prompts.fuser import FuserInput
+from draftline.prompts.fuser import Fuser, FuserInput
 from draftline.prompts.inputs import PromptInput
-from draftline.prompts.preprocessor import Preprocessed, Preprocessor
+from draftline.prompts.pictures import EncodedPicture, Picture
+from draftline.prompts.preprocessor import LayoutOf, Preprocessed, Preprocessor
 from draftline.prompts.prompt import EmbeddingEdits, Prompt
 from draftline.serving import bls
 from draftline.serving.lanes import LONG_TEXT_BYTES
@@ -30,17 +32,17 @@ _FUSED_AS_THEY_ARE = (
 
 class RemoteStages:
     def __init__(self, settings: Settings) -> None:
-        self._vision = settings.vision
         self._dtype = dtype_on(target_device(settings), settings)
         self._text_preprocessor = Preprocessor(settings)
+        self._image_fuser = Fuser(settings) if find_family(settings) else None
 
     def stages(self) -> Stages:
-        return Stages(self._preprocess, self._encode_images, self._project, self._fuse)
+        return Stages(self._preprocess, self._encode_picture, self._fuse)
 
-    def _preprocess(self, given: PromptInput) -> Preprocessed:
-        if not len(given.pictures) and _text_length(given) <= LONG_TEXT_BYTES:
+    def _preprocess(self, given: PromptInput, layout_of: LayoutOf | None) -> Preprocessed:
+        if (layout_of or not len(given.pictures)) and _text_length(given) <= LONG_TEXT_BYTES:
             # Short text takes less time than a call. A long chat's template would keep the GIL from the loop.
-            return self._text_preprocessor(given)
+            return self._text_preprocessor(given, layout_of)
         texts = {"text_input": given.text, "messages": given.messages}
         inputs = {name: strings(text) for name, text in texts.items() if text is not None} | {
             "image": strings(*given.images) if given.images else None,
@@ -51,21 +53,22 @@ class RemoteStages:
             "tokenize": np.array([True]) if given.may_exceed_context else None,
             **given.chat_tensors,
         }
-        entry = _call("preprocessing", inputs, ["input_ids", "pixel_values", "image_layout", "position_ids"])
+        entry = _call("preprocessing", inputs, ["input_ids", "image_layout", "position_ids"])
         return Preprocessed(**{name: as_torch(value) for name, value in entry.items()})
 
-    def _encode_images(self, pixel_values: torch.Tensor, image_layout: torch.Tensor) -> torch.Tensor:
-        inputs = {"pixel_values": pixel_values, "image_layout": image_layout}
-        entry = _call("vision_encoder", inputs, ["vision_features"], self._vision.encoder_model)
-        return as_torch(entry["vision_features"])
-
-    def _project(self, vision_features: torch.Tensor, image_layout: torch.Tensor) -> Projected:
-        inputs = {"vision_features": vision_features, "image_layout": image_layout}
-        # No names ask for all outputs, since a replacement need not declare `layer_features`.
-        entry = _call("projector", inputs, [], self._vision.projector_model)
-        return Projected(as_torch(entry["image_features"]), entry.tensor("layer_features"))
+    def _encode_picture(self, picture: Picture, number: int) -> EncodedPicture:
+        if isinstance(picture, torch.Tensor):
+            inputs: Values = {"image_bytes_input" if picture.dtype == torch.uint8 else "image_input": picture[None]}
+        else:
+            inputs = {"image": strings(picture)}
+        inputs["image_number"] = np.array([number], np.int32)
+        entry = _call("vision_encoder", inputs, ["image_rows", "image_layout"])
+        (layout,) = entry["image_layout"].tolist()
+        return EncodedPicture(ImageLayout(*layout), as_torch(entry["image_rows"]).view(self._dtype))
 
     def _fuse(self, given: FuserInput) -> Prompt:
+        if self._image_fuser and given.image_features is not None:
+            return self._image_fuser(given)  # Several times quicker than sending the rows there and back.
         inputs = {name: getattr(given, name) for name in _FUSED_AS_THEY_ARE} | _edit_tensors(given.edits)
         entry = _call("embedding_fuser", inputs, ["input_ids", "input_embeds", "position_ids", "layer_embeds"])
         layers = entry.tensor("layer_embeds")
@@ -82,14 +85,14 @@ def _text_length(given: PromptInput) -> int:
     return len(given.text or given.messages or "") + sum(map(len, options))
 
 
-def _call(stage: str, inputs: Values, outputs: list[str], replacement: str | None = None) -> Entry:
+def _call(stage: str, inputs: Values, outputs: list[str]) -> Entry:
     datatypes = {tensor.name: tensor.datatype for tensor in MODELS[stage].inputs}
     batch = {
         name: (value if isinstance(value, np.ndarray) else value.to(_TORCH_DTYPES[datatypes[name]]))[None]
         for name, value in inputs.items()
         if value is not None and len(value)
     }
-    return split_entries(bls.call(replacement or stage, batch, outputs))[0]
+    return split_entries(bls.call(stage, batch, outputs))[0]
 
 
 def _edit_tensors(edits: EmbeddingEdits | None) -> Values:

@@ -11,6 +11,7 @@ from draftline.errors import InvalidRequest
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.feature_cache import FeatureCache
 from draftline.prompts.inputs import PromptInput
+from draftline.prompts.pictures import EncodedPicture
 from tests.support.tiny_models import save_tiny_model
 from tests.support.tiny_vision import HIDDEN, image_file, picture, tiny
 
@@ -39,7 +40,7 @@ def watched(stages, **settings):
         ({"input_embeds": torch.ones(2, HIDDEN)}, [], True),
         ({"text": "Hello", "images": []}, ["preprocess"], False),
         ({"input_ids": torch.tensor([-1]), "image_features": torch.ones(1, HIDDEN)}, ["fuse"], True),
-        ({"text": "Hello", "images": FILES[:1]}, ["preprocess", "encode_images", "project", "fuse"], True),
+        ({"text": "Hello", "images": FILES[:1]}, ["preprocess", "encode_picture", "fuse"], True),
     ],
 )
 def test_only_the_needed_stages_run(stages, inputs, called, has_rows):
@@ -55,14 +56,14 @@ def test_an_image_seen_before_skips_the_tower(stages, encode, cache_mib, tower_r
         prompt = encoder.encode(PromptInput(text="Which?", images=images))
         assert torch.equal(prompt.rows, encode(text="Which?", images=images).rows)
         prompt.rows.zero_()
-    assert calls.count("encode_images") == tower_runs
+    assert calls.count("encode_picture") == tower_runs
 
 
 def test_another_salt_does_not_find_an_image_in_the_cache(stages):
     encoder, calls = watched(stages)
     for salt, tower_runs in (("", 1), ("one", 2), ("two", 3), ("one", 3)):
         encoder.encode(PromptInput(text="Which?", images=FILES[:1]), salt)
-        assert calls.count("encode_images") == tower_runs
+        assert calls.count("encode_picture") == tower_runs
 
 
 def test_one_buffer_in_two_shapes_is_two_images(stages):
@@ -72,7 +73,7 @@ def test_one_buffer_in_two_shapes_is_two_images(stages):
         encoder.encode(PromptInput(text="<image>", image_pixels=buffer.view(1, *shape, 3)))
         for shape in ((32, 96), (96, 32), (32, 96))
     )
-    assert calls.count("encode_images") == 2
+    assert calls.count("encode_picture") == 2
     assert not torch.equal(wide.rows, tall.rows)
     assert torch.equal(wide.rows, again.rows)
 
@@ -86,11 +87,12 @@ def test_decoded_pixels_equal_their_file_whatever_their_shape(encode, size):
 
 def test_the_cache_drops_the_least_recently_used():
     cache = FeatureCache(capacity_bytes=100)
+    small, large = (EncodedPicture(None, torch.zeros(size)) for size in (10, 26))
     for key in (b"a", b"b", b"a"):
-        cache.put(key, torch.zeros(10))
+        cache.put(key, small)
     cache.get(b"a")
-    cache.put(b"c", torch.zeros(10))
-    cache.put(b"too large", torch.zeros(26))
+    cache.put(b"c", small)
+    cache.put(b"too large", large)
     assert [key for key in (b"a", b"b", b"c", b"too large") if cache.get(key) is not None] == [b"a", b"c"]
     assert cache.used_bytes == 80
 
@@ -129,6 +131,22 @@ def test_images_that_overfill_the_context_are_refused_before_the_rest_are_read()
     encoder = PromptEncoder(tiny("idefics3").settings(engine={"max_context": 100}))
     with pytest.raises(InvalidRequest, match="first 2 images take 180 tokens, but the context holds 100"):
         encoder.encode(PromptInput(text="a", images=[*FILES[:2], b"never read"]))
+
+
+@pytest.mark.parametrize(
+    ("text", "context", "message"),
+    [
+        ("<image><image>", 100, "2 image markers, but 1 images came"),
+        ("word " * 40_000, 100, "the prompt has at least"),
+        ("a", 50, "image 1 takes 90 tokens, but the context holds 50"),
+    ],
+    ids=["markers", "text", "picture"],
+)
+def test_no_tower_runs_for_a_prompt_that_cannot_be_served(text, context, message):
+    settings = tiny("idefics3").settings(engine={"max_context": context})
+    encoder = PromptEncoder(settings, Stages.local(settings, lambda *_: pytest.fail("the tower ran")))
+    with pytest.raises(InvalidRequest, match=message):
+        encoder.encode(PromptInput(text=text, images=FILES[:1]))
 
 
 def test_a_prompt_may_fill_a_context_that_yarn_has_stretched(tmp_path):

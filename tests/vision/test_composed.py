@@ -16,7 +16,6 @@ from draftline.models.vision.encoder import VisionEncoder
 from draftline.models.vision.projector import Projected, Projector
 from draftline.plugins import load_plugin
 from draftline.prompts.encoder import PromptEncoder, Stages
-from draftline.prompts.fuser import Fuser
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.preprocessor import Preprocessor
 from draftline.prompts.prompt import NO_ID
@@ -169,11 +168,11 @@ def test_onnx_parts_replace_a_familys_own(tmp_path, fixed_batch):
         "tower": export(tower, torch.zeros(1, 3, 32, 32), "tower.onnx"),
         "projector": export(inner.multi_modal_projector, torch.zeros(1, 16, 32), "projector.onnx"),
     }
-    stages = Stages.local(tiny("llava_next").settings(vision=vision))
-    prepared = stages.preprocess(GIVEN)
+    settings = tiny("llava_next").settings(vision=vision)
+    prepared = Preprocessor(settings)(GIVEN)
 
-    features = stages.encode_images(prepared.pixel_values, prepared.image_layout)
-    rows = stages.project(features, prepared.image_layout).image_features
+    features = VisionEncoder(settings)(prepared.pixel_values, prepared.image_layout)
+    rows = Projector(settings)(features, prepared.image_layout).image_features
 
     assert len(features) == 5
     torch.testing.assert_close(features, tower(prepared.pixel_values).flatten(2).mT, rtol=1e-4, atol=1e-4)
@@ -207,7 +206,7 @@ def test_replacement_models_need_no_local_parts():
 
     def encode(rows):
         projected = Projected(rows)
-        stages = Stages(Preprocessor(settings), lambda *_: torch.zeros(1, 1, 1), lambda *_: projected, Fuser(settings))
+        stages = Stages.local(settings, lambda *_: torch.zeros(1, 1, 1), lambda *_: projected)
         return PromptEncoder(settings, stages).encode(GIVEN)
 
     prompt = encode(torch.full((4, HIDDEN), 7.0))

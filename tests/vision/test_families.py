@@ -10,6 +10,7 @@ import torch
 
 from draftline.errors import InvalidRequest, SetupError
 from draftline.models.vision.encoder import VisionEncoder
+from draftline.models.vision.projector import Projector
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.inputs import PromptInput
 from tests.support.tiny_vision import FAMILIES, image_file, picture, tiny, user_message, write_json
@@ -81,8 +82,8 @@ def test_an_encoded_prompt_sent_back_is_the_same_prompt(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_stages_given_all_images_at_once_give_the_bits_of_each_alone(name):
     prepared = stages(name).preprocess(PromptInput(messages=json.dumps(CHAT), images=FILES))
-    features = stages(name).encode_images(prepared.pixel_values, prepared.image_layout)
-    together = stages(name).project(features, prepared.image_layout).image_features
+    features = VisionEncoder(tiny(name).settings())(prepared.pixel_values, prepared.image_layout)
+    together = Projector(tiny(name).settings())(features, prepared.image_layout).image_features
 
     alone = encode(name, messages=json.dumps(CHAT), images=FILES)
 
@@ -152,7 +153,7 @@ def test_image_size_shrinks_the_images_of_a_family_without_such_a_setting():
 )
 def test_the_tower_called_alone_checks_its_layout(tiles, layout, message):
     with pytest.raises(InvalidRequest, match=message):
-        stages("idefics3").encode_images(torch.zeros(tiles, 3, 48, 48), torch.tensor(layout))
+        VisionEncoder(tiny("idefics3").settings())(torch.zeros(tiles, 3, 48, 48), torch.tensor(layout))
 
 
 def test_a_text_model_refuses_images_in_every_stage():
@@ -160,8 +161,9 @@ def test_a_text_model_refuses_images_in_every_stage():
     for call in (
         lambda: encode("byte_level", text="What?", images=FILES[:1]),
         lambda: text_only.preprocess(PromptInput(text="What?", images=FILES[:1])),
-        lambda: text_only.encode_images(torch.zeros(1, 3, 8, 8), torch.zeros(1, 4)),
-        lambda: text_only.project(torch.zeros(1, 4, 8), torch.zeros(1, 4)),
+        lambda: text_only.encode_picture(FILES[0], 1),
+        lambda: VisionEncoder(tiny("byte_level").settings())(torch.zeros(1, 3, 8, 8), torch.zeros(1, 4)),
+        lambda: Projector(tiny("byte_level").settings())(torch.zeros(1, 4, 8), torch.zeros(1, 4)),
     ):
         with pytest.raises(InvalidRequest, match="byte_level is served as a text-only model"):
             call()

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+from torch.nn import functional
 
 from draftline.errors import SetupError
 from draftline.models.vision.family import Family, ImageLayout, Projection, Tower, load_image_processor, with_sdpa
 from draftline.models.vision.resample import FILTERS, resize_where_it_is
+from draftline.models.vision.siglip import SiglipLayers
 
 _EDGE = "<fake_token_around_image>"
 
@@ -39,7 +41,7 @@ class Idefics3(Family):
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
         processor, edge = self.image_processor, self.slice_shape[1]
-        pixels = torch.from_numpy(np.array(image)).to(self.device).permute(2, 0, 1)
+        pixels = torch.from_numpy(np.array(image)).to(self.device, non_blocking=True).permute(2, 0, 1)
         if processor.do_resize:
             longest_edge = self.settings.image_size or processor.size["longest_edge"]
             size = get_resize_output_image_size(pixels, longest_edge)  # type: ignore[arg-type]
@@ -58,11 +60,15 @@ class Idefics3(Family):
         config = with_sdpa(self.config.vision_config)
         tower = self.load(lambda: Idefics3VisionTransformer(config), "vision_model")
         positions = tower.embeddings.position_embedding(_whole_tile_positions(config).to(self.device))
+        convolution, layers = tower.embeddings.patch_embedding, SiglipLayers(tower)
+        size, side = config.patch_size, config.image_size // config.patch_size
 
         # Tiles are never padded, so this skips the tower's own forward, whose masks wait for the device.
         def encode(pixels: torch.Tensor, layout: ImageLayout) -> torch.Tensor:
-            patches = tower.embeddings.patch_embedding(pixels).flatten(2).mT.contiguous() + positions
-            return tower.post_layernorm(tower.encoder(inputs_embeds=patches).last_hidden_state)
+            # Patches do not overlap, so the convolution is one matrix product.
+            patches = pixels.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5)
+            patches = patches.reshape(len(pixels), side * side, -1)
+            return layers(functional.linear(patches, convolution.weight.flatten(1), convolution.bias).add_(positions))
 
         return encode
 

@@ -1,7 +1,6 @@
 """Pillow's 8-bit resize, bit for bit, on any torch device.
 
-Pillow filters each axis with integer weights and rounds to 8 bits in between. The sums stay far below
-2**53, so float64 matrix products give them exactly, in whatever order the device adds.
+Pillow filters each axis with integer weights and rounds to 8 bits in between, so no order of adding changes a pixel.
 """
 
 import math
@@ -14,11 +13,10 @@ import torch
 from PIL import Image
 from PIL.Image import Resampling
 
+from draftline.kernels import kernels_for
+from draftline.kernels.cpu.vision import WEIGHT_BITS
+
 _PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
-_ONE = 2**22
-"""Pillow's fixed-point scale."""
-_BLOCK_ELEMENTS = 2**20
-"""The weight matrix is a narrow band; blocks along it bound the memory and skip most zeros."""
 
 
 def _lanczos(x: np.ndarray) -> np.ndarray:
@@ -53,8 +51,8 @@ def resize_where_it_is(image: torch.Tensor, height: int, width: int, resample: i
 def resize(image: torch.Tensor, height: int, width: int, resample: int) -> torch.Tensor:
     """uint8 [3, h, w] to uint8 [3, height, width]."""
     if _height_goes_first(image.shape[1], image.shape[2], height, width):
-        return _resize_last_axis(_resize_last_axis(image.mT, height, resample).mT, width, resample)
-    return _resize_last_axis(_resize_last_axis(image, width, resample).mT, height, resample).mT
+        return _resize_axis(_resize_axis(image, 1, height, resample), 2, width, resample)
+    return _resize_axis(_resize_axis(image, 2, width, resample), 1, height, resample)
 
 
 def _height_goes_first(height: int, width: int, new_height: int, new_width: int) -> bool:
@@ -64,27 +62,15 @@ def _height_goes_first(height: int, width: int, new_height: int, new_width: int)
     return _PILLOW >= (12, 2) and new_height < height and height > 100 * width
 
 
-def _resize_last_axis(image: torch.Tensor, size: int, resample: int) -> torch.Tensor:
-    source_size = image.shape[-1]
-    if size == source_size:
+def _resize_axis(image: torch.Tensor, axis: int, size: int, resample: int) -> torch.Tensor:
+    if size == image.shape[axis]:
         return image
-    sources, weights = _taps(source_size, size, resample)
-    device_sources, device_weights = (torch.from_numpy(part).to(image.device) for part in (sources, weights))
-    resized = image.new_empty(*image.shape[:-1], size)
-    step = max(1, math.isqrt(_BLOCK_ELEMENTS * size // source_size))
-    for start in range(0, size, step):
-        block = slice(start, min(start + step, size))
-        first, end = int(sources[start, 0]), int(sources[block.stop - 1, -1]) + 1
-        matrix = device_weights.new_zeros(block.stop - start, end - first)
-        matrix.scatter_add_(1, device_sources[block] - first, device_weights[block])
-        window = image[..., first:end].to(torch.float64, memory_format=torch.contiguous_format)
-        resized[..., block] = (window @ matrix.T).add_(0.5).floor_().clamp_(0, 255)
-    return resized
+    return kernels_for(image.device).resample(image, _taps(image.shape[axis], size, resample, image.device), axis)
 
 
-@lru_cache(maxsize=32)
-def _taps(source_size: int, size: int, resample: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each output pixel, the source pixels it reads and their weights, both [size, taps]."""
+@lru_cache(maxsize=64)
+def _taps(source_size: int, size: int, resample: int, device: torch.device) -> torch.Tensor:
+    """For each output pixel a column: the first source pixel that it reads, then the weights."""
     kernel, radius = FILTERS[resample]
     scale = source_size / size
     stretch = max(scale, 1.0)
@@ -94,4 +80,6 @@ def _taps(source_size: int, size: int, resample: int) -> tuple[np.ndarray, np.nd
     ends = np.minimum((centres + reach + 0.5).astype(np.int64), source_size)
     weights = np.where(sources < ends, kernel((sources - centres + 0.5) * (1 / stretch)), 0)
     weights /= weights.cumsum(axis=1)[:, -1:]  # Left to right, as Pillow adds them.
-    return np.minimum(sources, source_size - 1), np.trunc(weights * _ONE + np.copysign(0.5, weights)) / _ONE
+    fixed = np.trunc(weights * 2**WEIGHT_BITS + np.copysign(0.5, weights))
+    taps = np.vstack([sources[:, 0], fixed.T]).astype(np.int32, order="C")
+    return torch.from_numpy(taps).to(device, non_blocking=True)

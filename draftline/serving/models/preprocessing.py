@@ -24,6 +24,7 @@ class PreprocessingModel(ChannelModel):
 
     def load(self, settings: Settings) -> None:
         self._preprocessor = Preprocessor(settings)
+        _ = self._preprocessor.slicer
         self._reader = PromptReader(settings)
         self._tokenizer = ChatTokenizer(settings)
         self._words = WordReader(self._tokenizer, settings.limits)

@@ -1,92 +1,92 @@
 """`vision_encoder` and `projector`. For a text-only model they never load torch."""
 
-from abc import abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
 from draftline.models.downloads import cached_config
-from draftline.serving import bls
-from draftline.serving.models.base import CallModel
-from draftline.serving.protocol.entries import Entry, Values, as_torch, split_entries, stack_entries
+from draftline.serving.models.base import CallModel, ChannelModel
+from draftline.serving.protocol.entries import Entry, Values, split_entries, stack_entries
+from draftline.serving.protocol.wire import TritonChannel, read_tensors
+
+if TYPE_CHECKING:
+    from draftline.serving.vision_stages import ProjectorStage, TowerStage
+
+_PICTURES_AT_ONCE = 4
+_TOWER_INPUTS = frozenset({"pixel_values", "image_layout"})
 
 
-class _VisionModel(CallModel):
-    source: str
-    """The input that holds the images' slices."""
-
+class VisionEncoderModel(ChannelModel):
     def load(self, settings: Settings) -> None:
-        config = cached_config(settings.model)
-        may_see = config is None or settings.vision.tower or any("vision" in key for key in config)
-        if settings.vision.enabled and may_see and not self.replacement:
-            _ = self.stage
+        self._threads = ThreadPoolExecutor(_PICTURES_AT_ONCE, "picture")
+        if _may_see(settings):
+            _ = self._stage
 
-    @property
-    @abstractmethod
-    def replacement(self) -> str | None: ...
+    def accept(self, request: Any, channel: TritonChannel) -> None:
+        entries = split_entries(read_tensors(request.inputs()))
+        if entries[0].keys() <= _TOWER_INPUTS:  # At once, since Triton takes back a GPU's tensors after `execute`.
+            answer = _answer(entries, "pixel_values", lambda *tensors: self._stage.features(*tensors))
+            channel.send(answer, is_last=True)
+        elif others := sorted(_TOWER_INPUTS & entries[0].keys()):
+            raise InvalidRequest(f"send either a picture, or pixel_values and image_layout; got {others[0]} as well")
+        else:
+            self._threads.submit(copy_context().run, _respond, self._stage, entries, channel)
+
+    def finalize(self) -> None:
+        self._threads.shutdown()
+        super().finalize()
 
     @cached_property
-    def stage(self) -> Callable[..., Any]:
-        return self.load_stage()
+    def _stage(self) -> "TowerStage":
+        from draftline.serving.vision_stages import TowerStage
 
-    @abstractmethod
-    def load_stage(self) -> Callable[..., Any]: ...
+        return TowerStage(self.settings)
 
-    @abstractmethod
-    def outputs_of(self, result: Any) -> Values: ...
+
+class ProjectorModel(CallModel):
+    def load(self, settings: Settings) -> None:
+        if _may_see(settings) and not settings.vision.projector_model:
+            _ = self._stage
 
     def answer(self, inputs: Values) -> Values:
-        entries = split_entries(inputs)
-        return stack_entries([self._answer_entry(entry, is_padded=len(entries) > 1) for entry in entries])
+        return _answer(split_entries(inputs), "vision_features", lambda *tensors: self._stage.rows(*tensors))
 
-    def _answer_entry(self, entry: Entry, is_padded: bool) -> Values:
-        if self.source not in entry and "image_layout" not in entry:
+    @cached_property
+    def _stage(self) -> "ProjectorStage":
+        from draftline.serving.vision_stages import ProjectorStage
+
+        return ProjectorStage(self.settings)
+
+
+def _may_see(settings: Settings) -> bool:
+    config, vision = cached_config(settings.model), settings.vision
+    has_tower = config is None or vision.tower or vision.encoder_model or any("vision" in key for key in config)
+    return vision.enabled and bool(has_tower)
+
+
+def _respond(stage: "TowerStage", entries: list[Entry], channel: TritonChannel) -> None:
+    try:
+        channel.send(stack_entries([stage.picture_rows(entry) for entry in entries]), is_last=True)
+    except Exception as error:
+        channel.fail(error)
+
+
+def _answer(entries: list[Entry], source: str, stage: Callable[[Any, Any], Values]) -> Values:
+    """`source` is the input that holds the images' slices."""
+
+    def answer_entry(entry: Entry) -> Values:
+        if source not in entry and "image_layout" not in entry:
             return {}
-        if self.source not in entry or "image_layout" not in entry:
-            raise InvalidRequest(f"{self.source} and image_layout come together, got only one")
-        slices, layout = entry[self.source], entry["image_layout"]
-        if is_padded:
+        if source not in entry or "image_layout" not in entry:
+            raise InvalidRequest(f"{source} and image_layout come together, got only one")
+        slices, layout = entry[source], entry["image_layout"]
+        if len(entries) > 1:  # Then they are padded.
             layout = layout[layout[:, 0] > 0]
             slices = slices[: int(layout[:, 0].sum())]
-            if not len(layout):
-                return {}
-        if self.replacement:
-            inputs = {self.source: slices[None], "image_layout": layout[None]}
-            return split_entries(bls.call(self.replacement, inputs, []))[0]
-        return self.outputs_of(self.stage(as_torch(slices), as_torch(layout)))
+        return stage(slices, layout) if len(layout) else {}
 
-
-class VisionEncoderModel(_VisionModel):
-    source = "pixel_values"
-
-    @property
-    def replacement(self) -> str | None:
-        return self.settings.vision.encoder_model
-
-    def load_stage(self) -> Callable[..., Any]:
-        from draftline.models.vision.encoder import VisionEncoder
-
-        return VisionEncoder(self.settings)
-
-    def outputs_of(self, result: Any) -> Values:
-        return {"vision_features": (result if self.settings.server.cuda_pool_mib else result.cpu()).float()}
-
-
-class ProjectorModel(_VisionModel):
-    source = "vision_features"
-
-    @property
-    def replacement(self) -> str | None:
-        return self.settings.vision.projector_model
-
-    def load_stage(self) -> Callable[..., Any]:
-        from draftline.models.vision.projector import Projector
-
-        return Projector(self.settings)
-
-    def outputs_of(self, result: Any) -> Values:
-        """On the CPU, where the feature cache and the fuser want them."""
-        outputs = {"image_features": result.image_features, "layer_features": result.layer_features}
-        return {name: rows.float().cpu() for name, rows in outputs.items() if rows is not None}
+    return stack_entries([answer_entry(entry) for entry in entries])

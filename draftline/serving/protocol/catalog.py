@@ -16,6 +16,13 @@ _VISION_FEATURES = Tensor("vision_features", "FP32", "slices tokens width", "The
 _IMAGE_FEATURES = replace(INPUTS["image_features"], meaning="All images' rows, in prompt order")
 _PROJECTED = replace(_IMAGE_FEATURES, name="projected_features", meaning="The projector's `image_features`")
 _LAYER_FEATURES = Tensor("layer_features", "FP32", "n rows H", "Image rows for the first n layers")
+_PICTURE = (
+    *(INPUTS[name] for name in ("image", "image_bytes_input", "image_input")),
+    scalar("image_number", "INT32", "What errors call the picture; absent is 1"),
+)
+_IMAGE_ROWS = Tensor(
+    "image_rows", "UINT8", "n rows bytes", "For one picture: its rows, then each early layer's, in the model's dtype"
+)
 _IDS = (INPUTS["input_ids"], INPUTS["input_lengths"], INPUTS["position_ids"])
 _ENCODED = (*_IDS, INPUTS["input_embeds"], INPUTS["layer_embeds"])
 _GIVEN_ROWS = tuple(tensor for tensor in tensors.PROMPT if "embeds" in tensor.name)
@@ -168,10 +175,9 @@ _MODELS = (
     ),
     Model(
         "vision_encoder",
-        "Pixels through the vision tower",
-        (_PIXELS, _LAYOUT),
-        (_VISION_FEATURES,),
-        required=(_LAYOUT.name,),
+        "Pixels through the vision tower, or one picture all the way to its rows",
+        (_PIXELS, _LAYOUT, *_PICTURE),
+        (_VISION_FEATURES, _IMAGE_ROWS, _LAYOUT),
         takes_gpu_tensors=True,
     ),
     Model(

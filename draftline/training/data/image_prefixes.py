@@ -19,10 +19,11 @@ from safetensors.torch import load_file, save_file
 from draftline.chat.template import Message
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
+from draftline.models.vision.encoder import VisionEncoder
+from draftline.models.vision.projector import Projector
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.images import read_image
 from draftline.prompts.inputs import PromptInput
-from draftline.prompts.preprocessor import Preprocessor
 from draftline.prompts.prompt import Prompt
 from draftline.training.data.pictures import altered, drawn_chart, drawn_page, is_graphic
 from draftline.training.data.sources import HELD_OUT_ONE_IN, PromptFile, split_images
@@ -85,11 +86,11 @@ class ImagePrefixMaker:
     ) -> None:
         self._limits, self._options, self._placeholder_id = settings.limits, options, placeholder_id
         settings = settings.model_copy(update={"vision": settings.vision.model_copy(update={"feature_cache_mib": 0})})
-        stages = Stages.local(settings)
-        self._full_size = self._usual = PromptEncoder(settings, stages)
+        parts = VisionEncoder(settings), Projector(settings)
+        self._full_size = self._usual = PromptEncoder(settings, Stages.local(settings, *parts))
         if options.image_size:
             reduced = settings.model_copy(update={"image_size": options.image_size})
-            self._usual = PromptEncoder(reduced, replace(stages, preprocess=Preprocessor(reduced)))
+            self._usual = PromptEncoder(reduced, Stages.local(reduced, *parts))
         self._trainable, self._held_out = split_images(options.images)
         Random(options.seed).shuffle(self._trainable)
         texts = (prompt for prompt in prompts if isinstance(prompt, str))
