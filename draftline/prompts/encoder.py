@@ -43,7 +43,7 @@ class PromptEncoder:
         self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
         self._family = find_family(settings)
         self._stages = stages or Stages.local(settings)
-        self._cache = FeatureCache(settings.vision.feature_cache_mib * 2**20)
+        self._cache = FeatureCache[EncodedPicture](settings.vision.feature_cache_mib * 2**20)
 
     def encode(self, given: PromptInput, cache_salt: str = "") -> Prompt:
         self._checks.sources(given)

@@ -33,6 +33,10 @@ class EncodedPicture(NamedTuple):
     features: torch.Tensor
     """[1 + layers, rows, H] on the CPU, in the model's dtype: its rows, then those for each early layer."""
 
+    @property
+    def nbytes(self) -> int:
+        return self.features.nbytes
+
 
 class PictureSlicer:
     def __init__(self, settings: Settings) -> None:

@@ -23,7 +23,7 @@ class Teacher:
     def __init__(self, decoder: NativeDecoder, data_folder: Path, packs: list[Pack]) -> None:
         self.decoder, self.device = decoder, decoder.table.device
         self.prefix = lru_cache(maxsize=256)(ImagePrefixStore(data_folder).read)
-        self._uploaded = FeatureCache(_PREFIX_BYTES_ON_DEVICE)
+        self._uploaded = FeatureCache[torch.Tensor](_PREFIX_BYTES_ON_DEVICE)
         self.rope = decoder.make_rope(2 * max(int(pack.entries["length"].max()) for pack in packs))
         blocks = max(pack.num_tokens // PAGE + len(pack.entries) for pack in packs)
         self._cache = KVCache(decoder.cache_shape, blocks + 1, self.device)

@@ -11,7 +11,6 @@ from draftline.errors import InvalidRequest
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.feature_cache import FeatureCache
 from draftline.prompts.inputs import PromptInput
-from draftline.prompts.pictures import EncodedPicture
 from tests.support.tiny_models import save_tiny_model
 from tests.support.tiny_vision import HIDDEN, image_file, picture, tiny
 
@@ -87,12 +86,11 @@ def test_decoded_pixels_equal_their_file_whatever_their_shape(encode, size):
 
 def test_the_cache_drops_the_least_recently_used():
     cache = FeatureCache(capacity_bytes=100)
-    small, large = (EncodedPicture(None, torch.zeros(size)) for size in (10, 26))
     for key in (b"a", b"b", b"a"):
-        cache.put(key, small)
+        cache.put(key, torch.zeros(10))
     cache.get(b"a")
-    cache.put(b"c", small)
-    cache.put(b"too large", large)
+    cache.put(b"c", torch.zeros(10))
+    cache.put(b"too large", torch.zeros(26))
     assert [key for key in (b"a", b"b", b"c", b"too large") if cache.get(key) is not None] == [b"a", b"c"]
     assert cache.used_bytes == 80
 

@@ -45,7 +45,7 @@ def _resample(
 
 
 def resample(image: torch.Tensor, taps: torch.Tensor, axis: int) -> torch.Tensor:
-    channels, height, width = (*image.shape[:axis], taps.shape[1], *image.shape[axis + 1 :])
+    channels, height, width = (taps.shape[1] if at == axis else size for at, size in enumerate(image.shape))
     out = image.new_empty(channels, height, width)
     grid = triton.cdiv(height, _TILE[0]) * triton.cdiv(width, _TILE[1]), channels
     sizes = height, width, image.shape[axis] - 1, len(taps) - 1

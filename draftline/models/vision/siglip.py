@@ -24,9 +24,10 @@ class SiglipLayers:
         kernels, residual = self._kernels, patches.flatten(0, 1)
         rows = self._norms[0](residual)
         for layer, qkv, next_norm in zip(self._layers, self._qkv, self._norms[1:], strict=True):
-            heads = functional.linear(rows, *qkv).view(*patches.shape[:2], 3, self._heads, -1).permute(2, 0, 3, 1, 4)
-            mixed = functional.scaled_dot_product_attention(*heads.unbind()).transpose(1, 2).reshape(residual.shape)
-            rows = kernels.add_layer_norm(residual, layer.self_attn.out_proj(mixed), layer.layer_norm2)
+            heads = functional.linear(rows, *qkv).view(*patches.shape[:2], 3, self._heads, -1)
+            queries, keys, values = heads.permute(2, 0, 3, 1, 4)
+            mixed = functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2)
+            rows = kernels.add_layer_norm(residual, layer.self_attn.out_proj(mixed.reshape_as(rows)), layer.layer_norm2)
             update = layer.mlp.fc2(kernels.linear_gelu(rows, layer.mlp.fc1)) if self._has_tanh_gelu else layer.mlp(rows)
             rows = kernels.add_layer_norm(residual, update, next_norm)
         return rows.view(patches.shape)
