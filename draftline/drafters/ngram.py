@@ -6,8 +6,6 @@ from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost
 
-_LONGEST_MATCH = 4
-
 
 class NgramDrafter:
     """Continues the longest, then latest, earlier occurrence of the sequence's ending."""
@@ -26,18 +24,9 @@ class NgramDrafter:
         state = self._state
         slots = state.batch[spec.unfinished : spec.batch_size]
         lengths = state.history.lengths[slots, None].long().clamp(min=1)
-        # A CPU can afford to look at the lengths; a graph must cover any.
-        text = state.tokens[slots, : int(lengths.max()) if state.device.type == "cpu" else None]
-        places = torch.arange(text.shape[1], device=text.device)
-        matching, matched = places < lengths - 1, torch.zeros_like(text)
-        for back in range(_LONGEST_MATCH):
-            wanted = text.gather(1, (lengths - 1 - back).clamp(min=0))
-            matching = matching & (text.roll(back, dims=1) == wanted) & (wanted >= 0) & (places >= back)
-            matched += matching
-        score, end = (matched * len(places) + places).max(dim=1, keepdim=True)
-
-        steps = torch.arange(spec.proposals or 0, device=text.device)
-        period = (lengths - 1 - end).clamp(min=1)  # A match near the end repeats itself.
-        drafts = text.gather(1, (end + 1 + steps % period).clamp(max=len(places) - 1))
-        offered = (score >= len(places)) & (steps < state.history.draft_limit[slots, None])
+        end = state.kernels.match_ending(state.history, slots)[:, None]
+        steps = torch.arange(spec.proposals or 0, device=state.device)
+        period = lengths - 1 - end  # A match near the end repeats itself.
+        drafts = state.tokens[slots[:, None], end + 1 + steps % period]
+        offered = (end >= 0) & (steps < state.history.draft_limit[slots, None])
         state.tokens[slots[:, None], lengths + steps] = torch.where(offered, drafts, -1)

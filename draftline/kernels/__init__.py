@@ -43,6 +43,7 @@ class Kernels:
         self.pick_drafts = gpu.history.pick_drafts if on_gpu else cpu.history.pick_drafts
         self.report_drafts = gpu.history.report_drafts if on_gpu else cpu.history.report_drafts
         self.scatter_words = gpu.history.scatter_words if on_gpu else cpu.history.scatter_words
+        self.match_ending = gpu.ngram.match_ending if on_gpu else cpu.ngram.match_ending
 
         self.resample = gpu.vision.resample if on_gpu else cpu.vision.resample
         self.add_layer_norm = gpu.vision.add_layer_norm if on_gpu else cpu.vision.add_layer_norm

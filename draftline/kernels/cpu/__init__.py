@@ -1,5 +1,5 @@
 """The kernels in plain PyTorch."""
 
-from draftline.kernels.cpu import attention, controls, history, projections, rows, sampling, vision
+from draftline.kernels.cpu import attention, controls, history, ngram, projections, rows, sampling, vision
 
-__all__ = ["attention", "controls", "history", "projections", "rows", "sampling", "vision"]
+__all__ = ["attention", "controls", "history", "ngram", "projections", "rows", "sampling", "vision"]

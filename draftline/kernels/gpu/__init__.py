@@ -5,6 +5,17 @@ other sum across a tile is taken in integers, where order cannot matter. And the
 a multiply with an add, since it would choose differently for different tiles.
 """
 
-from draftline.kernels.gpu import attention, controls, history, logprobs, projections, qkv, rows, sampling, vision
+from draftline.kernels.gpu import (
+    attention,
+    controls,
+    history,
+    logprobs,
+    ngram,
+    projections,
+    qkv,
+    rows,
+    sampling,
+    vision,
+)
 
-__all__ = ["attention", "controls", "history", "logprobs", "projections", "qkv", "rows", "sampling", "vision"]
+__all__ = ["attention", "controls", "history", "logprobs", "ngram", "projections", "qkv", "rows", "sampling", "vision"]
