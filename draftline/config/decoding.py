@@ -53,9 +53,9 @@ class EngineSettings(Section):
     max_batch_size: PositiveInt = 128
     """Sequences decoded at once; more wait in the queue."""
     max_batch_tokens: PositiveInt = 2048
-    """Tokens in a prefill round; longer prompts are prefilled in chunks."""
+    """Tokens in a prefill round; longer prompts are prefilled in chunks. It sets the gaps in streams meanwhile."""
     max_context: PositiveInt | None = None
-    """Prompt plus answer. Unset is the model's own limit, up to 32,768."""
+    """Prompt plus answer. Unset is the model's own limit. Either is cut to what the KV pool holds."""
     kv_cache_gib: PositiveFloat | None = None
     """Cap on the KV pool. Unset takes most of a GPU's free memory, or 2 GiB on a CPU."""
     prefix_cache: bool = True

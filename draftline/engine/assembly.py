@@ -11,7 +11,7 @@ from draftline.drafters.choice import DrafterChoice, choose_drafter
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_cache.blocks import BlockPool
 from draftline.engine.kv_cache.manager import KVCacheManager
-from draftline.engine.kv_cache.sizing import batch_config, pool_blocks
+from draftline.engine.kv_cache.sizing import batch_config, pool_blocks, within_pool
 from draftline.engine.loop import Loop
 from draftline.engine.placement import Placement
 from draftline.engine.runner.input_upload import InputUploader
@@ -25,6 +25,7 @@ from draftline.engine.sampling.sampler import Sampler
 from draftline.engine.sampling.windows import Windows
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.scheduling.pacing import Pacer
+from draftline.engine.scheduling.prefill_budget import attention_break_even
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Scheduler
 from draftline.kernels.records import PAGE
@@ -51,9 +52,11 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     use_device(device)
     language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
     choice = choose_drafter(settings, language)
-    config = batch_config(settings, language, choice)
+    wanted = batch_config(settings, language, choice)
     target, drafter = placement.load(language, choice, tokenizer.size)
     stages = [stage for stage in (target, drafter) if stage]
+    # The tables of tokens, blocks and RoPE grow with the context, which for some models is far beyond any pool.
+    config = within_pool(wanted, pool_blocks(settings, wanted, [stage.cache_cost() for stage in stages]))
     state = placement.make_state(config, device)
     scatter, relaxed = Scatter(state), settings.speculation.relaxed
     guides = GuideCompiler(tokenizer, config.vocab_size)
@@ -65,14 +68,16 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         RelaxedAcceptance(state, relaxed) if relaxed else None,
         Windows(state, choice.window) if choice.window else None,
     )
-    blocks = pool_blocks(settings, config, [stage.cache_cost() for stage in stages])
+    blocks = pool_blocks(settings, wanted, [stage.cache_cost() for stage in stages])
     for stage in stages:
         stage.attach(state, blocks + 1)
 
     cache, edits = KVCacheManager(BlockPool(blocks), config.max_drafts, bool(drafter)), EditPool(config.max_edit_rows)
     is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
     loop = Loop(
-        Scheduler(cache, edits, config.max_batch_size, config.max_batch_tokens),
+        Scheduler(
+            cache, edits, config.max_batch_size, config.max_batch_tokens, attention_break_even(config.hidden_size)
+        ),
         RoundPlanner(config, choice, settings.speculation.num_draft_tokens, on_cpu=device.type == "cpu"),
         ModelRunner(
             state, InputUploader(state, scatter, edits), target, sampler, acceptor, drafter, placement, is_one_graph
@@ -81,10 +86,10 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         config,
         Pacer(placement.launch_seconds, config.rounds_per_launch),
     )
-    max_context = min(config.max_context, blocks * PAGE - config.overrun)
+    max_context = within_pool(config, blocks).max_context
     log.info("KV pool: %d tokens", blocks * PAGE)
-    if max_context < config.max_context:
-        log.warning("the KV pool cuts the context from %d to %d tokens", config.max_context, max_context)
+    if max_context < wanted.max_context:
+        log.warning("the KV pool cuts the context from %d to %d tokens", wanted.max_context, max_context)
     input_processor = InputProcessor(settings, config, choice, tokenizer, guides, max_context)
     if device.type == "cuda":
         guides.warm_up()

@@ -13,8 +13,6 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.models.rope import Rope
 from draftline.models.weights.loader import WeightLoader
 
-_DEFAULT_CONTEXT_CAP = 32768
-
 
 class Decoder(Protocol):
     table: torch.Tensor
@@ -95,7 +93,7 @@ def padding_mask(vocab_size: int, live_vocab: int, device: torch.device) -> torc
 
 
 def served_context(config: Any, asked: int | None) -> int:
-    return asked or min(context_limit(config), _DEFAULT_CONTEXT_CAP)
+    return asked or context_limit(config)
 
 
 def context_limit(config: Any) -> int:

@@ -21,7 +21,8 @@ OVERRUN = (2 * ROUNDS_PER_LAUNCH + 1) * (MAX_DRAFTS + 1)
 
 
 def scheduler_for(blocks, slots=8, budget=64):
-    return Scheduler(KVCacheManager(BlockPool(blocks), MAX_DRAFTS, has_drafter=True), EditPool(1), slots, budget)
+    cache = KVCacheManager(BlockPool(blocks), MAX_DRAFTS, has_drafter=True)
+    return Scheduler(cache, EditPool(1), slots, budget, break_even=40)
 
 
 def next_token(text):

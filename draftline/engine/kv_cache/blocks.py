@@ -1,7 +1,8 @@
 """Who holds which block of the KV cache, and which free blocks are still worth finding."""
 
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
@@ -34,6 +35,10 @@ class BlockPool:
                 break
             blocks.append(self._by_key[key])
         return blocks
+
+    def count_found(self, keys: Sequence[bytes]) -> int:
+        """An estimate of `len(find(keys))` that takes no time. It holds since a prefix is evicted from its end."""
+        return bisect_left(keys, True, key=lambda key: key not in self._by_key)
 
     def count_held(self, blocks: Iterable[int]) -> int:
         return sum(block in self._holders for block in blocks)

@@ -17,6 +17,12 @@ class KVCacheManager:
         """How many free blocks `admit` would use up."""
         return self._first_blocks(sequence) - self.pool.count_held(self._cached_prefix(sequence))
 
+    def tokens_to_prefill(self, sequence: Sequence) -> int:
+        """For one that waits, an estimate."""
+        if sequence.slot >= 0 or sequence.needs_context_logits:
+            return sequence.prefill_length - sequence.num_computed_tokens
+        return sequence.prefill_length - self.pool.count_found(sequence.prefill_hashes) * PAGE
+
     def admit(self, sequence: Sequence) -> None:
         """Gives it blocks for its whole prefill, the first of them from the prefix cache."""
         cached, usage = self._cached_prefix(sequence), sequence.usage
@@ -38,9 +44,10 @@ class KVCacheManager:
         sequence.blocks += self.pool.take(count)
         sequence.usage.new_blocks += count
 
-    def cache_prefill(self, sequence: Sequence) -> None:
+    def cache_prefill(self, sequence: Sequence, start: int) -> None:
         """Even the round that computes them may share the blocks: a layer caches all its tokens before any attends."""
-        self.pool.publish(sequence.blocks, sequence.prefill_hashes[: sequence.num_computed_tokens // PAGE])
+        pages = slice(start // PAGE, sequence.num_computed_tokens // PAGE)
+        self.pool.publish(sequence.blocks[pages], sequence.prefill_hashes[pages])
 
     def free(self, sequence: Sequence) -> None:
         """Safe with rounds in flight: they write past what is published, and a new holder's are queued behind them."""

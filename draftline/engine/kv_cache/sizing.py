@@ -1,6 +1,7 @@
 """How large the batch state and the KV pool are."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from draftline.config import Settings
 from draftline.devices import draft_device, dtype_on, target_device
@@ -16,6 +17,8 @@ _MOST_ROUNDS_PER_LAUNCH = 4
 _CPU_CACHE_GIB = 2
 _GPU_HEADROOM = 0.08, 3 * 2**30
 """A share of the free memory, and bytes, left for activations, graphs and the vision models."""
+_MOST_TOKEN_CELLS = 2**30
+"""Of all slots' contexts together. Kernels address the batch state in 32 bits."""
 
 
 def uses_graphs(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> bool:
@@ -49,6 +52,12 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         cuda_graphs=uses_graphs(settings, target, drafter),
         rounds_per_launch=most_rounds_per_launch(settings, target, drafter),
     )
+
+
+def within_pool(config: BatchConfig, blocks: int) -> BatchConfig:
+    """With the context cut to what the pool holds, so that any request that is accepted can finish."""
+    room = min(blocks * PAGE, _MOST_TOKEN_CELLS // (config.max_batch_size + 1))
+    return replace(config, max_context=min(config.max_context, room - config.overrun))
 
 
 def pool_blocks(settings: Settings, config: BatchConfig, costs: Iterable[CacheCost]) -> int:

@@ -3,13 +3,14 @@
 import math
 import time
 from bisect import insort
-from collections import deque
 from dataclasses import dataclass
+from heapq import merge
 from operator import attrgetter
 from typing import NamedTuple
 
 from draftline.engine.kv_cache.manager import KVCacheManager
 from draftline.engine.scheduling.edit_pool import EditPool
+from draftline.engine.scheduling.prefill_budget import PrefillBudget
 from draftline.engine.sequence import Sequence
 from draftline.kernels.records import PAGE
 from draftline.rounds.batch_state import SCORED_TOKENS
@@ -17,6 +18,8 @@ from draftline.rounds.batch_state import SCORED_TOKENS
 _HORIZON = 64
 """A newcomer starts only if the pool then lasts for so many more tokens of each sequence."""
 _LONGEST_PASSED_OVER_NS = 30 * 10**9
+_LOOKAHEAD = 128
+"""Places in the queue from which a short prompt may overtake a long one."""
 _by_rank = attrgetter("rank")
 
 
@@ -46,14 +49,16 @@ class Scheduler:
     """Serves by priority, then by arrival. When the pool runs out, the last in that order is preempted: it gives
     up its blocks, waits again, and later prefills its prompt and its answer so far."""
 
-    def __init__(self, cache: KVCacheManager, edits: EditPool, slots: int, token_budget: int) -> None:
+    def __init__(
+        self, cache: KVCacheManager, edits: EditPool, slots: int, token_budget: int, break_even: float = math.inf
+    ) -> None:
         self.cache, self.edits = cache, edits
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._by_age: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
-        self._token_budget = token_budget
+        self._token_budget, self._break_even = token_budget, break_even
         self._clients_went_last = False
 
     def add(self, sequence: Sequence) -> None:
@@ -145,26 +150,51 @@ class Scheduler:
             self.edits.release(sequence.request.edits)
 
     def _schedule_prefills(self, admitted: list[Sequence], decode_tokens: int) -> list[PrefillChunk]:
-        begun = deque(sequence for sequence in self.running if sequence.is_prefilling)
-        prefills: list[PrefillChunk] = []
         # A few tokens past a round number would cost the matrix products a whole wave of tiles.
-        budget = self._token_budget - min(decode_tokens, self._token_budget // 2)
-        while budget and (begun or (self.waiting and self._has_room(self.waiting[0]))):
-            if not begun:
-                admitted.append(self._admit(self.waiting.pop(0)))
-            sequence = begun.popleft() if begun else admitted[-1]
-            is_scored = sequence.needs_context_logits
-            count = min(sequence.prefill_length - sequence.num_computed_tokens, budget)
-            if count:
-                prefills.append(self._next_chunk(sequence, min(count, SCORED_TOKENS) if is_scored else count))
-            budget = 0 if is_scored else budget - count  # The batch state has room for one chunk's logits.
+        tokens = self._token_budget - min(decode_tokens, self._token_budget // 2)
+        budget, prefills = PrefillBudget(tokens, self._break_even, decode_tokens), []
+
+        def read(sequence: Sequence, keep: int = 0) -> None:
+            if sequence.slot < 0:
+                admitted.append(self._admit(sequence))
+            start, is_scored = sequence.num_computed_tokens, sequence.needs_context_logits
+            wanted = sequence.prefill_length - start
+            if count := budget.take(start, min(wanted, SCORED_TOKENS) if is_scored else wanted, keep):
+                prefills.append(self._next_chunk(sequence, count))
+            if is_scored:  # The batch state has room for one chunk's logits.
+                budget.left = 0
+
+        begun, half = sorted((s for s in self.running if s.is_prefilling), key=_by_rank), -(-tokens // 2)
+        for sequence in self._overtakers(begun, budget):
+            if budget.left > half and (sequence.slot >= 0 or self._has_room(sequence)):
+                read(sequence, keep=half)
+        served, is_queue_open = {chunk.sequence for chunk in prefills}, True
+        for sequence in merge(
+            [s for s in begun if s not in served], self.waiting[: len(self._free_slots)], key=_by_rank
+        ):
+            if not budget.left:
+                break
+            if sequence.slot >= 0 or (is_queue_open := is_queue_open and self._has_room(sequence)):
+                read(sequence)
         return sorted(prefills, key=attrgetter("is_last"))
+
+    def _overtakers(self, begun: list[Sequence], budget: PrefillBudget) -> list[Sequence]:
+        """While the first prompt needs more than this round, those half as long or less go before it, shortest first,
+        with up to half of each round. Prompts of like length keep their order, which gives the least mean wait."""
+        if not begun:
+            return []
+        first, left_of = begun[0], self.cache.tokens_to_prefill
+        if budget.fits(first.num_computed_tokens, left := left_of(first)):
+            return []
+        priority = min(sequence.priority for sequence in (first, *self.waiting[:1]))
+        others = (s for s in (*begun[1:], *self.waiting[:_LOOKAHEAD]) if s.priority <= priority)
+        return sorted((s for s in others if not s.needs_context_logits and 2 * left_of(s) <= left), key=left_of)
 
     def _next_chunk(self, sequence: Sequence, count: int) -> PrefillChunk:
         chunk = PrefillChunk(sequence, sequence.num_computed_tokens, sequence.num_computed_tokens + count)
         sequence.num_computed_tokens = chunk.end
         sequence.in_flight += chunk.is_last
-        self.cache.cache_prefill(sequence)
+        self.cache.cache_prefill(sequence, chunk.start)
         return chunk
 
     def _has_room(self, sequence: Sequence) -> bool:
@@ -176,6 +206,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> Sequence:
         edits = sequence.request.edits
+        self.waiting.remove(sequence)
         self.cache.admit(sequence)
         sequence.slot, sequence.edit_set = self._free_slots.pop(), self.edits.acquire(edits) if edits else 0
         sequence.usage.first_scheduled_ns = sequence.usage.first_scheduled_ns or time.monotonic_ns()

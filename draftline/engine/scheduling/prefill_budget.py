@@ -1,0 +1,44 @@
+"""Shares a round's tokens among the prompts that wait to be read."""
+
+from dataclasses import dataclass
+
+_LONGEST_ROUND = 1.5
+"""Times that of a full chunk at a prompt's start."""
+_MOST_WEIGHT = 8
+_TILE_ROWS = 128
+
+
+def attention_break_even(hidden_size: int) -> int:
+    """The position at which a token's attention, 4 H operations a key, costs as much as its products' 24 H²."""
+    return 6 * hidden_size
+
+
+@dataclass
+class PrefillBudget:
+    """Of one round. If others wait for the round, a token deep in a prompt counts several times, so that rounds last
+    about equally long throughout. A prompt that has the round to itself is read in full chunks, which is quickest."""
+
+    left: int
+    break_even: float
+    rows: int
+    """The round's tokens so far, those of decoding included."""
+
+    def fits(self, position: int, count: int) -> bool:
+        return count * self._weight(position) <= self.left
+
+    def take(self, position: int, wanted: int, keep: int = 0) -> int:
+        """How many tokens from `position` on may be read, if `keep` of the budget must stay."""
+        weight, available = self._weight(position), self.left - keep
+        count = min(wanted, -(-available // weight))
+        self.left -= min(count * weight, available)
+        if weight > 1 and _TILE_ROWS <= count < wanted:
+            count -= (self.rows + count) % _TILE_ROWS
+        self.rows += count
+        return count
+
+    def _weight(self, position: int) -> int:
+        """A power of two, since the matrix products run in whole waves of tiles."""
+        weight = 1
+        while self.rows and weight < _MOST_WEIGHT and 1 + position / self.break_even > _LONGEST_ROUND * weight:
+            weight *= 2
+        return weight
