@@ -8,6 +8,7 @@ a multiply with an add, since it would choose differently for different tiles.
 from draftline.kernels.gpu import (
     attention,
     controls,
+    experts,
     history,
     logprobs,
     ngram,
@@ -18,4 +19,16 @@ from draftline.kernels.gpu import (
     vision,
 )
 
-__all__ = ["attention", "controls", "history", "logprobs", "ngram", "projections", "qkv", "rows", "sampling", "vision"]
+__all__ = [
+    "attention",
+    "controls",
+    "experts",
+    "history",
+    "logprobs",
+    "ngram",
+    "projections",
+    "qkv",
+    "rows",
+    "sampling",
+    "vision",
+]
