@@ -97,9 +97,7 @@ class PromptEncoder:
         )
 
     def _encode_picture(self, key: bytes, picture: Picture, number: int) -> EncodedPicture:
-        layout, features = self._stages.encode_picture(picture, number)
-        # They come in pinned or shared memory, which is too scarce to keep.
-        self._cache.put(key, encoded := EncodedPicture(layout, features.clone()))
+        self._cache.put(key, encoded := self._stages.encode_picture(picture, number))
         return encoded
 
 

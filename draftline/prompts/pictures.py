@@ -1,15 +1,16 @@
-"""A picture's way to its rows, in one process: its pixels and the tower's features never leave the device."""
+"""A picture's way to its rows: decoding, tiling, the tower and the projector."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from PIL import Image
 
 from draftline.config import Settings
+from draftline.devices import target_device
 from draftline.errors import InvalidRequest, SetupError
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family, require_family
@@ -22,10 +23,8 @@ Picture = bytes | torch.Tensor
 """A file, uint8 [h, w, 3], or normalised floats [3, h, w]."""
 EncodeImages = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Project = Callable[[torch.Tensor, torch.Tensor], Projected]
-Result = TypeVar("Result")
 
 _CALLS_TO_A_REPLACEMENT = 4
-_USUAL_SIZES = (640, 640), (640, 480), (640, 320), (640, 160)
 
 
 class EncodedPicture(NamedTuple):
@@ -65,38 +64,40 @@ class PictureEncoder:
         self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
         # One thread, since torch keeps cuBLAS's handles and cuDNN's plans by thread, and a plug-in need not be safe.
         self._turns = ThreadPoolExecutor(_CALLS_TO_A_REPLACEMENT if settings.vision.encoder_model else 1, "tower")
+        # On the default stream, sending one picture's features on would wait for the next one's tower.
+        device = target_device(settings)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(device))
 
     def __call__(self, picture: Picture, number: int) -> EncodedPicture:
-        pixels, layout = self._slice(picture, number)
+        with self._on_stream():
+            pixels, layout = self._slice(picture, number)
         if layout.rows > (context := self._checks.context):
             raise InvalidRequest(f"image {number} takes {layout.rows} tokens, but the context holds {context}")
-        features, arrival = self.in_turn(lambda: self._launch(pixels, layout))
-        if arrival:
-            arrival.synchronize()
-        return EncodedPicture(layout, features)
-
-    def in_turn(self, work: Callable[[], Result]) -> Result:
-        """For anything that runs the tower."""
-        return self._turns.submit(copy_context().run, work).result()
-
-    def warm_up(self) -> None:
-        """A GPU's libraries choose and load their kernels when they first see a number of tiles."""
-        for width, height in _USUAL_SIZES:
-            with suppress(InvalidRequest):  # Too short a context.
-                self(torch.zeros(height, width, 3, dtype=torch.uint8), 1)
-
-    def _launch(self, pixels: torch.Tensor, layout: ImageLayout) -> tuple[torch.Tensor, torch.cuda.Event | None]:
         layout_row = torch.tensor([layout], dtype=torch.int32)
-        projected = self._project(self._encode_images(pixels, layout_row), layout_row)
-        rows, expected = projected.image_features, [layout.rows, self._checks.hidden_size]
-        if list(rows.shape) != expected:
+        projected = self._project(self.encode_images(pixels, layout_row), layout_row)
+        rows, layers = projected.image_features, projected.layer_features
+        if list(rows.shape) != (expected := [layout.rows, self._checks.hidden_size]):
             raise SetupError(
                 f"the projector must give image_features of shape {expected} for this image, got {list(rows.shape)}"
             )
-        layers = [] if projected.layer_features is None else list(projected.layer_features)
-        features = torch.stack([part.to(rows.device, self._checks.dtype) for part in (rows, *layers)])
-        if not features.is_cuda:
-            return features, None
-        on_host, arrival = features.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
-        arrival.record(torch.cuda.current_stream(features.device))
-        return on_host, arrival
+        features = rows[None] if layers is None else torch.cat([rows[None], layers])
+        return EncodedPicture(layout, features.to("cpu", self._checks.dtype))
+
+    def encode_images(self, pixel_values: torch.Tensor, image_layout: torch.Tensor) -> torch.Tensor:
+        """Runs the tower in turn, and returns when the device has finished."""
+        features, finished = self._turns.submit(copy_context().run, self._launch, pixel_values, image_layout).result()
+        if finished:
+            finished.synchronize()
+        if features.is_cuda:
+            features.record_stream(torch.cuda.current_stream(features.device))
+        return features
+
+    def _launch(self, pixels: torch.Tensor, layout: torch.Tensor) -> tuple[torch.Tensor, torch.cuda.Event | None]:
+        with self._on_stream():
+            features = self._encode_images(pixels, layout)
+        return features, self._stream.record_event(torch.cuda.Event(blocking=True)) if self._stream else None
+
+    def _on_stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()

@@ -5,10 +5,9 @@ import torch
 
 from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
-from draftline.models.vision.families import find_family
 from draftline.models.vision.family import ImageLayout
 from draftline.prompts.encoder import Stages
-from draftline.prompts.fuser import Fuser, FuserInput
+from draftline.prompts.fuser import FuserInput
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.pictures import EncodedPicture, Picture
 from draftline.prompts.preprocessor import LayoutOf, Preprocessed, Preprocessor
@@ -17,12 +16,11 @@ from draftline.serving import bls
 from draftline.serving.lanes import LONG_TEXT_BYTES
 from draftline.serving.protocol.catalog import MODELS
 from draftline.serving.protocol.entries import Entry, Values, as_torch, split_entries, strings
+from draftline.serving.protocol.raw_tensors import from_raw, rows_from_raw, rows_to_raw
 
 _TORCH_DTYPES = {"UINT8": torch.uint8, "INT32": torch.int32, "FP16": torch.float16, "FP32": torch.float32}
 _FUSED_AS_THEY_ARE = (
     "input_ids",
-    "image_features",
-    "layer_features",
     "position_ids",
     "prompt_embedding_table",
     "text_weights",
@@ -31,10 +29,11 @@ _FUSED_AS_THEY_ARE = (
 
 
 class RemoteStages:
+    """Rows are copied out of Triton's shared memory, which the feature cache and the queue would fill."""
+
     def __init__(self, settings: Settings) -> None:
         self._dtype = dtype_on(target_device(settings), settings)
         self._text_preprocessor = Preprocessor(settings)
-        self._image_fuser = Fuser(settings) if find_family(settings) else None
 
     def stages(self) -> Stages:
         return Stages(self._preprocess, self._encode_picture, self._fuse)
@@ -62,22 +61,22 @@ class RemoteStages:
         else:
             inputs = {"image": strings(picture)}
         inputs["image_number"] = np.array([number], np.int32)
-        entry = _call("vision_encoder", inputs, ["image_rows", "image_layout"])
+        entry = _call("vision_encoder", inputs, ["raw_image_rows", "image_layout"])
         (layout,) = entry["image_layout"].tolist()
-        return EncodedPicture(ImageLayout(*layout), as_torch(entry["image_rows"]).view(self._dtype))
+        return EncodedPicture(
+            ImageLayout(*layout), from_raw(entry["raw_image_rows"].copy(), "raw_image_rows", self._dtype)
+        )
 
     def _fuse(self, given: FuserInput) -> Prompt:
-        if self._image_fuser and given.image_features is not None:
-            return self._image_fuser(given)  # Several times quicker than sending the rows there and back.
         inputs = {name: getattr(given, name) for name in _FUSED_AS_THEY_ARE} | _edit_tensors(given.edits)
-        entry = _call("embedding_fuser", inputs, ["input_ids", "input_embeds", "position_ids", "layer_embeds"])
-        layers = entry.tensor("layer_embeds")
-        return Prompt(
-            entry["input_ids"],
-            as_torch(entry["input_embeds"]).to(self._dtype),
-            entry.get("position_ids"),
-            None if layers is None else layers.to(self._dtype),
-        )
+        if given.image_features is not None:
+            inputs["raw_image_rows"] = rows_to_raw(given.image_features, given.layer_features, self._dtype)
+        entry = _call("embedding_fuser", inputs, ["input_ids", "input_embeds", "raw_embeds", "position_ids"])
+        if "raw_embeds" in entry:
+            rows, layers = rows_from_raw(entry["raw_embeds"].copy(), "raw_embeds", self._dtype)
+        else:
+            rows, layers = as_torch(entry["input_embeds"]).to(self._dtype), None
+        return Prompt(entry["input_ids"], rows, entry.get("position_ids"), layers)
 
 
 def _text_length(given: PromptInput) -> int:

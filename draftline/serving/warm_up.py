@@ -19,6 +19,9 @@ from draftline.prompts.text.tokenizer import ChatTokenizer
 
 log = logging.getLogger(__name__)
 
+_OTHER_SHAPES = (640, 640), (640, 320), (640, 160)
+"""A GPU's libraries choose and load their kernels when they first see a number of tiles."""
+
 
 def warm_up(encoder: PromptEncoder, settings: Settings, tokenizer: ChatTokenizer, hidden_size: int) -> None:
     # A control token that a user types needs a second tokenizer, whose making would stop the loop.
@@ -34,6 +37,9 @@ def warm_up(encoder: PromptEncoder, settings: Settings, tokenizer: ChatTokenizer
             log.warning("pictures are untested, since the dummy picture was refused: %s", error)
         except DraftlineError as error:
             raise SetupError(f"the dummy picture did not go through: {error}") from error
+        for size in _OTHER_SHAPES if family.device.type == "cuda" else ():
+            with suppress(InvalidRequest):
+                encoder.encode(PromptInput(text=text, images=[_photo(size)]))
 
 
 def _picture_prompt(family: Family, text: str) -> PromptInput:
@@ -41,5 +47,9 @@ def _picture_prompt(family: Family, text: str) -> PromptInput:
     is_on_cpu = family.device.type == "cpu"
     if is_on_cpu and family.is_tiled:
         return PromptInput(text=text, pixel_values=torch.zeros(1, *family.slice_shape))
-    Image.new("RGB", (64, 48) if is_on_cpu else (640, 480), "gray").save(file := io.BytesIO(), "JPEG")
-    return PromptInput(text=text, images=[file.getvalue()])
+    return PromptInput(text=text, images=[_photo((64, 48) if is_on_cpu else (640, 480))])
+
+
+def _photo(size: tuple[int, int]) -> bytes:
+    Image.new("RGB", size, "gray").save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()

@@ -96,8 +96,9 @@ def test_the_cache_drops_the_least_recently_used():
 
 
 @pytest.mark.parametrize("name", ["idefics3", "llava"])
-def test_requests_from_many_threads_equal_their_solo_runs(name):
-    encoder = PromptEncoder(tiny(name).settings(vision={"feature_cache_mib": 0}))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_requests_from_many_threads_equal_their_solo_runs(name, device):
+    encoder = PromptEncoder(tiny(name).settings(target_device=device, vision={"feature_cache_mib": 0}))
     requests = [PromptInput(text=f"<|im_end|> {index}", images=[file]) for index, file in enumerate(FILES * 2)]
     with ThreadPoolExecutor(8) as pool:
         prompts = list(pool.map(encoder.encode, requests))

@@ -74,6 +74,11 @@ def test_a_bad_input_is_named(server, changes, reason):
         ("preprocessing", {"QUERY": "a", "text_input": "b"}, "QUERY cannot be combined"),
         ("preprocessing", {"text_input": "b", "END_ID": 1}, "END_ID must come with QUERY"),
         ("vision_encoder", {"image_layout": [[1, 9, 1, 1]]}, "pixel_values"),
+        ("vision_encoder", {"image": [b"a", b"b"]}, "send one picture.*got 2"),
+        ("vision_encoder", {"image": [b"a"], "image_layout": [[1, 9, 1, 1]]}, "got image_layout as well"),
+        ("vision_encoder", {"image": [b"\0"], "image_number": 3}, "image 3 must be a JPEG"),
+        ("projector", {"raw_vision_features": [[[1, 2, 3]]], "image_layout": [[1, 9, 0, 0]]}, "4 bytes a value"),
+        ("embedding_fuser", {"raw_image_rows": [[[0] * 4]], "image_features": [[0]]}, "one form only"),
         ("target_model", {"control": np.ones(4, np.uint8)}, "control"),
     ],
 )

@@ -71,6 +71,15 @@ def test_each_stage_can_be_called_alone(server, photo):
     assert np.array_equal(answers[0]["output_ids"], answers[1]["output_ids"])
 
 
+def test_the_short_way_through_the_stages_gives_the_rows_of_the_ensemble(server, photo):
+    encoded = server.infer("encode", text_input="What is this?", image=[photo])
+    prepared = server.infer("preprocessing", text_input="What is this?", image=[photo])
+    seen = server.infer("vision_encoder", image=[photo])
+    fused = server.infer("embedding_fuser", input_ids=prepared["input_ids"], raw_image_rows=seen["raw_image_rows"])
+    assert np.array_equal(seen["image_layout"], prepared["image_layout"])
+    assert np.array_equal(fused["raw_embeds"].view(np.float32)[0], encoded["input_embeds"])
+
+
 def test_features_tables_and_weights_are_fused(routed, table, answer_to):
     features = random_rows(2).half().float()
     spliced = answer_to(torch.cat([table[IDS[:2]], features, table[IDS[2:]]]))

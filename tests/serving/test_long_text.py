@@ -12,11 +12,13 @@ def test_a_long_text_has_the_tokenizers_ids(gateway_server, target):
     assert gateway_server.client.tokenize(LONG) == target.tokenizer(LONG).input_ids
 
 
-def test_a_long_chat_is_answered_like_its_short_twin(gateway_server):
-    short = [{"role": "user", "content": "Hello"}]
+@pytest.mark.parametrize("pictures", [0, 1])
+def test_a_long_chat_is_answered_like_its_short_twin(gateway_server, photo, pictures):
+    short = [{"role": "user", "content": [{"type": "image"}] * pictures + [{"type": "text", "text": "Hello"}]}]
     padded = [short[0] | {"unread": LONG}]
 
-    answers = [gateway_server.client.generate(messages=chat, max_tokens=8) for chat in (short, padded)]
+    options = {"images": [photo] * pictures, "max_tokens": 8}
+    answers = [gateway_server.client.generate(messages=chat, **options) for chat in (short, padded)]
 
     assert answers[0].token_ids == answers[1].token_ids
     assert answers[0].prompt_tokens == answers[1].prompt_tokens

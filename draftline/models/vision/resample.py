@@ -65,11 +65,12 @@ def _height_goes_first(height: int, width: int, new_height: int, new_width: int)
 def _resize_axis(image: torch.Tensor, axis: int, size: int, resample: int) -> torch.Tensor:
     if size == image.shape[axis]:
         return image
-    return kernels_for(image.device).resample(image, _taps(image.shape[axis], size, resample, image.device), axis)
+    taps = _taps(image.shape[axis], size, resample).to(image.device, non_blocking=True)
+    return kernels_for(image.device).resample(image, taps, axis)
 
 
 @lru_cache(maxsize=64)
-def _taps(source_size: int, size: int, resample: int, device: torch.device) -> torch.Tensor:
+def _taps(source_size: int, size: int, resample: int) -> torch.Tensor:
     """For each output pixel a column: the first source pixel that it reads, then the weights."""
     kernel, radius = FILTERS[resample]
     scale = source_size / size
@@ -81,5 +82,4 @@ def _taps(source_size: int, size: int, resample: int, device: torch.device) -> t
     weights = np.where(sources < ends, kernel((sources - centres + 0.5) * (1 / stretch)), 0)
     weights /= weights.cumsum(axis=1)[:, -1:]  # Left to right, as Pillow adds them.
     fixed = np.trunc(weights * 2**WEIGHT_BITS + np.copysign(0.5, weights))
-    taps = np.vstack([sources[:, 0], fixed.T]).astype(np.int32, order="C")
-    return torch.from_numpy(taps).to(device, non_blocking=True)
+    return torch.from_numpy(np.vstack([sources[:, 0], fixed.T]).astype(np.int32, order="C"))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
@@ -12,6 +13,7 @@ from draftline.prompts.fuser import Fuser, fuser_input
 from draftline.serving.models.base import CallModel
 from draftline.serving.protocol.entries import Entry, Values, split_entries, stack_entries
 from draftline.serving.protocol.prompt_inputs import PromptReader
+from draftline.serving.protocol.raw_tensors import rows_from_raw, rows_to_raw
 
 
 class FuserModel(CallModel):
@@ -25,17 +27,26 @@ class FuserModel(CallModel):
 
     def _fuse(self, entry: Entry) -> Values:
         _take_projected_features(entry)
+        if is_raw := "raw_image_rows" in entry:
+            _take_raw_rows(entry, self._checks.dtype)
         given = self._reader.read(entry)
         self._checks.sources(given)
         prompt = self._fuser(replace(fuser_input(given), layer_features=entry.tensor("layer_features")))
         assert prompt.rows is not None
-        return {
-            "input_ids": prompt.ids,
-            "input_lengths": np.array([len(prompt)], np.int32),
-            "input_embeds": prompt.rows.float(),
-            "position_ids": prompt.position_ids,
-            "layer_embeds": None if prompt.layer_rows is None else prompt.layer_rows.float(),
-        }
+        lengths = np.array([len(prompt)], np.int32)
+        outputs = {"input_ids": prompt.ids, "input_lengths": lengths, "position_ids": prompt.position_ids}
+        if is_raw:
+            return outputs | {"raw_embeds": rows_to_raw(prompt.rows, prompt.layer_rows, self._checks.dtype)}
+        layers = None if prompt.layer_rows is None else prompt.layer_rows.float()
+        return outputs | {"input_embeds": prompt.rows.float(), "layer_embeds": layers}
+
+
+def _take_raw_rows(entry: Entry, dtype: torch.dtype) -> None:
+    if others := [name for name in ("image_features", "layer_features") if name in entry]:
+        raise InvalidRequest(f"send images in one form only, got raw_image_rows and {others[0]}")
+    entry["image_features"], layers = rows_from_raw(entry["raw_image_rows"], "raw_image_rows", dtype)
+    if layers is not None:
+        entry["layer_features"] = layers
 
 
 def _take_projected_features(entry: Entry) -> None:

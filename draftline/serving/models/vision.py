@@ -53,7 +53,12 @@ class ProjectorModel(CallModel):
             _ = self._stage
 
     def answer(self, inputs: Values) -> Values:
-        return _answer(split_entries(inputs), "vision_features", lambda *tensors: self._stage.rows(*tensors))
+        entries = split_entries(inputs)
+        if "raw_vision_features" not in entries[0]:
+            return _answer(entries, "vision_features", lambda *tensors: self._stage.rows(*tensors))
+        if "vision_features" in entries[0]:
+            raise InvalidRequest("send either vision_features or raw_vision_features, got both")
+        return _answer(entries, "raw_vision_features", lambda *tensors: self._stage.raw_rows(*tensors))
 
     @cached_property
     def _stage(self) -> "ProjectorStage":

@@ -21,9 +21,11 @@ _PICTURE = (
     *(INPUTS[name] for name in ("image", "image_bytes_input", "image_input")),
     scalar("image_number", "INT32", "What errors call the picture; absent is 1"),
 )
-_IMAGE_ROWS = Tensor(
-    "image_rows", "UINT8", "n rows bytes", "For one picture: its rows, then each early layer's, in the model's dtype"
+_RAW_FEATURES = Tensor("raw_vision_features", "UINT8", "slices tokens bytes", "`vision_features` in the model's dtype")
+_RAW_ROWS = Tensor(
+    "raw_image_rows", "UINT8", "n rows bytes", "`image_features`, then `layer_features`, in the model's dtype"
 )
+_RAW_EMBEDS = Tensor("raw_embeds", "UINT8", "n L bytes", "`input_embeds`, then `layer_embeds`, in the model's dtype")
 _IDS = (INPUTS["input_ids"], INPUTS["input_lengths"], INPUTS["position_ids"])
 _ENCODED = (*_IDS, INPUTS["input_embeds"], INPUTS["layer_embeds"])
 _GIVEN_ROWS = tuple(tensor for tensor in tensors.PROMPT if "embeds" in tensor.name)
@@ -176,24 +178,24 @@ _MODELS = (
     ),
     Model(
         "vision_encoder",
-        "Pixels through the vision tower, or one picture all the way to its rows",
+        "Pixels through the vision tower, or one picture through the tower and `projector`",
         (_PIXELS, _LAYOUT, *_PICTURE),
-        (_VISION_FEATURES, _IMAGE_ROWS, _LAYOUT),
+        (_VISION_FEATURES, _RAW_ROWS, _LAYOUT),
         takes_gpu_tensors=True,
     ),
     Model(
         "projector",
         "The tower's features to rows of the language model's width",
-        (_VISION_FEATURES, _LAYOUT),
-        (_IMAGE_FEATURES, _LAYER_FEATURES),
+        (_VISION_FEATURES, _RAW_FEATURES, _LAYOUT),
+        (_IMAGE_FEATURES, _LAYER_FEATURES, _RAW_ROWS),
         required=(_LAYOUT.name,),
         takes_gpu_tensors=True,
     ),
     Model(
         "embedding_fuser",
         "Token rows, image features and your own rows to one matrix",
-        (*_IDS, *_GIVEN_ROWS, _PROJECTED, _LAYER_FEATURES, _LAYOUT, *tensors.FUSING, *tensors.EDITS),
-        _ENCODED,
+        (*_IDS, *_GIVEN_ROWS, _PROJECTED, _LAYER_FEATURES, _RAW_ROWS, _LAYOUT, *tensors.FUSING, *tensors.EDITS),
+        (*_ENCODED, _RAW_EMBEDS),
     ),
     Model(
         "postprocessing",
