@@ -31,6 +31,8 @@ class Request:
     body: bytes
     tokens: int | None = None
     """How many the answer must have."""
+    delay: float = 0
+    """Seconds that its client waits before sending it."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,8 @@ async def _send(url: str, load: Load, patience: float) -> Run:
 
 
 async def _record(session: aiohttp.ClientSession, recording: Recording, leave_after: float | None) -> None:
+    if recording.request.delay:
+        await asyncio.sleep(recording.request.delay)
     recording.sent = time.perf_counter()
     async with session.post(recording.request.path, data=recording.request.body) as response:
         if response.status != HTTPStatus.OK:

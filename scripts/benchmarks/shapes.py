@@ -28,7 +28,15 @@ SMOLVLM_500M: dict[str, Any] = LLAMA_8B | {
 
 def bytes_per_token(shape: dict[str, Any]) -> int:
     """The 16-bit weights that one decoding step must read."""
+    return 2 * (_layer_weights(shape) + shape["hidden_size"] * shape["vocab_size"])
+
+
+def prefill_operations(shape: dict[str, Any], length: int) -> int:
+    """Of the matrix products, and of attention to half the prompt on average."""
+    return 2 * length * (_layer_weights(shape) + shape["num_hidden_layers"] * shape["hidden_size"] * length)
+
+
+def _layer_weights(shape: dict[str, Any]) -> int:
     hidden = shape["hidden_size"]
     kv = hidden // shape["num_attention_heads"] * shape["num_key_value_heads"]
-    layer = hidden * (2 * hidden + 2 * kv + 3 * shape["intermediate_size"])
-    return 2 * (shape["num_hidden_layers"] * layer + hidden * shape["vocab_size"])
+    return shape["num_hidden_layers"] * hidden * (2 * hidden + 2 * kv + 3 * shape["intermediate_size"])

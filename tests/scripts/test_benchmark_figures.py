@@ -9,6 +9,7 @@ from draftline.bench.measures import Reply
 from draftline.errors import SetupError
 from scripts.benchmarks.comparison import time_in_turn
 from scripts.benchmarks.served.groups import plan_waves
+from scripts.benchmarks.served.long_prompts import round_costs, while_it_is_read
 from scripts.benchmarks.served.workload import Material, Workload
 
 USAGE = b'data: {"choices": [], "usage": {"completion_tokens": 7}}\n\n'
@@ -62,6 +63,17 @@ def test_a_seed_repeats_its_requests_and_another_shares_none(tmp_path):
 
     assert bodies("one") == bodies("one")
     assert len({*bodies("one"), *bodies("two")}) == 24
+
+
+def test_a_round_is_a_token_that_was_no_draft():
+    plain, drafting = Reply(0, [1, 1.1], "", tokens=11), Reply(2, [3, 3.06], "", tokens=21, accepted_drafts=15)
+    assert list(round_costs([plain, drafting]).values()) == pytest.approx([1000, 10, 12, 1.2])
+
+
+def test_only_what_overlaps_a_long_prompts_reading_counts():
+    long, newcomers = Reply(10, [20], "", 1), [Reply(sent, [sent + wait], "", 1) for sent, wait in ((12, 1), (21, 9))]
+    streams = [Reply(0, [1, 9, 11, 14, 17, 21, 40], "", 7)] * 8
+    assert list(while_it_is_read([long, *newcomers, *streams]).values()) == [10_000, 1000, 3000, 4000]
 
 
 def test_groups_share_a_wave_only_if_they_fit():

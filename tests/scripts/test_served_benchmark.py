@@ -8,6 +8,7 @@ from draftline.bench.http_load import Load, LoadError, Request, send
 from scripts import benchmark
 from scripts.benchmarks.served import timing
 from scripts.benchmarks.served.cases import CASES
+from scripts.benchmarks.served.groups import GROUPS
 from scripts.benchmarks.served.workload import Material, Workload
 from tests.support.gateway_server import API_KEY
 from tests.support.server import wait_for
@@ -33,7 +34,7 @@ def run_served(gateway_server, url, tmp_path, monkeypatch):
 
     def run(*flags):
         arguments = ["--served", "--placements", "--shrink=32", "--repeats=2", f"--output={tmp_path / 'out'}"]
-        arguments += [f"--url={group}/colocated={url},{metrics}" for group in ("large", "half", "small")]
+        arguments += [f"--url={group}/colocated={url},{metrics}" for group in GROUPS]
         arguments += [f"--small-model={model}", f"--large-model={model}", "--case-seconds=1000"]
         arguments += [f"--prompts={tmp_path / 'questions.jsonl'}", f"--images={tmp_path}"]
         status = benchmark.main([*arguments, *flags])
@@ -72,14 +73,24 @@ def test_refusals_and_short_answers_fail_the_load_even_for_bystanders(url):
 
 
 def test_every_case_runs(run_served, tmp_path):
-    status, results = run_served("--repeats=1", "--cases", *(case.name for case in CASES))
+    names = [case.name for case in CASES if case.group != "long"]
+    status, results = run_served("--repeats=1", "--cases", *names)
 
     assert status == 0, results["failures"]
     found = outcomes(results)
-    assert list(found) == [case.name for case in CASES]
+    assert list(found) == names
     assert all(outcome["figures"] and outcome["load's CPU share"] > 0 for outcome in found.values())
     assert found["half-pool"]["figures"]["Answers that differ from the full pool's, of 12"] == 0
     assert "| First of its kind, prompt_embeds, first token, ms |" in (tmp_path / "out" / "served.md").read_text()
+
+
+def test_the_cases_of_long_prompts_run(run_served):
+    status, results = run_served("--repeats=1", "--shrink=128", "--cases", "lengths", "8b-longest", "beside-long")
+
+    assert status == 0, results["failures"]
+    found = {name: outcome["figures"] for name, outcome in outcomes(results).items()}
+    assert found["lengths"]["120,000 tokens over 12,000 tokens, arithmetic"] == pytest.approx(26.6, abs=0.1)
+    assert found["8b-longest"] and found["beside-long"]
 
 
 def test_two_loads_of_a_case_alternate(run_served, monkeypatch):

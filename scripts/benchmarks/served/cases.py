@@ -15,6 +15,7 @@ from draftline.bench.measures import (
     worst_first_token,
 )
 from scripts.benchmarks.method import Figures
+from scripts.benchmarks.served import long_prompts
 from scripts.benchmarks.served.workload import Workload
 
 MakeLoad = Callable[[Workload], Load]
@@ -57,6 +58,10 @@ class Case:
     is_cold: bool = False
     """Runs once, with no warm-up."""
     reads_counters: bool = False
+    reads_memory: bool = False
+    """After each load. Freed memory stays with its process, so the loads run once, the smallest first."""
+    derive: Callable[[Figures], Figures] | None = None
+    """Further figures from those of all loads."""
     same_requests_as: str | None = None
     """A case on other servers, whose answers this one must repeat."""
 
@@ -95,6 +100,15 @@ def _first_token_of_each_kind(replies: Replies) -> Figures:
     return {f"{kind}, first token, ms": first_token_ms(reply) for kind, reply in kinds}
 
 
+def _all_first_tokens(replies: Replies) -> Figures:
+    start = min(reply.sent for reply in replies)
+    return {"all first tokens, ms": 1000 * (max(reply.arrivals[0] for reply in replies) - start)}
+
+
+def _standard_photos(w: Workload) -> Load:
+    return Load(w.photos(w.count(5, 1), tokens=1, size=(640, 480)), clients=1)
+
+
 _ALONE = throughput, decoding, first_token
 _CROWD = _ids(128, 384, 512, 256)
 
@@ -103,10 +117,29 @@ CASES = (
     Case("8b-32", "large", {"32 clients": _ids(32, 96, 1024, 256)}),
     Case("8b-top-p", "large", {"32 clients with top-p": _ids(32, 96, 1024, 256, **_TOP_P)}),
     Case("8b-128", "large", {"128 clients": _CROWD}, reads_counters=True),
+    Case("8b-prompts", "large", {"32 prompts of 512": _ids(32, 32, 512, 1)}, (_all_first_tokens,)),
     Case("8b-long", "large", {"30,000 tokens": _ids(1, 2, 30000, 128)}, (first_token, decoding), is_default=False),
     Case("8b-long-8", "large", {"8 clients of 8,000 tokens": _ids(8, 16, 8000, 256)}, is_default=False),
     Case("open-chats", "large", {"32 open-ended chats": _open_chats}, (worst_first_token,)),
     Case("half-pool", "half", {"128 clients": _CROWD}, reads_counters=True, same_requests_as="8b-128"),
+    Case(
+        "lengths",
+        "long",
+        {title: long_prompts.plain_then_drafts(length) for title, length in long_prompts.LENGTHS.items()},
+        (long_prompts.round_costs,),
+        is_default=False,
+        is_for_vllm=False,
+        reads_memory=True,
+        derive=long_prompts.growth,
+    ),
+    Case("8b-longest", "long", {"120,000 tokens": _ids(1, 1, 120000, 64)}, (first_token, decoding), is_default=False),
+    Case(
+        "beside-long",
+        "long",
+        {"60,000 tokens beside 8 streams": long_prompts.streams_and_newcomers},
+        (long_prompts.while_it_is_read,),
+        is_default=False,
+    ),
     # Before any other case of its group, which would warm the server.
     Case(
         "first",
@@ -116,6 +149,7 @@ CASES = (
         is_for_vllm=False,
         is_cold=True,
     ),
+    Case("plain-1", "small", {"Plain, 1 client": _ids(1, 3, 512, 256, num_draft_tokens=0)}, (decoding,)),
     Case("text-1", "small", {"Text, 1 client": _chats(1, 16)}, _ALONE),
     Case("text-32", "small", {"Text, 32 clients": _chats(32, 200)}, (throughput, first_token)),
     Case(
@@ -138,6 +172,7 @@ CASES = (
         {"29 clients beside 3 alike": _beside({}, {}, {}), "29 beside 3 with controls": _beside(*_CONTROLS.values())},
     ),
     Case("gaps", "small", {"Text, 128 clients": _chats(128, 480)}, (throughput, gaps), reads_counters=True),
+    Case("photo", "small", {"A 640x480 photo": _standard_photos}, (first_token,)),
     Case("photos-1", "small", {"Photos, 1 client": _photos(1, 6)}, _ALONE),
     Case("photos-16", "small", {"Photos, 16 clients": _photos(16, 32)}),
 )

@@ -9,7 +9,9 @@ from draftline.errors import SetupError
 from draftline.textfiles import read_json
 from scripts.benchmarks.shapes import LARGE, SMALL
 
-CONTEXT, _BATCH = 32768, 128
+CONTEXT = 131072
+"""The 8B shape's `max_position_embeddings`."""
+_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,9 @@ class Group:
     pool_gib: float
     other_gib: float
     """What a server takes beside its pool: weights, graphs, activations and its processes' CUDA contexts."""
+    context: int = 32768
+    can_draft: bool = False
+    """With random weights: whether a request may ask for drafts. They are n-grams, which cost next to nothing."""
 
     @property
     def has_random_weights(self) -> bool:
@@ -28,22 +33,29 @@ class Group:
 
     def draftline_settings(self, folder: Path) -> dict[str, Any]:
         settings = {"model": folder, "engine.kv_cache_gib": self.pool_gib, "engine.max_batch_size": _BATCH}
+        settings["engine.max_context"] = self._context(folder)
         # Random weights are seeded by their names, so every such server has the same model.
-        return settings | ({"draft": "none", "engine.random_weights": True} if self.has_random_weights else {})
+        if self.has_random_weights:
+            settings |= {"engine.random_weights": True, "draft": "ngram" if self.can_draft else "none"}
+        return settings | ({"speculation.num_draft_tokens": 0} if self.can_draft else {})
 
     def vllm_flags(self, folder: Path) -> list[str]:
         return [
             f"--model={folder}",
-            f"--max-model-len={min(CONTEXT, text_config(folder)['max_position_embeddings'])}",
+            f"--max-model-len={self._context(folder)}",
             f"--max-num-seqs={_BATCH}",
             f"--kv-cache-memory-bytes={int(self.pool_gib * 2**30)}",
             *(["--load-format=dummy"] if self.has_random_weights else []),
         ]
 
+    def _context(self, folder: Path) -> int:
+        return min(self.context, text_config(folder)["max_position_embeddings"])
+
 
 GROUPS = {
     "large": Group(LARGE, "large", pool_gib=14, other_gib=18),
     "half": Group(f"{LARGE}, half pool", "large", pool_gib=6, other_gib=18),
+    "long": Group(f"{LARGE}, long context", "large", pool_gib=17, other_gib=18, context=CONTEXT, can_draft=True),
     "small": Group(SMALL, "small", pool_gib=3, other_gib=6),
 }
 

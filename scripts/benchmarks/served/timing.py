@@ -5,8 +5,11 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
+
 from draftline.bench.http_load import LoadError, send
 from draftline.bench.measures import Run, decoding_seconds
+from scripts.benchmarks.machine import used_gib
 from scripts.benchmarks.method import Figures
 from scripts.benchmarks.served.cases import Case
 from scripts.benchmarks.served.endpoint import Endpoint
@@ -49,7 +52,7 @@ class Outcome:
             for title, runs in self.runs.items()
             for measure in dict.fromkeys(measure for run in runs for measure in run)
         }
-        if len(self.runs) == 2:
+        if len(self.runs) == 2 and all(f"{title}, tok/s" in medians for title in self.runs):
             first, second = self.runs
             medians[f"{second}, over {first}"] = medians[f"{second}, tok/s"] / medians[f"{first}, tok/s"]
             if all(speeds := [medians.get(f"{title}, decoding, tok/s", 0) for title in self.runs]):
@@ -71,13 +74,16 @@ class Timing:
                 for title in case.loads:
                     self._send(name, title, Workload(self._material, f"{stem} {title} warm-up", is_warm_up=True))
         before = self._counters()
-        for repeat in range(1 if case.is_cold else self._effort.repeats):
+        for repeat in range(1 if case.is_cold or case.reads_memory else self._effort.repeats):
             sides = [(name, title) for name in self._servers if self._has_time(name) for title in case.loads]
             for name, title in sides[:: -1 if repeat % 2 else 1]:  # So that drift favours no side.
                 if run := self._send(name, title, Workload(self._material, f"{stem} {title} {repeat}")):
                     self._note(self._outcomes[name], title, run)
         for name, counters in self._counters().items():
             self._note_counters(self._outcomes[name], before[name], counters)
+        for outcome in self._outcomes.values():
+            if case.derive and not outcome.error:
+                outcome.derived |= case.derive(outcome.figures())
         return self._outcomes
 
     def _has_time(self, name: str) -> bool:
@@ -97,6 +103,8 @@ class Timing:
     def _note(self, outcome: Outcome, title: str, run: Run) -> None:
         replies = run.replies
         figures = {name: value for measure in self._case.measures for name, value in measure(replies).items()}
+        if self._case.reads_memory and torch.cuda.is_available():
+            figures["GPU memory in use, MiB"] = 1024 * used_gib()
         outcome.runs.setdefault(title, []).append(figures)
         outcome.cpu_share = max(outcome.cpu_share, run.cpu_share)
         outcome.answers = outcome.answers or [reply.text for reply in replies]

@@ -45,11 +45,18 @@ class Workload:
     def count(self, requests: int, clients: int) -> int:
         return self.scaled(clients if self._is_warm_up else requests)
 
-    def random_ids(self, count: int, length: int, tokens: int, **options: Any) -> list[Request]:
+    def seconds(self, seconds: float) -> float:
+        return 0 if self._is_warm_up else seconds / self._material.shrink
+
+    def ids(self, length: int) -> list[int]:
         length = self.scaled(min(length, _WARM_UP_PROMPT_TOKENS) if self._is_warm_up else length)
-        ids = range(_ORDINARY_IDS[0], min(_ORDINARY_IDS[1], self._material.vocab_size))
-        options |= {"max_tokens": self._tokens(tokens), "ignore_eos": True}
-        return [_request(_COMPLETIONS, prompt=self._random.choices(ids, k=length), **options) for _ in range(count)]
+        return self._random.choices(range(_ORDINARY_IDS[0], min(_ORDINARY_IDS[1], self._material.vocab_size)), k=length)
+
+    def completion(self, ids: list[int], tokens: int, **options: Any) -> Request:
+        return _request(_COMPLETIONS, prompt=ids, **options, max_tokens=self._tokens(tokens), ignore_eos=True)
+
+    def random_ids(self, count: int, length: int, tokens: int, **options: Any) -> list[Request]:
+        return [self.completion(self.ids(length), tokens, **options) for _ in range(count)]
 
     def chats(self, count: int, suffix: str = "", **options: Any) -> list[Request]:
         questions = _spread(self._material.questions, count)
@@ -60,16 +67,17 @@ class Workload:
         limit = {"max_tokens": _WARM_UP_TOKENS} if self._is_warm_up else {}
         return [_chat(self._numbered("Tell me a long story."), ignore_eos=True, **limit) for _ in range(count)]
 
-    def photos(self, count: int) -> list[Request]:
+    def photos(self, count: int, tokens: int = CHAT_TOKENS, size: tuple[int, int] | None = None) -> list[Request]:
         requests = []
         count = min(count, _WARM_UP_PHOTOS) if self._is_warm_up else count
         for place, path in enumerate(_spread(self._material.photos, count)):
-            data = base64.b64encode(stamped_jpeg(Image.open(path), self._random)).decode()
+            photo = Image.open(path).resize(size) if size else Image.open(path)
+            data = base64.b64encode(stamped_jpeg(photo, self._random)).decode()
             content = [
                 {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{data}"}},
                 {"type": "text", "text": QUESTIONS[place % len(QUESTIONS)]},
             ]
-            requests.append(_chat(content, max_tokens=self._tokens(CHAT_TOKENS)))
+            requests.append(_chat(content, max_tokens=self._tokens(tokens)))
         return requests
 
     def embeddings(self, rows: int, tokens: int) -> Request:
