@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
 from draftline.kernels import kernels_for
-from draftline.kernels.records import PAGE, Layout, Rows, Runs, upload
+from draftline.kernels.records import PAGE, Layout, Recurrence, Rows, Runs, upload
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder, NativeDecoder
 
@@ -45,26 +46,32 @@ def check_exactness(decoder: Decoder, cache: KVCache, capacity: int) -> Exactnes
 
 
 def differing_passes(decoder: Decoder, cache: KVCache, capacity: int) -> list[str]:
-    """Reads a text at once, then its last rows again in each of the other ways."""
-    device = decoder.table.device
+    """Reads a text at once, then again with a piece of its end in each of the other ways."""
+    device, is_hybrid = decoder.table.device, decoder.cache_shape.recurrent is not None
     length = min(_POSITIONS, capacity, cache.entries.shape[2] - PAGE)
     ids = upload(torch.randint(len(decoder.table), (length,), generator=torch.Generator().manual_seed(0)), device)
     positions, rope = upload(range(length), device), decoder.make_rope(length)
     block_table = upload([range(1, 1 - (-length // PAGE))], device)
 
-    def logits(runs: Sequence[int], most_rows: int) -> torch.Tensor:
-        own = positions[-sum(runs) :].clone()
-        rows = Rows(torch.zeros_like(own), own, own, ids[-len(own) :].clone())
-        layout = Layout(rows, Runs(list(runs), device), rope.table, block_table, memo={})
+    def logits(start: int, runs: Sequence[int], most_rows: int) -> torch.Tensor:
+        own = positions[start : start + sum(runs)].clone()
+        rows = Rows(torch.zeros_like(own), own, own, ids[start : start + len(own)].clone())
+        # A recurrent state takes a sequence's rows in one run.
+        layout = Layout(rows, Runs([len(own)] if is_hybrid else list(runs), device), rope.table, block_table, memo={})
+        if is_hybrid:
+            layout.runs.whole_starts()
+            layout = layout._replace(recurrence=Recurrence(*(upload([n], device) for n in (start, length + 1, 0, 0))))
         embedded = kernels_for(device).lookup(decoder.table, rows.ids)
         hidden = decoder.forward(embedded, layout, cache, feature_layers=())[-1][-most_rows:]
-        return decoder.logits(hidden, hidden.new_empty(len(hidden), len(decoder.table), dtype=torch.float32))
+        out = hidden.new_empty(len(hidden), len(decoder.table), dtype=torch.float32)
+        return decoder.logits(hidden, out).view(torch.int32)
 
-    passes = {name: runs for name, runs in _PASSES.items() if sum(runs) < length}
-    most_rows = max(map(sum, passes.values()))
-    expected = logits([length], most_rows).view(torch.int32)
+    ends = [end for end in accumulate(map(sum, _PASSES.values())) if end < length]
+    expected, first = logits(0, [length], ends[-1]), length - ends[-1]
+    if is_hybrid:  # Its state cannot go back.
+        logits(0, [first], 1)
     return [
         name
-        for name, runs in passes.items()
-        if not torch.equal(logits(runs, most_rows).view(torch.int32), expected[-sum(runs) :])
+        for (name, runs), end in zip(_PASSES.items(), ends, strict=False)
+        if not torch.equal(logits(first + end - sum(runs), runs, end), expected[end - sum(runs) : end])
     ]

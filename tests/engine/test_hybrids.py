@@ -113,6 +113,10 @@ def test_train_head_gets_transformers_features_of_packed_sequences(hybrid):
     torch.testing.assert_close(final, torch.cat(expected), rtol=0, atol=1e-3)
 
 
+def test_the_check_at_start_passes(engine, device):
+    assert engine.parts.exactness.holds is (None if device == "cpu" else True)
+
+
 def test_drafts_and_neighbours_leave_no_trace(engine, alone, device):
     prompts = [random_ids(length, length) for length in (1, 2, 5, 40, 131, 17)]
     guided = {"guide": Guide("regex", "[a-f]{200}")}

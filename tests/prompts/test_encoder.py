@@ -39,7 +39,7 @@ def watched(stages, **settings):
         ({"input_embeds": torch.ones(2, HIDDEN)}, [], True),
         ({"text": "Hello", "images": []}, ["preprocess"], False),
         ({"input_ids": torch.tensor([-1]), "image_features": torch.ones(1, HIDDEN)}, ["fuse"], True),
-        ({"text": "Hello", "images": FILES[:1]}, ["preprocess", "encode_images", "project", "fuse"], True),
+        ({"text": "Hello", "images": FILES[:1]}, ["preprocess", "encode_picture", "fuse"], True),
     ],
 )
 def test_only_the_needed_stages_run(stages, inputs, called, has_rows):
@@ -55,14 +55,14 @@ def test_an_image_seen_before_skips_the_tower(stages, encode, cache_mib, tower_r
         prompt = encoder.encode(PromptInput(text="Which?", images=images))
         assert torch.equal(prompt.rows, encode(text="Which?", images=images).rows)
         prompt.rows.zero_()
-    assert calls.count("encode_images") == tower_runs
+    assert calls.count("encode_picture") == tower_runs
 
 
 def test_another_salt_does_not_find_an_image_in_the_cache(stages):
     encoder, calls = watched(stages)
     for salt, tower_runs in (("", 1), ("one", 2), ("two", 3), ("one", 3)):
         encoder.encode(PromptInput(text="Which?", images=FILES[:1]), salt)
-        assert calls.count("encode_images") == tower_runs
+        assert calls.count("encode_picture") == tower_runs
 
 
 def test_one_buffer_in_two_shapes_is_two_images(stages):
@@ -72,7 +72,7 @@ def test_one_buffer_in_two_shapes_is_two_images(stages):
         encoder.encode(PromptInput(text="<image>", image_pixels=buffer.view(1, *shape, 3)))
         for shape in ((32, 96), (96, 32), (32, 96))
     )
-    assert calls.count("encode_images") == 2
+    assert calls.count("encode_picture") == 2
     assert not torch.equal(wide.rows, tall.rows)
     assert torch.equal(wide.rows, again.rows)
 
@@ -96,8 +96,9 @@ def test_the_cache_drops_the_least_recently_used():
 
 
 @pytest.mark.parametrize("name", ["idefics3", "llava"])
-def test_requests_from_many_threads_equal_their_solo_runs(name):
-    encoder = PromptEncoder(tiny(name).settings(vision={"feature_cache_mib": 0}))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_requests_from_many_threads_equal_their_solo_runs(name, device):
+    encoder = PromptEncoder(tiny(name).settings(target_device=device, vision={"feature_cache_mib": 0}))
     requests = [PromptInput(text=f"<|im_end|> {index}", images=[file]) for index, file in enumerate(FILES * 2)]
     with ThreadPoolExecutor(8) as pool:
         prompts = list(pool.map(encoder.encode, requests))
@@ -129,6 +130,22 @@ def test_images_that_overfill_the_context_are_refused_before_the_rest_are_read()
     encoder = PromptEncoder(tiny("idefics3").settings(engine={"max_context": 100}))
     with pytest.raises(InvalidRequest, match="first 2 images take 180 tokens, but the context holds 100"):
         encoder.encode(PromptInput(text="a", images=[*FILES[:2], b"never read"]))
+
+
+@pytest.mark.parametrize(
+    ("text", "context", "message"),
+    [
+        ("<image><image>", 100, "2 image markers, but 1 images came"),
+        ("word " * 40_000, 100, "the prompt has at least"),
+        ("a", 50, "image 1 takes 90 tokens, but the context holds 50"),
+    ],
+    ids=["markers", "text", "picture"],
+)
+def test_no_tower_runs_for_a_prompt_that_cannot_be_served(text, context, message):
+    settings = tiny("idefics3").settings(engine={"max_context": context})
+    encoder = PromptEncoder(settings, Stages.local(settings, lambda *_: pytest.fail("the tower ran")))
+    with pytest.raises(InvalidRequest, match=message):
+        encoder.encode(PromptInput(text=text, images=FILES[:1]))
 
 
 def test_a_prompt_may_fill_a_context_that_yarn_has_stretched(tmp_path):

@@ -1,6 +1,7 @@
 """How large the batch state and the KV pool are."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -20,6 +21,8 @@ _CPU_CACHE_GIB = 2
 _SNAPSHOTS_PER_SLOT = 8
 _GPU_HEADROOM = 0.08, 3 * 2**30
 """A share of the free memory, and bytes, left for activations, graphs and the vision models."""
+_MOST_TOKEN_CELLS = 2**30
+"""Of all slots' contexts together. Kernels address the batch state in 32 bits."""
 
 
 def uses_graphs(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> bool:
@@ -77,6 +80,12 @@ def beside_states(cost: CacheCost, target: LanguageCheckpoint, config: BatchConf
             "free; lower engine.max_batch_size or engine.snapshot_gib"
         )
     return cost._replace(free_bytes=cost.free_bytes - taken)
+
+
+def within_pool(config: BatchConfig, blocks: int) -> BatchConfig:
+    """With the context cut to what the pool holds, so that any request that is accepted can finish."""
+    room = min(blocks * PAGE, _MOST_TOKEN_CELLS // (config.max_batch_size + 1))
+    return replace(config, max_context=min(config.max_context, room - config.overrun))
 
 
 def pool_blocks(settings: Settings, config: BatchConfig, costs: Iterable[CacheCost]) -> int:

@@ -1,5 +1,27 @@
 """The kernels in plain PyTorch."""
 
-from draftline.kernels.cpu import attention, controls, experts, history, projections, recurrence, rows, sampling
+from draftline.kernels.cpu import (
+    attention,
+    controls,
+    experts,
+    history,
+    ngram,
+    projections,
+    recurrence,
+    rows,
+    sampling,
+    vision,
+)
 
-__all__ = ["attention", "controls", "experts", "history", "projections", "recurrence", "rows", "sampling"]
+__all__ = [
+    "attention",
+    "controls",
+    "experts",
+    "history",
+    "ngram",
+    "projections",
+    "recurrence",
+    "rows",
+    "sampling",
+    "vision",
+]

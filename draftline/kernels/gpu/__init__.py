@@ -12,11 +12,13 @@ from draftline.kernels.gpu import (
     gates,
     history,
     logprobs,
+    ngram,
     projections,
     qkv,
     recurrence,
     rows,
     sampling,
+    vision,
 )
 
 __all__ = [
@@ -26,9 +28,11 @@ __all__ = [
     "gates",
     "history",
     "logprobs",
+    "ngram",
     "projections",
     "qkv",
     "recurrence",
     "rows",
     "sampling",
+    "vision",
 ]
