@@ -15,10 +15,9 @@ from draftline.drafters.choice import DrafterChoice, choose_drafter
 from draftline.engine.kv_cache.sizing import batch_config
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
-from draftline.models.cache import CacheShape
 from draftline.models.checkpoint import Checkpoint, Outline
 from draftline.models.decoder import context_bound
-from draftline.models.families import llama, recurrent_shape
+from draftline.models.families import LLAMA, LanguageFamily, language_family, recurrent_shape
 from draftline.models.formats import config_tables
 from draftline.models.heads.eagle_config import read_eagle_config
 from draftline.models.heads.spec import find_head
@@ -122,17 +121,17 @@ def require_supported(settings: Settings) -> Report:
 def _memory(language: LanguageCheckpoint, dtype: torch.dtype) -> tuple[int, int]:
     """Bytes for the weights, and for each token in the KV cache."""
     config = language.config
-    if not language.is_native:
+    if not (family := language_family(config)):
         token_bytes = survey(language, dtype).block_bytes // PAGE
         return skeleton(language).num_parameters() * dtype.itemsize, token_bytes
     rope_frequencies(config, rotary_size_of(config, head_size_of(config)))
     head = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    token_bytes = llama.cache_shape(config, dtype, recurrent_shape(config)).block_bytes // PAGE
+    token_bytes = family.cache_shape(config, dtype).block_bytes // PAGE
     return (_parameters(config) + head) * dtype.itemsize, token_bytes
 
 
-def _token_bytes(config: Any, layers: int, dtype: torch.dtype) -> int:
-    return CacheShape(layers, config.num_key_value_heads, head_size_of(config), dtype).block_bytes // PAGE
+def _token_bytes(config: Any, layers: int, dtype: torch.dtype, family: LanguageFamily | None = None) -> int:
+    return (family or LLAMA).cache_shape(config, dtype)._replace(layers=layers).block_bytes // PAGE
 
 
 def _parameters(config: Any) -> int:
@@ -165,7 +164,9 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype)
     if draft and not draft.keys() and _is_eagle(draft, target):
         return _unseen_eagle(draft, target, dtype)
     if settings.draft in ("auto", "mtp") and _may_hold_unseen_head(settings, target):
-        return _Drafter("head", settings.model, None, _token_bytes(target.config, 1, dtype))
+        return _Drafter(
+            "head", settings.model, None, _token_bytes(target.config, 1, dtype, language_family(target.config))
+        )
     choice = choose_drafter(settings, target, draft)
     if choice.model:
         return _Drafter("model", settings.draft, *_memory(choice.model, dtype))
@@ -175,7 +176,7 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype)
     names = [name for name in stored.keys() if name.startswith(head.own_prefixes)]  # noqa: SIM118
     weight_bytes = sum(stored[name].numel() for name in names) * dtype.itemsize if stored.has_tensors else None
     layers = choice.window or (head.eagle.num_hidden_layers if head.eagle else 1)
-    return _Drafter("head", stored.name, weight_bytes, _token_bytes(head.config, layers, dtype))
+    return _Drafter("head", stored.name, weight_bytes, _token_bytes(head.config, layers, dtype, head.family))
 
 
 def _is_eagle(draft: Outline, target: LanguageCheckpoint) -> bool:

@@ -32,6 +32,8 @@ class Kernels:
         self.project_qkv = gpu.qkv.project_qkv if on_gpu else cpu.projections.project_qkv
         self.add_experts = gpu.experts.add_experts if on_gpu else cpu.experts.add_experts
         self.attend = gpu.attention.attend if on_gpu else cpu.attention.attend
+        self.cache_latents = gpu.latent.cache_latents if on_gpu else cpu.latent.cache_latents
+        self.project_heads = gpu.latent.project_heads if on_gpu else cpu.latent.project_heads
         self.gate = gpu.gates.gate if on_gpu else cpu.rows.gate
         self.delta_net = gpu.recurrence.delta_net if on_gpu else cpu.recurrence.delta_net
         self.restore_states = gpu.recurrence.restore_states if on_gpu else cpu.recurrence.restore_states

@@ -35,6 +35,17 @@ class Linear(NamedTuple):
         return len(self.weight)
 
 
+class SigmoidRouting(NamedTuple):
+    """An expert's share is the sigmoid of its logit, and a shared one's is 1."""
+
+    bias: torch.Tensor
+    """float32. It is added to the sigmoids for the choice alone."""
+    groups: int
+    best_groups: int
+    """Experts are chosen from so many groups, ranked by the sum of their best two."""
+    scale: float
+
+
 class Experts(NamedTuple):
     router: Linear
     gate_up: Linear
@@ -42,11 +53,13 @@ class Experts(NamedTuple):
     down: Linear
     top_k: int
     renormalises: bool
-    """Whether the softmax is over the chosen experts alone."""
+    """Whether the chosen experts' shares are made to add up to 1."""
     routed: int
     """How many experts the router chooses from. It may have further outputs."""
     has_shared: bool = False
     """Whether one more expert takes every row, weighed by the sigmoid of the router's next output."""
+    sigmoid: SigmoidRouting | None = None
+    """None is a softmax."""
 
 
 class DeltaSizes(NamedTuple):
@@ -136,6 +149,13 @@ class AttentionInputs(NamedTuple):
     qkv: Linear
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+
+class LatentInputs(NamedTuple):
+    projection: Linear
+    """To the queries or their low-rank form, the latent, and the part of the key that RoPE turns."""
+    query_norm: Norm | None
+    latent_norm: Norm
 
 
 @dataclass(eq=False)

@@ -38,19 +38,25 @@ class CacheShape(NamedTuple):
     head_size: int
     dtype: torch.dtype
     recurrent: RecurrentShape | None = None
+    latent_size: int | None = None
+    """If given, a value is so many of its key's first features, and takes no room."""
+
+    @property
+    def parts(self) -> int:
+        return 1 if self.latent_size else 2
 
     @property
     def block_bytes(self) -> int:
-        return 2 * self.layers * PAGE * self.kv_heads * self.head_size * self.dtype.itemsize
+        return self.parts * self.layers * PAGE * self.kv_heads * self.head_size * self.dtype.itemsize
 
 
 class KVCache:
     def __init__(self, shape: CacheShape, blocks: int, device: torch.device) -> None:
-        size = (shape.layers, 2, blocks * PAGE, shape.kv_heads, shape.head_size)
+        size = (shape.layers, shape.parts, blocks * PAGE, shape.kv_heads, shape.head_size)
         # Left as it comes: attention reads no entry that its own sequence has not written.
         self.entries = torch.empty(size, dtype=shape.dtype, device=device)
         scratch = torch.empty(_SCRATCH_FLOATS if device.type == "cuda" else 0, device=device)
-        self.layers = [LayerCache(keys, values, scratch) for keys, values in self.entries]
+        self.layers = [LayerCache(own[0], own[-1][:, :, : shape.latent_size], scratch) for own in self.entries]
         self._recurrent_layers = shape.recurrent.layers if shape.recurrent else ()
         self.by_layer: list[LayerCache | RecurrentCache | None] = [*self.layers]
         """Until `add_states`, a recurrent layer has None, and takes whole sequences."""

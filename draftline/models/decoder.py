@@ -8,8 +8,9 @@ import torch
 from draftline.kernels import kernels_for
 from draftline.kernels.records import Layout, Linear
 from draftline.models.cache import CacheShape, KVCache
-from draftline.models.families import stack_loader
+from draftline.models.families import language_family
 from draftline.models.language import LanguageCheckpoint
+from draftline.models.mixers.attention import head_size_of
 from draftline.models.rope import Rope, rotary_size_of
 from draftline.models.weights.loader import WeightLoader
 
@@ -38,10 +39,10 @@ class Decoder(Protocol):
 class NativeDecoder:
     def __init__(self, language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         config = self._config = language.config
-        load_stack = stack_loader(config)
-        assert load_stack, "only a native model comes here"
+        family = language_family(config)
+        assert family, "only a native model comes here"
         self.table, self.output = load_table_and_output(language, live_vocab, device, dtype)
-        stack = load_stack(
+        stack = family.load_stack(
             WeightLoader(language.reader(device), language.has, config, device, dtype, language.shape_of)
         )
         self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale = stack
@@ -49,7 +50,7 @@ class NativeDecoder:
         self._prepared_output = self._kernels.prepare(self.output)
 
     def make_rope(self, positions: int) -> Rope:
-        size = self.cache_shape.head_size
+        size = head_size_of(self._config)
         return Rope(self._config, size, positions, self.table.device, rotary_size_of(self._config, size))
 
     def forward(

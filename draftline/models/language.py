@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.families import naming_of, phi3, qwen, stack_loader
+from draftline.models.families import language_family, naming_of, phi3, qwen
 from draftline.models.families.naming import Naming
 from draftline.models.formats import config_tables
 from draftline.models.unread import require_all_read
@@ -35,7 +35,7 @@ class LanguageCheckpoint:
     @property
     def is_native(self) -> bool:
         """Whether our own decoder runs it."""
-        return stack_loader(self.config) is not None
+        return language_family(self.config) is not None
 
     @cached_property
     def vocab_size(self) -> int:

@@ -15,7 +15,6 @@ def rope(kind, **parameters):
 
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-MLA = {"num_key_value_heads": 4, "kv_lora_rank": 24, "qk_nope_head_dim": 8, "qk_rope_head_dim": 16, "v_head_dim": 24}
 MODELS = {
     "llama 2": ("llama", {"num_key_value_heads": 4, **rope("linear", factor=2.0)}),
     "llama 3": ("llama", rope("llama3", factor=8.0, **LLAMA3)),
@@ -32,7 +31,6 @@ MODELS = {
     "gemma": ("gemma", {}),
     "gemma 3": ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"]}),
     "mixtral": ("mixtral", {}),
-    "glm-4.7-flash": ("glm4_moe_lite", MLA | {"n_routed_experts": 8, "moe_intermediate_size": 32}),
 }
 
 

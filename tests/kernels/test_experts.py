@@ -1,26 +1,27 @@
 import pytest
 import torch
 
-from draftline.kernels.gpu.experts import route
-from draftline.kernels.records import Experts
+from draftline.kernels.gpu.routing import route
+from draftline.kernels.records import Experts, SigmoidRouting
 from tests.support.kernel_inputs import DEVICE, assert_close, cpu, gpu, moved, random_linear, random_norm
 
 
 def random_experts(count, top_k, width, inner, dtype, kind):
-    in_all = count + (shared := kind == "shared")
-    sizes = (count + 2 * shared, width), (in_all * 2 * inner, width), (in_all * width, inner)
-    return Experts(
-        *(random_linear(*size, dtype, bias=False) for size in sizes), top_k, kind != "over all", count, shared
-    )
+    has_shared, groups = kind in ("shared", "sigmoid"), 8 if count > 6 else 3
+    in_all = count + has_shared
+    sizes = (count + 2 * (kind == "shared"), width), (in_all * 2 * inner, width), (in_all * width, inner)
+    sigmoid = SigmoidRouting(torch.randn(count) / 4, groups, groups * 2 // 3, 1.8) if kind == "sigmoid" else None
+    layers = [random_linear(*size, dtype, bias=False) for size in sizes]
+    return Experts(*layers, top_k, kind != "over all", count, has_shared, sigmoid)
 
 
-@pytest.mark.parametrize(("count", "kind"), [(1, "plain"), (5, "over all"), (40, "shared")])
+@pytest.mark.parametrize(("count", "kind"), [(1, "plain"), (5, "over all"), (40, "shared"), (9, "sigmoid")])
 def test_experts_against_the_reference(dtype, count, kind):
     def twice(kernels, rows, norm, experts, next_norm):
         stream = kernels.add_experts(kernels.enter(rows, norm, dtype), experts, next_norm)
         return kernels.add_experts(stream, experts, None).residual - rows
 
-    experts = random_experts(5, 2, 40, 24, dtype, kind)
+    experts = random_experts(6, 2, 40, 24, dtype, kind)
     arguments = torch.randn(count, 40), random_norm(40), experts, random_norm(40)
     actual, expected = twice(gpu, *moved(arguments)).cpu(), twice(cpu, *arguments)
     # In 16 bits a near-tie may pick another expert for a row.
@@ -43,7 +44,12 @@ def test_every_row_gets_its_best_experts_with_ties_to_the_lowest():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("shape", "kind"),
-    [((128, 8, 2048, 768), "plain"), ((256, 8, 512, 128), "shared"), ((6, 2, 72, 24), "over all")],
+    [
+        ((128, 8, 2048, 768), "plain"),
+        ((256, 8, 512, 128), "shared"),
+        ((6, 2, 72, 24), "over all"),
+        ((64, 4, 256, 128), "sigmoid"),
+    ],
     ids=str,
 )
 def test_a_row_has_the_same_bits_among_any_others(dtype, shape, kind):

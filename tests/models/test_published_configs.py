@@ -29,7 +29,7 @@ SUPPORTED = {
     "google--gemma-3-4b-it": ("transformers", 4.30, 136),
     "google--gemma-3-27b-it": ("transformers", 27.43, 496),
     "ibm-granite--granite-3.1-1b-a400m-instruct": ("native", 1.33, 48),
-    "zai-org--GLM-4.7-Flash": ("transformers", 29.94, 940),
+    "zai-org--GLM-4.7-Flash": ("native", 29.94, 52.875),
 }
 REFUSED = {
     "FP8$|DeepSeek-V3": r"quantised with (fp8|compressed-tensors \(float-quantized)",
@@ -79,11 +79,21 @@ def test_a_supported_one_has_its_published_size_and_starts(shared, tmp_path, nam
     folder = folder_with(cut(config), tmp_path / f"{name}-cut")
     report = inspect(folder)
     byte_level_tokenizer().save_pretrained(folder)
-    with start_engine(folder, "auto", dtype="bfloat16", engine__random_weights=True) as engine:
+    with start_engine(folder, "auto", dtype="bfloat16", engine__random_weights=True, engine__kv_cache_gib=4) as engine:
         assert len(run(engine, random_ids(5), 2).ids) == 2
         assert engine.parts.target.cache_cost().block_bytes == report.kv_bytes_per_token * PAGE
         assert engine.parts.choice.kind == report.drafter
         assert engine.parts.state.config.max_context == report.max_context
+
+
+@pytest.mark.slow
+def test_deepseek_v3_starts_without_its_quantisation(shared, tmp_path):
+    config = cut(read_json(shared / "data/configs/deepseek-ai--DeepSeek-V3.json"))
+    del config["quantization_config"]
+    folder = folder_with(config | {"first_k_dense_replace": 1, "n_routed_experts": 32}, tmp_path / "cut")
+    byte_level_tokenizer().save_pretrained(folder)
+    with start_engine(folder, dtype="bfloat16", engine__random_weights=True) as engine:
+        assert len(run(engine, random_ids(5), 2).ids) == 2
 
 
 def cut(config):
@@ -91,8 +101,9 @@ def cut(config):
     text = config.get("text_config") or config.get("llm_config") or config
     most = {"num_hidden_layers": 2, "intermediate_size": 256, "moe_intermediate_size": 32}
     most["shared_expert_intermediate_size"] = 32
-    if "linear_attention" in text.get("layer_types", ()):  # Random weights have no MTP layer.
-        text |= {"layer_types": ["linear_attention", "full_attention"], "mtp_num_hidden_layers": 0}
+    if "linear_attention" in text.get("layer_types", ()):
+        text["layer_types"] = ["linear_attention", "full_attention"]
+    most |= {"mtp_num_hidden_layers": 0, "num_nextn_predict_layers": 0}  # Random weights have no MTP layer.
     most |= dict.fromkeys(("num_experts", "n_routed_experts", "num_local_experts"), 8)
     text |= {key: size for key, size in most.items() if key in text} | {"vocab_size": 512, "pad_token_id": 0}
     if config["model_type"] == "gemma3":

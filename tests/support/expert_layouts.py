@@ -48,7 +48,8 @@ def as_granite(name, tensor):
 
 def publish(model, folder, layout):
     """Rewrites what `save_pretrained` left, in the words of its time."""
-    tensors = {new: part for item in model.named_parameters() for new, part in layout(*item).items()}
+    stored = [*model.named_parameters(), *((n, part) for n, part in model.named_buffers() if n.endswith("_bias"))]
+    tensors = {new: part for item in stored for new, part in layout(*item).items()}
     save_file({name: part.contiguous().clone() for name, part in tensors.items()}, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)

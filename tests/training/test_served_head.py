@@ -1,6 +1,7 @@
 """A trained head, served by the real engine, does what the trainer said it would."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from draftline.training.data.shards import NO_PREFIX, Shards
 from tests.support.engine import request, run_together, start_engine
 from tests.support.expert_layouts import as_granite, write_mixture
 from tests.support.tiny_hybrids import write_hybrid
+from tests.support.tiny_latents import write_latent
 from tests.support.tiny_vision import picture, tiny
 
 
@@ -87,8 +89,11 @@ def test_a_mixture_of_experts_gets_a_head_too(train, tmp_path):
 
 
 @pytest.mark.slow
-def test_so_does_a_hybrid(train, tmp_path):
-    write_hybrid(model := tmp_path / "hybrid", has_experts=True, initializer_range=0.02)
+@pytest.mark.parametrize(
+    "write", [partial(write_hybrid, has_experts=True), partial(write_latent, model_type="glm4_moe_lite")]
+)
+def test_so_do_a_hybrid_and_latent_attention(train, tmp_path, write):
+    write(model := tmp_path / "target", initializer_range=0.02)
     flags = {"answers": 300, "unroll": 2, "drafts": 3, "draft_vocab": 256, "learning_rate": 0.03}
     report = train(tmp_path / "head", model=model, epochs=12, label_temperature=0.03, **flags)
 

@@ -8,7 +8,7 @@ from draftline.kernels.records import LayerCache, Layout, cache_cells
 
 def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float) -> torch.Tensor:
     """Takes [N, heads, head size] and returns [N, heads * head size]."""
-    out = torch.zeros_like(queries)
+    out = queries.new_zeros(*queries.shape[:2], cache.values.shape[2])
     asking, answers = (rows.transpose(0, 1)[None].split(layout.runs.lengths, dim=2) for rows in (queries, out))
     known = {} if layout.memo is None else layout.memo
     for run, (query, answer) in enumerate(zip(asking, answers, strict=True)):

@@ -5,18 +5,12 @@ from torch.nn import functional
 
 from draftline.kernels.cpu.projections import linear
 from draftline.kernels.cpu.rows import enter
-from draftline.kernels.records import Experts, Norm, Stream
+from draftline.kernels.records import Experts, Linear, Norm, Stream
 
 
 def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:
     rows, count = stream.values, experts.routed
-    routed = linear(rows.float(), experts.router._replace(weight=experts.router.weight.float()))
-    logits = routed[:, :count]
-    chosen = logits.sort(dim=1, descending=True, stable=True).indices[:, : experts.top_k]
-    shares = logits.gather(1, chosen).softmax(1) if experts.renormalises else logits.softmax(1).gather(1, chosen)
-    if experts.has_shared:
-        chosen = functional.pad(chosen, (0, 1), value=count)
-        shares = torch.cat([shares, routed[:, count, None].sigmoid()], dim=1)
+    chosen, shares = _route(linear(rows.float(), Linear(experts.router.weight.float())), experts)
     gate_up, down = (
         layer.weight.unflatten(0, (count + experts.has_shared, -1)) for layer in (experts.gate_up, experts.down)
     )
@@ -28,3 +22,28 @@ def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Str
         outputs.append(functional.linear(functional.silu(product[:, 0::2]) * product[:, 1::2], down[expert]))
     by_rank = torch.cat(outputs)[pairs.argsort()].unflatten(0, chosen.shape)
     return enter(stream.residual + (by_rank * shares[:, :, None]).sum(1), next_norm, rows.dtype)
+
+
+def _route(outputs: torch.Tensor, experts: Experts) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's experts in order of rank, and their shares."""
+    logits, sigmoid = outputs[:, : experts.routed], experts.sigmoid
+    if sigmoid:
+        grouped = (logits.sigmoid() + sigmoid.bias).unflatten(1, (sigmoid.groups, -1))
+        is_out = _best_first(grouped.topk(2).values.sum(2)).argsort(dim=1) >= sigmoid.best_groups
+        ranked, shares = grouped.masked_fill(is_out[:, :, None], -torch.inf).flatten(1), logits.sigmoid()
+    else:
+        ranked, shares = logits, logits.softmax(1)
+    chosen = _best_first(ranked)[:, : experts.top_k]
+    shares = shares.gather(1, chosen)
+    if experts.renormalises:
+        shares /= shares.sum(1, keepdim=True) + 1e-20
+    if sigmoid:
+        shares *= sigmoid.scale
+    if not experts.has_shared:
+        return chosen, shares
+    shared = torch.ones(len(shares), 1) if sigmoid else outputs[:, experts.routed, None].sigmoid()
+    return functional.pad(chosen, (0, 1), value=experts.routed), torch.cat([shares, shared], dim=1)
+
+
+def _best_first(scores: torch.Tensor) -> torch.Tensor:
+    return scores.sort(dim=1, descending=True, stable=True).indices

@@ -1,38 +1,25 @@
-"""A mixture of experts in five kernels, none of which needs the host.
+"""A mixture of experts, with no help from the host.
 
-A pair is one row's choice of one expert, numbered `row * top_k + rank`. Pairs are grouped by expert, so that rows share
-a read of its weights. Each pair's output is stored apart, and a row adds its own in the order of their ranks: its bits
-do not depend on the company that it had.
+Rows that chose the same expert share a read of its weights. Each choice's output is stored apart, and a row adds its
+own in the order of their ranks: its bits do not depend on the company that it had.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from draftline.kernels.gpu.expert_tiles import choose_expert_tile
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
 from draftline.kernels.gpu.product import pairs, product
 from draftline.kernels.gpu.projections import linear_of_stream
+from draftline.kernels.gpu.routing import LEAST, Routing, route
 from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow
+from draftline.kernels.gpu.stacked_tiles import choose_stacked_tile
 from draftline.kernels.records import Experts, Norm, Stream
-
-LEAST = tl.constexpr(-3e38)
-
-
-class Routing(NamedTuple):
-    sizes: torch.Tensor
-    """int32 [E]: how many pairs each expert has."""
-    members: torch.Tensor
-    """int32 [E, N]: those pairs."""
-    scores: torch.Tensor
-    """float32 [N, top_k]: each pair's logit."""
 
 
 def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:
     logits = linear_of_stream(stream, experts.router)
-    routing = route(logits, experts.routed, experts.top_k, experts.has_shared)
+    routing = route(logits, experts.routed, experts.top_k, experts.has_shared, experts.sigmoid)
     activated = _multiply(stream.values, experts.gate_up.weight, routing, stream)
     outputs = _multiply(activated, experts.down.weight, routing)
     count, width = stream.residual.shape
@@ -40,33 +27,19 @@ def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Str
     out = empty_stream(count, width, outputs.dtype, stream.zeros, next_norm)
     block = min(triton.next_power_of_2(width), 256 if count <= 32 else 1024)
     _combine[(count, -(-width // block))](
-        outputs, routing.scores, None if experts.renormalises else logits, stream.residual,
+        outputs, routing.scores, logits, experts.sigmoid and experts.sigmoid.scale, stream.residual,
         next_norm and next_norm.gain, out.residual, out.values, stream.zeros, out.zeros,
         experts.routed, triton.next_power_of_2(experts.routed), experts.top_k, int(experts.has_shared), logits.shape[1],
-        width, block, **launch_options(outputs.device),
+        bool(experts.renormalises), width, block, **launch_options(outputs.device),
     )  # fmt: skip
     return out
-
-
-def route(logits: torch.Tensor, experts: int, top_k: int, has_shared: bool) -> Routing:
-    """A shared expert has the number after the others', and the rank after the chosen."""
-    (count, width), in_all = logits.shape, experts + has_shared
-    sizes, members = (logits.new_empty(shape, dtype=torch.int32) for shape in ((in_all,), (in_all, count)))
-    routing = Routing(sizes, members, logits.new_empty(count, top_k + has_shared))
-    block = triton.next_power_of_2(experts)
-    rows, warps = (8, 4) if count <= 8 else (max(8192 // block, 8), 8)
-    _route[(in_all,)](
-        logits, count, *routing, experts, block, top_k, int(has_shared), width, rows,
-        num_warps=warps, **launch_options(logits.device),
-    )  # fmt: skip
-    return routing
 
 
 def _multiply(rows: torch.Tensor, weights: torch.Tensor, routing: Routing, gated: Stream | None = None) -> torch.Tensor:
     """Gives a row for each pair. It takes one for each pair too, or else the stream's, which then go through SwiGLU."""
     (experts, count), top_k = routing.members.shape, routing.scores.shape[1]
     width, depth = len(weights) // experts, weights.shape[1]
-    tile = choose_expert_tile(count * top_k / experts, weights)
+    tile = choose_stacked_tile(count * top_k / experts, weights)
     out = rows.new_empty(count * top_k, width // 2 if gated else width)
     most_tiles = min(count * top_k, experts * -(-count // tile.rows), experts + count * top_k // tile.rows)
     _expert_product[(-(-width // tile.columns), most_tiles)](
@@ -75,38 +48,6 @@ def _multiply(rows: torch.Tensor, weights: torch.Tensor, routing: Routing, gated
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
     )  # fmt: skip
     return out
-
-
-@triton.jit
-def _comparable(logits: tl.tensor) -> tl.tensor:
-    """Padding may hold NaN, which would rank first for every expert and crowd real pairs out of the grid."""
-    return tl.where(logits > LEAST, logits, LEAST)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _route(
-    logits: tl.tensor, count: tl.tensor, sizes: tl.tensor, members: tl.tensor, scores: tl.tensor, E: tl.constexpr,
-    BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, LOGITS: tl.constexpr, BM: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each expert finds its own rank in each row, so nothing is sorted. A tie goes to the lower number."""
-    expert, rivals = tl.program_id(0), tl.arange(0, BLOCK_E)[None, :]
-    size = tl.zeros((), tl.int32)
-    wait_for_inputs(OVERLAP)
-    for start in range(0, count, BM):
-        rows = start + tl.arange(0, BM)
-        live = rows < count
-        own = _comparable(tl.load(logits + rows * LOGITS + expert, live, 0.0))
-        theirs = _comparable(tl.load(logits + rows[:, None] * LOGITS + rivals, live[:, None] & (rivals < E), LEAST))
-        rank = tl.sum(tl.where(rivals < expert, theirs >= own[:, None], theirs > own[:, None]).to(tl.int32), 1)
-        chosen, own_pairs = live & (rank < TOP_K), rows * (TOP_K + SHARED) + rank
-        if expert == E:
-            chosen, own_pairs = live, rows * (TOP_K + SHARED) + TOP_K
-        places = size + tl.cumsum(chosen.to(tl.int32), 0) - 1
-        tl.store(members + expert * count + places, own_pairs, chosen)
-        tl.store(scores + own_pairs, own, chosen)
-        size += tl.sum(chosen.to(tl.int32))
-    tl.store(sizes + expert, size)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -140,12 +81,12 @@ def _expert_product(
 
 @triton.jit
 def _combine(
-    outputs: tl.tensor, scores: tl.tensor, logits: tl.tensor, old_residual: tl.tensor, gain: tl.tensor,
-    residual: tl.tensor, values: tl.tensor, squares: tl.tensor, zeros: tl.tensor, E: tl.constexpr,
-    BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, LOGITS: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    outputs: tl.tensor, scores: tl.tensor, logits: tl.tensor, scale: tl.tensor, old_residual: tl.tensor,
+    gain: tl.tensor, residual: tl.tensor, values: tl.tensor, squares: tl.tensor, zeros: tl.tensor, E: tl.constexpr,
+    BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, LOGITS: tl.constexpr,
+    RENORMALISES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `logits`, the softmax is over all experts."""
+    """With a `scale`, the shares are sigmoids."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     cells, inside = row * WIDTH + columns, columns < WIDTH
     if gain is not None:
@@ -154,17 +95,20 @@ def _combine(
     first = row * (TOP_K + SHARED)
     best, mass, mixed = tl.load(scores + first), 0.0, tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(TOP_K):
-        share = tl.exp(tl.load(scores + first + rank) - best)
+        logit = tl.load(scores + first + rank)
+        share = tl.exp(logit - best) if scale is None else tl.sigmoid(logit)
         mixed += share * tl.load(outputs + (first + rank) * WIDTH + columns, inside, 0.0).to(tl.float32)
         mass += share
-    if logits is not None:
+    if scale is not None:
+        mass = (mass + 1e-20 if RENORMALISES else 1.0) / scale
+    elif not RENORMALISES:
         experts = tl.arange(0, BLOCK_E)
         shares = tl.exp(tl.load(logits + row * LOGITS + experts, experts < E, LEAST) - best)
         mass = tl.sum((shares * 2.0**32).to(tl.int64)).to(tl.float32) * 2.0**-32  # Integers add up in any order.
     total = tl.load(old_residual + cells, inside, 0.0) + mixed * (1.0 / mass)
     if SHARED:
         shared = tl.load(outputs + (first + TOP_K) * WIDTH + columns, inside, 0.0).to(tl.float32)
-        total += tl.sigmoid(tl.load(scores + first + TOP_K)) * shared
+        total += tl.sigmoid(tl.load(scores + first + TOP_K)) * shared if scale is None else shared
     tl.store(residual + cells, total, inside)
     if gain is not None:
         tl.atomic_add(squares + row, tl.sum(fixed_point_squares(total)), sem="relaxed")

@@ -82,7 +82,7 @@ def lookup(
 
 
 @triton.jit
-def _store_normed(
+def store_normed(
     source: tl.tensor, gain: tl.tensor, eps: tl.tensor, destination: tl.tensor, WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -101,7 +101,7 @@ def _rms_norm(
 ) -> None:  # fmt: skip
     start = tl.program_id(0).to(tl.int64) * WIDTH
     wait_for_inputs(OVERLAP)
-    _store_normed(rows + start, gain, eps, out + start, WIDTH, BLOCK)
+    store_normed(rows + start, gain, eps, out + start, WIDTH, BLOCK)
 
 
 def rms_norm(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> torch.Tensor:
@@ -122,10 +122,10 @@ def _norm_pair(
     row = tl.program_id(0).to(tl.int64)
     wait_for_inputs(OVERLAP)
     if tl.program_id(1) == 0:
-        _store_normed(left + row * WIDTH, left_gain, eps, out + 2 * row * WIDTH, WIDTH, BLOCK)
+        store_normed(left + row * WIDTH, left_gain, eps, out + 2 * row * WIDTH, WIDTH, BLOCK)
         tl.store(zeros + row, 0)
     else:
-        _store_normed(right + row * WIDTH, right_gain, eps, out + (2 * row + 1) * WIDTH, WIDTH, BLOCK)
+        store_normed(right + row * WIDTH, right_gain, eps, out + (2 * row + 1) * WIDTH, WIDTH, BLOCK)
 
 
 def norm_pair_with_zeros(

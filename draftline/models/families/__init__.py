@@ -1,10 +1,12 @@
 """The language families that our own decoder runs. Each composes its layers from shared mixers and MLPs."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
-from draftline.models.cache import RecurrentShape
-from draftline.models.families import granite_moe, internlm2, llama, phi3, qwen, qwen3_5, qwen3_moe
+import torch
+
+from draftline.models.cache import CacheShape, RecurrentShape
+from draftline.models.families import deepseek_v3, granite_moe, internlm2, llama, phi3, qwen, qwen3_5, qwen3_moe
 from draftline.models.families.naming import Naming
 from draftline.models.layer import Layer, Stack
 from draftline.models.weights.loader import WeightLoader
@@ -12,21 +14,33 @@ from draftline.models.weights.loader import WeightLoader
 _NAMINGS = {"phi3": phi3.NAMING, "qwen": qwen.NAMING, "granitemoe": granite_moe.NAMING}
 
 
-def stack_loader(config: Any) -> Callable[[WeightLoader], Stack] | None:
-    """None if no family covers the model."""
-    if llama.covers(config) or phi3.covers(config):
-        return llama.load_stack
-    return next((family.load_stack for family in (granite_moe, qwen3_moe, qwen3_5) if family.covers(config)), None)
+class LanguageFamily(NamedTuple):
+    covers: Callable[[Any], bool]
+    load_stack: Callable[[WeightLoader], Stack]
+    cache_shape: Callable[[Any, torch.dtype], CacheShape] = llama.cache_shape
+    load_mtp_layer: Callable[[WeightLoader, str], Layer] = llama.load_layer
+    """For the model's own MTP modules, whose cache is that of one attending layer."""
+
+
+LLAMA = LanguageFamily(llama.covers, llama.load_stack)
+_FAMILIES = (
+    LLAMA,
+    LanguageFamily(phi3.covers, llama.load_stack),
+    LanguageFamily(granite_moe.covers, granite_moe.load_stack),
+    LanguageFamily(qwen3_moe.covers, qwen3_moe.load_stack),
+    LanguageFamily(qwen3_5.covers, qwen3_5.load_stack, qwen3_5.cache_shape, qwen3_5.load_mtp_layer),
+    LanguageFamily(deepseek_v3.covers, deepseek_v3.load_stack, deepseek_v3.cache_shape, deepseek_v3.load_mtp_layer),
+)
+
+
+def language_family(config: Any) -> LanguageFamily | None:
+    return next((family for family in _FAMILIES if family.covers(config)), None)
 
 
 def recurrent_shape(config: Any) -> RecurrentShape | None:
     """None unless it is a hybrid that a family covers."""
-    return qwen3_5.recurrent_shape(config) if qwen3_5.covers(config) else None
-
-
-def mtp_layer_loader(config: Any) -> Callable[[WeightLoader, str], Layer]:
-    """For the layer of the model's own MTP modules."""
-    return qwen3_5.load_mtp_layer if qwen3_5.covers(config) else llama.load_layer
+    family = language_family(config)
+    return family.cache_shape(config, torch.float32).recurrent if family else None
 
 
 def naming_of(model_type: str, tensor_names: Collection[str]) -> Naming:

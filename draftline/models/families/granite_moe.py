@@ -11,7 +11,7 @@ from draftline.models.families import llama
 from draftline.models.families.naming import Naming
 from draftline.models.layer import Layer, Stack
 from draftline.models.mixers.attention import Attention
-from draftline.models.mlps.experts import MixtureOfExperts
+from draftline.models.mlps.experts import SoftmaxExperts
 from draftline.models.weights.loader import WeightLoader
 
 NAMING = Naming(
@@ -44,9 +44,7 @@ def _load_layer(loader: WeightLoader, _index: int, prefix: str) -> Layer:
     return Layer(
         Attention(loader, f"{prefix}self_attn.", scale=config.attention_multiplier),
         _for_the_stream(loader.norm(f"{prefix}post_attention_layernorm"), config),
-        MixtureOfExperts(
-            loader, f"{prefix}mlp.", config.num_local_experts, config.intermediate_size, renormalises=True
-        ),
+        SoftmaxExperts(loader, f"{prefix}mlp.", config.num_local_experts, config.intermediate_size, renormalises=True),
     )
 
 

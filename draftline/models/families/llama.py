@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from draftline.models.cache import CacheShape, RecurrentShape
+from draftline.models.cache import CacheShape
 from draftline.models.layer import Layer, Stack
 from draftline.models.mixers.attention import Attention, head_size_of
 from draftline.models.mlps.swiglu import SwiGlu
@@ -18,10 +18,14 @@ def covers(config: Any) -> bool:
     return config.model_type in _MODEL_TYPES and config.hidden_act == "silu"
 
 
+def cache_shape(config: Any, dtype: torch.dtype) -> CacheShape:
+    return CacheShape(config.num_hidden_layers, config.num_key_value_heads, head_size_of(config), dtype)
+
+
 def load_stack(
     loader: WeightLoader,
     own_layer: Callable[[WeightLoader, int, str], Layer] | None = None,
-    recurrent: RecurrentShape | None = None,
+    own_cache: Callable[[Any, torch.dtype], CacheShape] = cache_shape,
 ) -> Stack:
     """`own_layer` is for a family that keeps the rest. It gets each layer's number and prefix."""
     config = loader.config
@@ -30,13 +34,8 @@ def load_stack(
         [own_layer(loader, n, at) if own_layer else load_layer(loader, at) for n, at in enumerate(prefixes)],
         [loader.norm(f"{prefix}input_layernorm") for prefix in prefixes],
         loader.norm("norm"),
-        cache_shape(config, loader.dtype, recurrent),
+        own_cache(config, loader.dtype),
     )
-
-
-def cache_shape(config: Any, dtype: torch.dtype, recurrent: RecurrentShape | None) -> CacheShape:
-    attending = config.num_hidden_layers - (len(recurrent.layers) if recurrent else 0)
-    return CacheShape(attending, config.num_key_value_heads, head_size_of(config), dtype, recurrent)
 
 
 def load_layer(loader: WeightLoader, prefix: str, input_size: int | None = None) -> Layer:

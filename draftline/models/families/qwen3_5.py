@@ -3,15 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from draftline.errors import SetupError
-from draftline.models.cache import RecurrentShape
+from draftline.models.cache import CacheShape, RecurrentShape
 from draftline.models.families import llama
 from draftline.models.layer import Layer, Stack
 from draftline.models.mixers import Mixer
 from draftline.models.mixers.attention import GatedAttention
 from draftline.models.mixers.delta_net import GatedDeltaNet, delta_sizes
 from draftline.models.mlps import Mlp
-from draftline.models.mlps.experts import MixtureOfExperts
+from draftline.models.mlps.experts import SoftmaxExperts
 from draftline.models.mlps.swiglu import SwiGlu
 from draftline.models.weights.loader import WeightLoader
 
@@ -22,7 +24,7 @@ def covers(config: Any) -> bool:
     return config.model_type in (_DENSE, _SPARSE) and config.hidden_act == "silu"
 
 
-def recurrent_shape(config: Any) -> RecurrentShape | None:
+def cache_shape(config: Any, dtype: torch.dtype) -> CacheShape:
     if unknown := set(config.layer_types) - {"linear_attention", "full_attention"}:
         raise SetupError(f"cannot run model type {config.model_type!r}: it has {min(unknown)} layers")
     if "full_attention" not in config.layer_types:
@@ -30,11 +32,12 @@ def recurrent_shape(config: Any) -> RecurrentShape | None:
     if not getattr(config, "attn_output_gate", True):
         raise SetupError(f"cannot run model type {config.model_type!r} with attn_output_gate false")
     layers = tuple(index for index, kind in enumerate(config.layer_types) if kind == "linear_attention")
-    return RecurrentShape(layers, delta_sizes(config)) if layers else None
+    recurrent = RecurrentShape(layers, delta_sizes(config)) if layers else None
+    return llama.cache_shape(config, dtype)._replace(layers=config.num_hidden_layers - len(layers), recurrent=recurrent)
 
 
 def load_stack(loader: WeightLoader) -> Stack:
-    return llama.load_stack(replace(loader, gain_offset=1), _load_layer, recurrent_shape(loader.config))
+    return llama.load_stack(replace(loader, gain_offset=1), _load_layer, cache_shape)
 
 
 def load_mtp_layer(loader: WeightLoader, prefix: str) -> Layer:
@@ -53,5 +56,5 @@ def _with_mlp(loader: WeightLoader, prefix: str, mixer: Mixer) -> Layer:
         mlp: Mlp = SwiGlu(loader, mlp_prefix)
     else:
         sizes = config.num_experts, config.moe_intermediate_size
-        mlp = MixtureOfExperts(loader, mlp_prefix, *sizes, True, config.shared_expert_intermediate_size)
+        mlp = SoftmaxExperts(loader, mlp_prefix, *sizes, True, config.shared_expert_intermediate_size)
     return Layer(mixer, loader.norm(f"{prefix}post_attention_layernorm"), mlp)

@@ -5,7 +5,7 @@ from typing import Any
 from draftline.models.families import llama
 from draftline.models.layer import Layer, Stack
 from draftline.models.mixers.attention import Attention
-from draftline.models.mlps.experts import MixtureOfExperts
+from draftline.models.mlps.experts import SoftmaxExperts
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -25,5 +25,5 @@ def _load_layer(loader: WeightLoader, index: int, prefix: str) -> Layer:
     return Layer(
         Attention(loader, f"{prefix}self_attn."),
         loader.norm(f"{prefix}post_attention_layernorm"),
-        MixtureOfExperts(loader, f"{prefix}mlp.", config.num_experts, config.moe_intermediate_size, renormalises),
+        SoftmaxExperts(loader, f"{prefix}mlp.", config.num_experts, config.moe_intermediate_size, renormalises),
     )

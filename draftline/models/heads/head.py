@@ -9,7 +9,6 @@ from draftline.kernels import kernels_for
 from draftline.kernels.records import Linear
 from draftline.models.cache import CacheShape
 from draftline.models.decoder import padding_mask
-from draftline.models.families import llama, mtp_layer_loader
 from draftline.models.heads.fusion import Fusion
 from draftline.models.heads.modules import Eagle3Module, EagleModule, Module, MtpModule, MtpNames
 from draftline.models.heads.partial_rope import PartialRope, with_turning_pairs_first
@@ -57,7 +56,9 @@ class DraftHead:
         self._refuse_unread()
 
     def cache_shape(self, layers: int) -> CacheShape:
-        return CacheShape(layers, self._spec.config.num_key_value_heads, self._head_size, self.table.dtype)
+        return self._spec.family.cache_shape(self._spec.config, self.table.dtype)._replace(
+            layers=layers, recurrent=None
+        )
 
     def make_rope(self, positions: int) -> Rope:
         if self._rotary_size == self._head_size:
@@ -94,9 +95,8 @@ class DraftHead:
         spec = self._spec
         if spec.eagle:
             return (EagleModule if spec.format == "eagle" else Eagle3Module)(self._loader, prefix, spec.eagle)
-        load_layer = llama.load_layer if spec.format == "draftline" else mtp_layer_loader(spec.config)
         outer = "mtp." if spec.format == "qwen" else prefix
-        return MtpModule(self._loader, outer, prefix, _MTP_NAMES[spec.format], load_layer)
+        return MtpModule(self._loader, outer, prefix, _MTP_NAMES[spec.format], spec.family.load_mtp_layer)
 
     def _own_table(self, table: torch.Tensor) -> torch.Tensor:
         prefixes = ("",) if self._spec.eagle else self._spec.prefixes

@@ -12,6 +12,7 @@ from draftline.models.families import llama
 from draftline.models.heads.eagle_config import EagleConfig
 from draftline.models.layer import Layer
 from draftline.models.mixers.attention import Attention
+from draftline.models.mixers.latent_attention import LatentAttention
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -39,7 +40,7 @@ class Module(ABC):
         """Fills the caches as `forward` does, for half the last layer's work."""
         stream = self._enter_last(embedded, hidden, layouts, caches)
         mixer = self._blocks[-1].layer.mixer
-        assert isinstance(mixer, Attention)
+        assert isinstance(mixer, Attention | LatentAttention)
         mixer.remember(stream, layouts[-1], caches[-1])
 
     @abstractmethod

@@ -11,6 +11,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.families import LLAMA, LanguageFamily, language_family
 from draftline.models.heads.eagle_config import EagleConfig, read_eagle_config
 from draftline.models.heads.unbuilt import refuse_unbuilt_design
 from draftline.models.language import LanguageCheckpoint
@@ -72,6 +73,11 @@ class HeadSpec:
     eagle: EagleConfig | None = None
     own_prefixes: tuple[str, ...] = ("",)
     """The tensors under these are the head's. Any others are the target's, whose checkpoint it shares."""
+
+    @property
+    def family(self) -> LanguageFamily:
+        """Whose layer it has. Published MTP modules have their target's."""
+        return (self.format in _MTP_MARKS and language_family(self.config)) or LLAMA
 
 
 def find_head(language: LanguageCheckpoint) -> HeadSpec | None:

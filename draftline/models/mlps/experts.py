@@ -1,44 +1,66 @@
-"""A mixture of SwiGLU experts, of which a softmax router picks the best few for each token."""
+"""Mixtures of SwiGLU experts, of which a router picks the best few for each token."""
 
 import torch
 
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
-from draftline.kernels.records import Experts, Linear, Norm, Stream
+from draftline.kernels.records import Experts, Linear, Norm, SigmoidRouting, Stream
 from draftline.models.mlps.swiglu import gate_and_up_in_turn
 from draftline.models.weights import Weight
 from draftline.models.weights.loader import WeightLoader
 
 
-class MixtureOfExperts:
+class _Mixture:
     def __init__(
-        self, loader: WeightLoader, prefix: str, count: int, width: int, renormalises: bool, shared_width: int = 0
+        self, loader: WeightLoader, prefix: str, count: int, width: int, shared: str, shared_width: int
     ) -> None:
-        """A shared expert takes every token, behind a gate of its own."""
-        self._kernels, hidden, top_k = (
-            kernels_for(loader.device),
-            loader.config.hidden_size,
-            loader.config.num_experts_per_tok,
-        )
+        """A shared expert takes every token."""
+        self._kernels, top_k = kernels_for(loader.device), loader.config.num_experts_per_tok
         if not 1 <= top_k <= count:
             raise SetupError(f"num_experts_per_tok is {top_k}, but the model has {count} experts")
         if shared_width not in (0, width):
             raise SetupError(f"a shared expert must be as wide as the others, {width}; this one has {shared_width}")
         gate_up, down = _load_experts(loader, f"{prefix}experts.", count, width)
-        router = loader.dense(f"{prefix}gate", count, hidden)
         if shared_width:
-            shared_gate_up, shared_down = _load_apart(loader, [f"{prefix}shared_expert."], width)
+            shared_gate_up, shared_down = _load_apart(loader, [f"{prefix}{shared}."], width)
             gate_up, down = gate_up.join(shared_gate_up), down.join(shared_down)
-            shared_gate = loader.dense(f"{prefix}shared_expert_gate", 1, hidden)
-            # Twice, since the quickest products take an even number of outputs.
-            router = Linear(torch.cat([router.weight, *[shared_gate.weight] * 2]))
-        order = gate_and_up_in_turn(width, count + bool(shared_width))
-        self._experts = Experts(
-            router, gate_up.reorder(order).operand, down.operand, top_k, renormalises, count, bool(shared_width)
-        )
+        gate_up = gate_up.reorder(gate_and_up_in_turn(width, count + bool(shared_width)))
+        router = _router(loader, f"{prefix}gate", count)
+        self._experts = Experts(Linear(router), gate_up.operand, down.operand, top_k, True, count, bool(shared_width))
 
     def forward(self, stream: Stream, next_norm: Norm | None) -> Stream:
         return self._kernels.add_experts(stream, self._experts, next_norm)
+
+
+class SoftmaxExperts(_Mixture):
+    """A shared expert has a gate of its own."""
+
+    def __init__(
+        self, loader: WeightLoader, prefix: str, count: int, width: int, renormalises: bool, shared_width: int = 0
+    ) -> None:
+        super().__init__(loader, prefix, count, width, "shared_expert", shared_width)
+        router = self._experts.router.weight
+        if shared_width:  # Twice, since the quickest products take an even number of outputs.
+            router = torch.cat([router, _router(loader, f"{prefix}shared_expert_gate", 1).expand(2, -1)])
+        self._experts = self._experts._replace(router=Linear(router), renormalises=renormalises)
+
+
+class SigmoidExperts(_Mixture):
+    """DeepSeek-V3's: a bias and the experts' groups sway the choice, but not the shares."""
+
+    def __init__(self, loader: WeightLoader, prefix: str) -> None:
+        config = loader.config
+        count, width, groups = config.n_routed_experts, config.moe_intermediate_size, config.n_group
+        if count % groups or count < 2 * groups or config.topk_group * count // groups < config.num_experts_per_tok:
+            raise SetupError(f"n_group {groups} and topk_group {config.topk_group} do not fit {count} experts")
+        super().__init__(loader, prefix, count, width, "shared_experts", width * config.n_shared_experts)
+        bias = loader.read(f"{prefix}gate.e_score_correction_bias", (count,)).to(loader.device, torch.float32)
+        sigmoid = SigmoidRouting(bias, groups, config.topk_group, float(config.routed_scaling_factor))
+        self._experts = self._experts._replace(renormalises=config.norm_topk_prob, sigmoid=sigmoid)
+
+
+def _router(loader: WeightLoader, name: str, outputs: int) -> torch.Tensor:
+    return loader.matrix(loader.read(f"{name}.weight", (outputs, loader.config.hidden_size)))
 
 
 def _load_experts(loader: WeightLoader, prefix: str, count: int, width: int) -> tuple[Weight, Weight]:

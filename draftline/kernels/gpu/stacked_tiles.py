@@ -1,4 +1,4 @@
-"""Tile shapes for the experts' products. Like the others, they decide speed alone."""
+"""Tile shapes for products with a stack of matrices, such as experts. Like the others, they decide speed alone."""
 
 import torch
 
@@ -10,13 +10,13 @@ _TILES = {
     48: Tile(64, 128, 64, 4, 4),
     float("inf"): Tile(128, 128, 64, 8, 3),
 }
-"""By the most rows that the mean expert has."""
+"""By the most rows that the mean matrix has."""
 
 
-def choose_expert_tile(rows_per_expert: float, weights: torch.Tensor) -> Tile:
+def choose_stacked_tile(rows_each: float, weights: torch.Tensor) -> Tile:
     if weights.dtype == torch.float32 or weights.is_cpu:
         return Tile(16, 32, 32, 4, 2)
-    tile = next(tile for most, tile in _TILES.items() if rows_per_expert <= most)
+    tile = next(tile for most, tile in _TILES.items() if rows_each <= most)
     tile = tile._replace(depth=min(tile.depth, max(1 << (weights.shape[1] - 1).bit_length() - 1, 16)))
     properties = torch.cuda.get_device_properties(weights.device)
     return tile.fitted(properties.shared_memory_per_block_optin, properties.major)  # type: ignore[attr-defined]
