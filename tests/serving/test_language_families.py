@@ -20,7 +20,12 @@ HEADS = {
 )
 def test_the_split_placement(tmp_path, name, device):
     (head := HEADS[name](tmp_path)).save(tmp_path)
-    options = {"input_ids": (prompt := random_ids(45)), "max_tokens": 24, "ignore_eos": True}
+    options = {
+        "input_ids": (prompt := random_ids(45)),
+        "max_tokens": 24,
+        "ignore_eos": True,
+        "return_cached_tokens": True,
+    }
     sizes = {"engine__max_batch_size": 2, "engine__max_batch_tokens": 32, "speculation__num_draft_tokens": 3}
     with Server(tmp_path, "auto", target_device=device, dtype="float32", **sizes) as server:
         greedy = server.client.generate(**options)
