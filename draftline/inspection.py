@@ -15,16 +15,16 @@ from draftline.drafters.choice import DrafterChoice, choose_drafter
 from draftline.engine.kv_cache.sizing import batch_config
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
-from draftline.models.cache import CacheShape
 from draftline.models.checkpoint import Checkpoint, Outline
 from draftline.models.decoder import context_bound
+from draftline.models.families import LLAMA, LanguageFamily, language_family, recurrent_shape
 from draftline.models.formats import config_tables
 from draftline.models.heads.eagle_config import read_eagle_config
 from draftline.models.heads.spec import find_head
 from draftline.models.heads.unbuilt import refuse_unbuilt_design
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.mixers.attention import head_size_of
-from draftline.models.rope import rope_frequencies
+from draftline.models.rope import rope_frequencies, rotary_size_of
 from draftline.models.transformers_model import skeleton
 from draftline.models.transformers_survey import survey
 from draftline.models.vision.composed import Composed
@@ -54,6 +54,8 @@ class Report:
     weight_bytes: int | None = None
     vision_weight_bytes: int | None = None
     kv_bytes_per_token: int | None = None
+    state_bytes_per_sequence: int | None = None
+    """Of a hybrid's recurrent layers, for each place in the batch."""
     drafter: Literal["none", "ngram", "head", "model"] | None = None
     draft_source: str | None = None
     draft_weight_bytes: int | None = None
@@ -93,7 +95,7 @@ def require_supported(settings: Settings) -> Report:
         else "transformers' forward: slower, without heads or CUDA graphs, and not bit-exact"
     )
     max_context = batch_config(settings, target, DrafterChoice("none")).max_context
-    limit, unbuilt = context_bound(target.config)
+    (limit, unbuilt), states = context_bound(target.config), recurrent_shape(target.config)
     return Report(
         settings.model,
         supported=True,
@@ -108,6 +110,7 @@ def require_supported(settings: Settings) -> Report:
         weight_bytes=weight_bytes,
         vision_weight_bytes=_vision_bytes(family, target, dtype),
         kv_bytes_per_token=token_bytes,
+        state_bytes_per_sequence=states.nbytes(1, 0, settings.speculation.max_draft_tokens, dtype) if states else 0,
         drafter=drafter.kind,
         draft_source=drafter.source,
         draft_weight_bytes=drafter.weight_bytes,
@@ -118,16 +121,17 @@ def require_supported(settings: Settings) -> Report:
 def _memory(language: LanguageCheckpoint, dtype: torch.dtype) -> tuple[int, int]:
     """Bytes for the weights, and for each token in the KV cache."""
     config = language.config
-    if not language.is_native:
+    if not (family := language_family(config)):
         token_bytes = survey(language, dtype).block_bytes // PAGE
         return skeleton(language).num_parameters() * dtype.itemsize, token_bytes
-    rope_frequencies(config, head_size_of(config))
+    rope_frequencies(config, rotary_size_of(config, head_size_of(config)))
     head = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    return (_parameters(config) + head) * dtype.itemsize, _token_bytes(config, config.num_hidden_layers, dtype)
+    token_bytes = family.cache_shape(config, dtype).block_bytes // PAGE
+    return (_parameters(config) + head) * dtype.itemsize, token_bytes
 
 
-def _token_bytes(config: Any, layers: int, dtype: torch.dtype) -> int:
-    return CacheShape(layers, config.num_key_value_heads, head_size_of(config), dtype).block_bytes // PAGE
+def _token_bytes(config: Any, layers: int, dtype: torch.dtype, family: LanguageFamily | None = None) -> int:
+    return (family or LLAMA).cache_shape(config, dtype)._replace(layers=layers).block_bytes // PAGE
 
 
 def _parameters(config: Any) -> int:
@@ -160,7 +164,9 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype)
     if draft and not draft.keys() and _is_eagle(draft, target):
         return _unseen_eagle(draft, target, dtype)
     if settings.draft in ("auto", "mtp") and _may_hold_unseen_head(settings, target):
-        return _Drafter("head", settings.model, None, _token_bytes(target.config, 1, dtype))
+        return _Drafter(
+            "head", settings.model, None, _token_bytes(target.config, 1, dtype, language_family(target.config))
+        )
     choice = choose_drafter(settings, target, draft)
     if choice.model:
         return _Drafter("model", settings.draft, *_memory(choice.model, dtype))
@@ -170,7 +176,7 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype)
     names = [name for name in stored.keys() if name.startswith(head.own_prefixes)]  # noqa: SIM118
     weight_bytes = sum(stored[name].numel() for name in names) * dtype.itemsize if stored.has_tensors else None
     layers = choice.window or (head.eagle.num_hidden_layers if head.eagle else 1)
-    return _Drafter("head", stored.name, weight_bytes, _token_bytes(head.config, layers, dtype))
+    return _Drafter("head", stored.name, weight_bytes, _token_bytes(head.config, layers, dtype, head.family))
 
 
 def _is_eagle(draft: Outline, target: LanguageCheckpoint) -> bool:
@@ -185,7 +191,7 @@ def _is_eagle(draft: Outline, target: LanguageCheckpoint) -> bool:
 def _unseen_eagle(draft: Outline, target: LanguageCheckpoint, dtype: torch.dtype) -> _Drafter:
     eagle = read_eagle_config(draft.name, draft.config)
     if not target.is_native:
-        raise SetupError(f"draft heads need a Llama-family target, not {target.config.model_type!r}")
+        raise SetupError(f"draft heads need a target on Draftline's own decoder, not {target.config.model_type!r}")
     if eagle.hidden_size != target.hidden_size:
         raise SetupError(
             f"head {draft.name} has hidden_size {eagle.hidden_size}, but the target's is {target.hidden_size}"

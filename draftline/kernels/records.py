@@ -35,6 +35,17 @@ class Linear(NamedTuple):
         return len(self.weight)
 
 
+class SigmoidRouting(NamedTuple):
+    """An expert's share is the sigmoid of its logit, and a shared one's is 1."""
+
+    bias: torch.Tensor
+    """float32. It is added to the sigmoids for the choice alone."""
+    groups: int
+    best_groups: int
+    """Experts are chosen from so many groups, ranked by the sum of their best two."""
+    scale: float
+
+
 class Experts(NamedTuple):
     router: Linear
     gate_up: Linear
@@ -42,7 +53,41 @@ class Experts(NamedTuple):
     down: Linear
     top_k: int
     renormalises: bool
-    """Whether the softmax is over the chosen experts alone."""
+    """Whether the chosen experts' shares are made to add up to 1."""
+    routed: int
+    """How many experts the router chooses from. It may have further outputs."""
+    has_shared: bool = False
+    """Whether one more expert takes every row, weighed by the sigmoid of the router's next output."""
+    sigmoid: SigmoidRouting | None = None
+    """None is a softmax."""
+
+
+class DeltaSizes(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values, side by side."""
+        return 2 * self.key_heads * self.key_size + self.values
+
+
+class DeltaNet(NamedTuple):
+    """What lies between a Gated DeltaNet's two projections, in float32."""
+
+    sizes: DeltaSizes
+    taps: torch.Tensor
+    """[taps, channels], the oldest input's first."""
+    decay: torch.Tensor
+    decay_bias: torch.Tensor
+    norm: Norm
 
 
 class Stream(NamedTuple):
@@ -71,12 +116,47 @@ class LayerCache(NamedTuple):
     """float32 room for attention's partial results, shared by all layers."""
 
 
+class RecurrentCache(NamedTuple):
+    """One layer's. Rows are slots and then snapshots. The other three are rings of the latest positions."""
+
+    states: torch.Tensor
+    """float32 [rows, heads, key size, value size]."""
+    inputs: torch.Tensor
+    """[rows, ring, channels], before the convolution."""
+    mixed: torch.Tensor
+    """[slots, ring, channels], after it."""
+    rates: torch.Tensor
+    """float32 [slots, ring, 2 * heads]."""
+
+    @property
+    def ring(self) -> int:
+        return self.inputs.shape[1]
+
+
+class Recurrence(NamedTuple):
+    """By slot. A pass takes the state from `held` to its run's end, or to just before the newest token."""
+
+    held: torch.Tensor
+    """How many tokens the state has taken in."""
+    lengths: torch.Tensor
+    marks: torch.Tensor
+    """With so many tokens taken in, the state is also copied to the row in `snapshots`."""
+    snapshots: torch.Tensor
+
+
 class AttentionInputs(NamedTuple):
     """Query and key features are ordered so that RoPE turns neighbours."""
 
     qkv: Linear
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+
+class LatentInputs(NamedTuple):
+    projection: Linear
+    """To the queries or their low-rank form, the latent, and the part of the key that RoPE turns."""
+    query_norm: Norm | None
+    latent_norm: Norm
 
 
 @dataclass(eq=False)
@@ -98,6 +178,10 @@ class Runs:
             starts = [row for start, end in bounds for row in range(start, end, tile_rows)]
             self._tile_starts[tile_rows] = upload([*starts, self.starts[-1]], self.device)
         return self._tile_starts[tile_rows]
+
+    def whole_starts(self) -> torch.Tensor:
+        """First rows of the runs, then the row count."""
+        return self.tile_starts(2**30)
 
     def cuts_now(self, tile_rows: int) -> bool:
         """Whether `tile_starts` would queue kernels, whose result the next one may not read early."""
@@ -175,6 +259,7 @@ class Layout(NamedTuple):
     """uint8 [slots, positions]: keys marked 0 are passed over."""
     memo: dict[Hashable, Any] | None = None
     """Starts empty. The first layer notes there what attention works out from the rest, for the others."""
+    recurrence: Recurrence | None = None
 
 
 class Edits(NamedTuple):

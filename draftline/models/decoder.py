@@ -8,12 +8,11 @@ import torch
 from draftline.kernels import kernels_for
 from draftline.kernels.records import Layout, Linear
 from draftline.models.cache import CacheShape, KVCache
-from draftline.models.families import stack_loader
+from draftline.models.families import language_family
 from draftline.models.language import LanguageCheckpoint
-from draftline.models.rope import Rope
+from draftline.models.mixers.attention import head_size_of
+from draftline.models.rope import Rope, rotary_size_of
 from draftline.models.weights.loader import WeightLoader
-
-_DEFAULT_CONTEXT_CAP = 32768
 
 
 class Decoder(Protocol):
@@ -40,10 +39,10 @@ class Decoder(Protocol):
 class NativeDecoder:
     def __init__(self, language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         config = self._config = language.config
-        load_stack = stack_loader(config)
-        assert load_stack, "only a native model comes here"
+        family = language_family(config)
+        assert family, "only a native model comes here"
         self.table, self.output = load_table_and_output(language, live_vocab, device, dtype)
-        stack = load_stack(
+        stack = family.load_stack(
             WeightLoader(language.reader(device), language.has, config, device, dtype, language.shape_of)
         )
         self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale = stack
@@ -51,7 +50,8 @@ class NativeDecoder:
         self._prepared_output = self._kernels.prepare(self.output)
 
     def make_rope(self, positions: int) -> Rope:
-        return Rope(self._config, self.cache_shape.head_size, positions, self.table.device)
+        size = head_size_of(self._config)
+        return Rope(self._config, size, positions, self.table.device, rotary_size_of(self._config, size))
 
     def forward(
         self,
@@ -74,7 +74,7 @@ class NativeDecoder:
             if index in kept:
                 states[index] = stream.residual
             tokens = output_tokens if selects_early and index == last else None
-            stream = layer.forward(stream, layout, cache.layers[index], next_norm, tokens)
+            stream = layer.forward(stream, layout, cache.by_layer[index], next_norm, tokens)
             if index < len(layer_rows):
                 stream = self._kernels.enter(stream.residual + layer_rows[index], next_norm, rows.dtype)
         final = states[numbers[-1]] = self._kernels.rms_norm(stream.residual, self._final_norm, rows.dtype)
@@ -106,7 +106,7 @@ def padding_mask(vocab_size: int, live_vocab: int, device: torch.device) -> torc
 
 
 def served_context(config: Any, asked: int | None) -> int:
-    return asked or min(context_limit(config), _DEFAULT_CONTEXT_CAP)
+    return asked or context_limit(config)
 
 
 def context_limit(config: Any) -> int:

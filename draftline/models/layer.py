@@ -1,10 +1,10 @@
 """A decoder layer is a mixer and an MLP."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from draftline.kernels.records import LayerCache, Layout, Norm, Stream
+from draftline.kernels.records import Layout, Norm, Stream
 from draftline.models.cache import CacheShape
 from draftline.models.mixers import Mixer
 from draftline.models.mlps import Mlp
@@ -21,7 +21,7 @@ class Layer(NamedTuple):
         self,
         stream: Stream,
         layout: Layout,
-        cache: LayerCache,
+        cache: Any,
         next_norm: Norm | None,
         output_tokens: torch.Tensor | None = None,
     ) -> Stream:

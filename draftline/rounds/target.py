@@ -5,6 +5,7 @@ import torch
 from draftline.kernels.records import cache_cells
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
+from draftline.rounds import recurrence
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.exactness import Exactness, check_exactness
 from draftline.rounds.inputs import Inputs
@@ -23,6 +24,9 @@ class TargetModel:
         self._state = state
         self._inputs = Inputs(state, self.decoder.table, self.decoder.make_rope(state.config.capacity), self._hook)
         self.cache = KVCache(self.decoder.cache_shape, blocks, state.device)
+        config, shape = state.config, self.decoder.cache_shape
+        sizes = config.max_batch_size, config.snapshots, config.max_drafts, shape.dtype
+        self.states = self.cache.add_states(shape.recurrent.tensors(*sizes)) if shape.recurrent else None
 
     def forward(self, spec: RoundSpec) -> None:
         # The sampler comes later, so it needs no graph of its own here.
@@ -45,11 +49,15 @@ class TargetModel:
         given = state.given_index[0, : spec.num_tokens] if spec.given else None
         layout = inputs.layout(spec, rows, packing.chain_runs, given, packing.tree_rows)
         added = inputs.layer_rows(given)
+        if self.states:
+            layout = recurrence.begin_pass(state, self.states, spec, layout)
         output_tokens = packing.logit_tokens.flatten() if spec.has_prefill and not spec.scored else None
         *states, hidden = self.decoder.forward(
             inputs.embed(spec, rows, given), layout, self.cache, added, feature_layers, output_tokens
         )
         self.decoder.logits(packing.gather(hidden) if spec.scored else hidden, state.logits[: spec.num_logits])
+        if self.states:
+            recurrence.end_pass(state, layout)
         if spec.scored:
             start, end = spec.scored
             self.decoder.logits(hidden[start:end], state.context_logits[: end - start])

@@ -1,5 +1,29 @@
 """The kernels in plain PyTorch."""
 
-from draftline.kernels.cpu import attention, controls, experts, history, projections, rows, sampling
+from draftline.kernels.cpu import (
+    attention,
+    controls,
+    experts,
+    history,
+    latent,
+    ngram,
+    projections,
+    recurrence,
+    rows,
+    sampling,
+    vision,
+)
 
-__all__ = ["attention", "controls", "experts", "history", "projections", "rows", "sampling"]
+__all__ = [
+    "attention",
+    "controls",
+    "experts",
+    "history",
+    "latent",
+    "ngram",
+    "projections",
+    "recurrence",
+    "rows",
+    "sampling",
+    "vision",
+]

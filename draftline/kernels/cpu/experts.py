@@ -5,20 +5,45 @@ from torch.nn import functional
 
 from draftline.kernels.cpu.projections import linear
 from draftline.kernels.cpu.rows import enter
-from draftline.kernels.records import Experts, Norm, Stream
+from draftline.kernels.records import Experts, Linear, Norm, Stream
 
 
 def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:
-    rows, count = stream.values, experts.router.outputs
-    logits = linear(rows.float(), experts.router._replace(weight=experts.router.weight.float()))
-    chosen = logits.sort(dim=1, descending=True, stable=True).indices[:, : experts.top_k]
-    shares = logits.gather(1, chosen).softmax(1) if experts.renormalises else logits.softmax(1).gather(1, chosen)
-    gate_up, down = (layer.weight.unflatten(0, (count, -1)) for layer in (experts.gate_up, experts.down))
+    rows, count = stream.values, experts.routed
+    chosen, shares = _route(linear(rows.float(), Linear(experts.router.weight.float())), experts)
+    gate_up, down = (
+        layer.weight.unflatten(0, (count + experts.has_shared, -1)) for layer in (experts.gate_up, experts.down)
+    )
     pairs = chosen.flatten().argsort()
     used, sizes = chosen.flatten().unique(return_counts=True)
     outputs = []
-    for expert, own in zip(used.tolist(), rows[pairs // experts.top_k].split(sizes.tolist()), strict=True):
+    for expert, own in zip(used.tolist(), rows[pairs // chosen.shape[1]].split(sizes.tolist()), strict=True):
         product = functional.linear(own, gate_up[expert])
         outputs.append(functional.linear(functional.silu(product[:, 0::2]) * product[:, 1::2], down[expert]))
     by_rank = torch.cat(outputs)[pairs.argsort()].unflatten(0, chosen.shape)
     return enter(stream.residual + (by_rank * shares[:, :, None]).sum(1), next_norm, rows.dtype)
+
+
+def _route(outputs: torch.Tensor, experts: Experts) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's experts in order of rank, and their shares."""
+    logits, sigmoid = outputs[:, : experts.routed], experts.sigmoid
+    if sigmoid:
+        grouped = (logits.sigmoid() + sigmoid.bias).unflatten(1, (sigmoid.groups, -1))
+        is_out = _best_first(grouped.topk(2).values.sum(2)).argsort(dim=1) >= sigmoid.best_groups
+        ranked, shares = grouped.masked_fill(is_out[:, :, None], -torch.inf).flatten(1), logits.sigmoid()
+    else:
+        ranked, shares = logits, logits.softmax(1)
+    chosen = _best_first(ranked)[:, : experts.top_k]
+    shares = shares.gather(1, chosen)
+    if experts.renormalises:
+        shares /= shares.sum(1, keepdim=True) + 1e-20
+    if sigmoid:
+        shares *= sigmoid.scale
+    if not experts.has_shared:
+        return chosen, shares
+    shared = torch.ones(len(shares), 1) if sigmoid else outputs[:, experts.routed, None].sigmoid()
+    return functional.pad(chosen, (0, 1), value=experts.routed), torch.cat([shares, shared], dim=1)
+
+
+def _best_first(scores: torch.Tensor) -> torch.Tensor:
+    return scores.sort(dim=1, descending=True, stable=True).indices

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from draftline.models.cache import CacheShape
 from draftline.models.layer import Layer, Stack
 from draftline.models.mixers.attention import Attention, head_size_of
@@ -16,7 +18,15 @@ def covers(config: Any) -> bool:
     return config.model_type in _MODEL_TYPES and config.hidden_act == "silu"
 
 
-def load_stack(loader: WeightLoader, own_layer: Callable[[WeightLoader, int, str], Layer] | None = None) -> Stack:
+def cache_shape(config: Any, dtype: torch.dtype) -> CacheShape:
+    return CacheShape(config.num_hidden_layers, config.num_key_value_heads, head_size_of(config), dtype)
+
+
+def load_stack(
+    loader: WeightLoader,
+    own_layer: Callable[[WeightLoader, int, str], Layer] | None = None,
+    own_cache: Callable[[Any, torch.dtype], CacheShape] = cache_shape,
+) -> Stack:
     """`own_layer` is for a family that keeps the rest. It gets each layer's number and prefix."""
     config = loader.config
     prefixes = [f"layers.{index}." for index in range(config.num_hidden_layers)]
@@ -24,7 +34,7 @@ def load_stack(loader: WeightLoader, own_layer: Callable[[WeightLoader, int, str
         [own_layer(loader, n, at) if own_layer else load_layer(loader, at) for n, at in enumerate(prefixes)],
         [loader.norm(f"{prefix}input_layernorm") for prefix in prefixes],
         loader.norm("norm"),
-        CacheShape(len(prefixes), config.num_key_value_heads, head_size_of(config), loader.dtype),
+        own_cache(config, loader.dtype),
     )
 
 
