@@ -30,7 +30,6 @@ struct alignas(4 * kCount) Floats {
 
 struct Nothing {};
 
-
 // The inverse of a row's root mean square, if dividing by it is still due.
 __device__ inline float row_scale(const Product& product, int64_t squares) {
   if (!product.squares) return 1.0f;
@@ -67,7 +66,8 @@ __device__ void store_rounded(T* address, Floats<kCount> values) {
     decltype(rounded_pair<T>(0, 0)) pairs[kCount / 2];
   } rounded;
   for (int at = 0; at < kCount; at += 2) rounded.pairs[at / 2] = rounded_pair<T>(values[at], values[at + 1]);
-  using Bits = std::conditional_t<sizeof(Rounded) == 4, uint32_t, std::conditional_t<sizeof(Rounded) == 8, uint2, uint4>>;
+  using Bits = std::conditional_t<sizeof(Rounded) == 4, uint32_t,
+                                  std::conditional_t<sizeof(Rounded) == 8, uint2, uint4>>;
   *reinterpret_cast<Bits*>(address) = reinterpret_cast<const Bits&>(rounded);
 }
 

@@ -83,7 +83,9 @@ __device__ inline void barrier_wait(uint32_t barrier, int parity) {
 }
 
 // Makes new barriers known to the copy engine and to the cluster.
-__device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 // True in one lane. A whole warp that runs a loop keeps its addresses in the registers that copies take.
 __device__ inline bool is_elected() {
@@ -119,6 +121,7 @@ __device__ inline void copy_box(uint32_t destination, const CUtensorMap& map, in
                                 uint32_t barrier, bool is_read_once = false, bool is_for_pair = false) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  // clang-format off
 #define DRAFTLINE_COPY(modifiers, operands)                                                          \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"    \
                modifiers " [%0], [%1, {%2, %3, %4}], [%5]" operands ";"                              \
@@ -126,6 +129,7 @@ __device__ inline void copy_box(uint32_t destination, const CUtensorMap& map, in
                : "r"(destination), "l"(&map), "r"(0), "r"(row), "r"(step), "r"(barrier),             \
                  "h"(uint16_t{0b11}), "l"(policy)                                                    \
                : "memory")
+  // clang-format on
   if (is_for_pair && is_read_once) {
     DRAFTLINE_COPY(".multicast::cluster.L2::cache_hint", ", %6, %7");
   } else if (is_for_pair) {

@@ -59,7 +59,6 @@ struct AttentionOutput {
   void* values;
 };
 
-
 struct Product {
   const void* x;
   const void* weight;

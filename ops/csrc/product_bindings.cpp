@@ -26,7 +26,8 @@ Tile checked_tile(int64_t rows, int64_t columns, int64_t depth, int64_t down, in
   if (rows % 8 || columns % 16 || depth % kDepthStep) {
     fail("the tile's rows, columns and depth must be multiples of 8, 16 and ", kDepthStep);
   }
-  return WideTile{check_range("the tile's rows", rows, 8, 128), check_range("the tile's columns", columns, 16, 256),
+  return WideTile{check_range("the tile's rows", rows, 8, 128),
+                  check_range("the tile's columns", columns, 16, 256),
                   check_range("the tile's depth", depth, kDepthStep), check_range("down", down, 1, 2),
                   check_range("across", across, 1, 2 / down)};
 }
@@ -41,7 +42,8 @@ class Call : public TensorChecker {
         tile_(tile) {
     const int depth = check_range("the depth of x", x.size(1), kDepthStep);
     if (!is_wide()) check_range("rows of x", rows, 1, kThinMaxRows);
-    if (is_wide() && columns % 16) fail("for a wide tile the weight's rows must be a multiple of 16, got ", columns);
+    if (is_wide() && columns % 16)
+      fail("for a wide tile the weight's rows must be a multiple of 16, got ", columns);
     if (depth % kDepthStep || columns % 2) {
       fail("the depth must be a multiple of ", kDepthStep, ", and the weight's rows even in number");
     }
@@ -111,7 +113,8 @@ struct Ops {
                           int64_t kv_size, int64_t head_size) {
     Call call(x, weight, bias, checked_tile(tile...));
     check_range("head_size", head_size, 2);
-    if (head_size % (call.is_wide() ? 4 : 2)) fail("head_size must be even, and for a wide tile a multiple of 4");
+    if (head_size % (call.is_wide() ? 4 : 2))
+      fail("head_size must be even, and for a wide tile a multiple of 4");
     const int64_t kv_heads = kv_size / head_size, heads = call.columns / head_size - 2 * kv_heads;
     const AttentionOutput output{
         call.check<int32_t>("slots", slots, kInt32, {call.rows}),

@@ -38,7 +38,9 @@ struct Ring {
 class Stage {
  public:
   __device__ Stage(const Ring& ring, const void* shared)
-      : ring_(ring), base_(__cvta_generic_to_shared(shared)), barriers_(base_ + ring.stages * ring.stage_bytes) {}
+      : ring_(ring),
+        base_(__cvta_generic_to_shared(shared)),
+        barriers_(base_ + ring.stages * ring.stage_bytes) {}
 
   // For one whole warp, at the first stage. A stage is drained once `releases` have come.
   __device__ void init_barriers(int releases) const {
@@ -72,7 +74,8 @@ class Stage {
       warpgroup::begin_batch();
 #pragma unroll
       for (int part = 0; part < 4; ++part) {  // A descriptor counts in pieces of 16 bytes.
-        warpgroup::multiply_add<T, kColumns>(totals, warpgroup::describe(a) + 2 * part, warpgroup::describe(b) + 2 * part);
+        warpgroup::multiply_add<T, kColumns>(totals, warpgroup::describe(a) + 2 * part,
+                                             warpgroup::describe(b) + 2 * part);
       }
       warpgroup::end_batch();
       a += ring_.first_step_bytes, b += kColumns * kLineBytes;

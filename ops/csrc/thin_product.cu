@@ -1,6 +1,6 @@
 // With few rows a large product is a race to read the weights, and a small one is all latency. A warpgroup
-// takes up to 64 weight rows down the whole depth in one accumulator: the order that prefill uses too. All that
-// does not need x is done while the previous kernel still runs.
+// takes up to 64 weight rows down the whole depth in one accumulator: the order that prefill uses too. All
+// that does not need x is done while the previous kernel still runs.
 #include "epilogues.cuh"
 #include "ring.cuh"
 
@@ -29,13 +29,15 @@ __device__ void fetch(const Product& product, const CUtensorMap& map, const Sche
   const int bytes = kIsWeights ? ring.first_bytes : ring.stage_bytes - ring.first_bytes;
   prefetch_map(map);
   if (!kIsWeights) wait_for_previous_kernel();
-  for (int column = blockIdx.x * schedule.columns; column < product.columns; column += gridDim.x * schedule.columns) {
+  for (int column = blockIdx.x * schedule.columns; column < product.columns;
+       column += gridDim.x * schedule.columns) {
 #pragma unroll 1
     for (int step = 0; step * kDepthStep < product.depth; step += ring.steps, stage.advance()) {
       if (schedule.reuses_stages) stage.wait_until_drained();
       if (is_elected()) {
         barrier_arrive_expecting(stage.filled(), bytes);
-        copy_box(kIsWeights ? stage.first() : stage.second(), map, kIsWeights ? column : 0, step, stage.filled(), kIsWeights);
+        copy_box(kIsWeights ? stage.first() : stage.second(), map, kIsWeights ? column : 0, step,
+                 stage.filled(), kIsWeights);
       }
     }
   }
@@ -45,7 +47,8 @@ __device__ void fetch(const Product& product, const CUtensorMap& map, const Sche
 // seven go into sums that nobody stores.
 __device__ void fetch_row(const Product& product, const Ring& ring, const Stage first) {
   constexpr int kPieces = kLineBytes / kVectorBytes;
-  const int lane = threadIdx.x % kWarpSize, steps = product.depth / kDepthStep, byte = lane % kPieces * kVectorBytes;
+  const int lane = threadIdx.x % kWarpSize, steps = product.depth / kDepthStep,
+            byte = lane % kPieces * kVectorBytes;
   wait_for_previous_kernel();
   Stage stage = first;
 #pragma unroll 1
@@ -62,7 +65,8 @@ __device__ void fetch_row(const Product& product, const Ring& ring, const Stage 
 }
 
 template <typename T, int kRows>
-__device__ void multiply(const Product& product, const Schedule& schedule, Stage& stage, warpgroup::Totals& totals) {
+__device__ void multiply(const Product& product, const Schedule& schedule, Stage& stage,
+                         warpgroup::Totals& totals) {
   warpgroup::pin(totals);
 #pragma unroll 1
   for (int left = product.depth / kDepthStep; left > 0; left -= schedule.ring.steps, stage.advance()) {
@@ -93,14 +97,16 @@ __device__ int64_t sum_by_cell(int64_t (&sums)[kCells], int lane) {
 
 // A thread ends up with two neighbouring columns of two rows in each group of eight.
 template <typename T, int kRows, typename Output>
-__device__ void consume(const Product& product, const Output& output, const Schedule& schedule, Stage stage, int warp) {
+__device__ void consume(const Product& product, const Output& output, const Schedule& schedule, Stage stage,
+                        int warp) {
   constexpr int kCells = 2 * kRows / kRowGroup;
   using Place = decltype(place_of(output, 0));
   const int lane = threadIdx.x % kWarpSize;
   const bool is_odd = lane / 4 % 2, has_columns = warp * kWarpColumns < schedule.columns;
   const auto row_of = [&](int cell) { return cell / 2 * kRowGroup + lane % 4 * 2 + cell % 2; };
 #pragma unroll 1
-  for (int first = blockIdx.x * schedule.columns; first < product.columns; first += gridDim.x * schedule.columns) {
+  for (int first = blockIdx.x * schedule.columns; first < product.columns;
+       first += gridDim.x * schedule.columns) {
     const int column = first + warp * kWarpColumns + lane / 4 + (is_odd ? 7 : 0);
     const auto cell_at = [&](int cell) {
       return Cell{min(row_of(cell), product.rows - 1), min(column, product.columns - 2), product.columns};
@@ -139,7 +145,8 @@ __device__ void consume(const Product& product, const Output& output, const Sche
       squares[cell] = store<T>(targets[cell], inputs[cell], sums[cell], is_live);
     }
     if constexpr (kIsResidual<Output>) {
-      const int64_t sum = sum_by_cell(squares, lane);  // Each row is in another lane, so one atomic adds them all.
+      const int64_t sum =
+          sum_by_cell(squares, lane);  // Each row is in another lane, so one atomic adds them all.
       if (lane / 4 < kCells && row_of(lane / 4) < product.rows) {
         finish_row(output, row_of(lane / 4), first + warp * kWarpColumns, sum);
       }
@@ -160,7 +167,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp == kWeightWarp) first.init_barriers(kThinMaxWarps);
   __syncthreads();
   if (warp == kWeightWarp) return fetch<true>(product, maps.weight, schedule, first);
-  if (warp > kWeightWarp && kRows == kRowGroup && schedule.is_one_row) return fetch_row(product, schedule.ring, first);
+  if (warp > kWeightWarp && kRows == kRowGroup && schedule.is_one_row)
+    return fetch_row(product, schedule.ring, first);
   if (warp > kWeightWarp) return fetch<false>(product, maps.x, schedule, first);
   consume<T, kRows>(product, output, schedule, first, warp);
 #else
@@ -176,7 +184,8 @@ void launch(const Product& product, ThinTile tile, const Output& output, cudaStr
   const int turns = ceil_div(groups, hopper::processor_count()), blocks = ceil_div(groups, turns);
   const int slices = turns * ceil_div(product.depth, depth);
   const Ring ring(columns, kRows, depth, std::min(tile.stages, slices));
-  const Schedule schedule{ring, columns, ring.stages < slices, product.rows == 1 && turns == 1 && ring.stages == slices};
+  const Schedule schedule{ring, columns, ring.stages < slices,
+                          product.rows == 1 && turns == 1 && ring.stages == slices};
   const Maps maps{map_of(product.weight, product.columns, product.depth, columns, ring.steps),
                   map_of(product.x, product.rows, product.depth, kRows, ring.steps)};
   hopper::launch_early(thin_product<T, kRows, Output>, {blocks, kThreads, ring.bytes}, stream, maps, product,

@@ -46,6 +46,7 @@ constexpr int kMaxColumns = 256;
 // A thread's sums. An instruction of fewer columns uses the first of them.
 using Totals = float[kMaxColumns / 2];
 
+// clang-format off
 #define DRAFTLINE_4(at) "+f"(totals[at]), "+f"(totals[at + 1]), "+f"(totals[at + 2]), "+f"(totals[at + 3])
 #define DRAFTLINE_16(at) DRAFTLINE_4(at), DRAFTLINE_4(at + 4), DRAFTLINE_4(at + 8), DRAFTLINE_4(at + 12)
 #define DRAFTLINE_64(at) DRAFTLINE_16(at), DRAFTLINE_16(at + 16), DRAFTLINE_16(at + 32), DRAFTLINE_16(at + 48)
@@ -78,6 +79,7 @@ using Totals = float[kMaxColumns / 2];
   DRAFTLINE_WGMMA(144, type) DRAFTLINE_WGMMA(160, type) DRAFTLINE_WGMMA(176, type) DRAFTLINE_WGMMA(192, type) \
   DRAFTLINE_WGMMA(208, type) DRAFTLINE_WGMMA(224, type) DRAFTLINE_WGMMA(240, type) DRAFTLINE_WGMMA(256, type) \
   DRAFTLINE_WGMMA(8, type)
+// clang-format on
 
 // totals[64, kColumns] += a[64, 16] @ b[kColumns, 16].T
 template <typename T, int kColumns>

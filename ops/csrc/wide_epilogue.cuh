@@ -1,6 +1,7 @@
 // Finishes a warp's 16 rows of a wide tile, while the tensor cores wait. They leave a thread two columns in
 // every eight of two rows, so neighbouring lanes trade sums until each can store whole sectors with the rest.
-// The longer loops over columns stay rolled: code that runs once comes from memory more slowly than it executes.
+// The longer loops over columns stay rolled: code that runs once comes from memory more slowly than it
+// executes.
 #pragma once
 
 #include "epilogues.cuh"
@@ -35,7 +36,8 @@ class WideEpilogue {
     for (int unit = 0; unit < kUnits; ++unit) load_unit(unit, strip_.column);
     if constexpr (kIsResidual<Output>) {
       if (!output_.old_residual) return;
-      for (int column = strip_.column + kPassColumns + lane() % 4 * 32; column < strip_.end_column; column += 128) {
+      for (int column = strip_.column + kPassColumns + lane() % 4 * 32; column < strip_.end_column;
+           column += 128) {
         for (int half = 0; half < 2; ++half) {
           hopper::prefetch_line(output_.old_residual + cell_at(half, column).offset());
         }
@@ -65,7 +67,8 @@ class WideEpilogue {
         for (int distance = 1; distance < 4; distance *= 2) {
           squares[half] += __shfl_xor_sync(kAllLanes, squares[half], distance);
         }
-        if (is_live(half, 0) && lane() % 4 == 0) finish_row(output_, own_row(half), strip_.column, squares[half]);
+        if (is_live(half, 0) && lane() % 4 == 0)
+          finish_row(output_, own_row(half), strip_.column, squares[half]);
       }
     }
   }
@@ -103,19 +106,22 @@ class WideEpilogue {
     if constexpr (kIsResidual<Output>) inputs_[unit][1].gain = inputs_[unit][0].gain;  // Saves the registers.
   }
 
-  __device__ void take(const warpgroup::Totals& totals, const float (&scales)[2], int start, Sums& sums) const {
+  __device__ void take(const warpgroup::Totals& totals, const float (&scales)[2], int start,
+                       Sums& sums) const {
 #pragma unroll
     for (int known = 0; known < warpgroup::kMaxColumns; known += kPassColumns) {
       if (known > 0 && known != start) continue;  // Registers need constant indices.
 #pragma unroll
       for (int at = 0; at < kPassColumns / 2; ++at) {
-        sums[at / 4][at / 2 % 2][at % 2] = __fmul_rn(totals[known / 2 + at], kIsResidual<Output> ? 1.0f : scales[at / 2 % 2]);
+        sums[at / 4][at / 2 % 2][at % 2] =
+            __fmul_rn(totals[known / 2 + at], kIsResidual<Output> ? 1.0f : scales[at / 2 % 2]);
       }
     }
     if (!product_.bias) return;
 #pragma unroll
     for (int group = 0; group < kPassColumns / 8; ++group) {
-      Floats<2> bias = bias_at(product_, min(strip_.column + start + 8 * group + lane() % 4 * 2, product_.columns - 2));
+      Floats<2> bias =
+          bias_at(product_, min(strip_.column + start + 8 * group + lane() % 4 * 2, product_.columns - 2));
       for (Floats<2>& pair : sums[group]) pair = {__fadd_rn(pair[0], bias[0]), __fadd_rn(pair[1], bias[1])};
     }
   }
@@ -143,7 +149,9 @@ class WideEpilogue {
     const int column = first + lane() % 4 * kUnitColumns;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto feature = [&](int group) { return activated<T>(sums[group][half][0], sums[group][half][1]); };
+      const auto feature = [&](int group) {
+        return activated<T>(sums[group][half][0], sums[group][half][1]);
+      };
       uint32_t words[4];
 #pragma unroll
       for (int word = 0; word < 4; ++word) {

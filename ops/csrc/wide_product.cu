@@ -42,10 +42,12 @@ __device__ void for_own_tiles(const Schedule& schedule, Visit visit) {
 }
 
 // The blocks of a pair take turns to fetch the operand that they share, for both.
-__device__ void fetch(const Product& product, const Maps& maps, const Schedule& schedule, Stage stage, bool is_x) {
+__device__ void fetch(const Product& product, const Maps& maps, const Schedule& schedule, Stage stage,
+                      bool is_x) {
   const Ring& ring = schedule.ring;
   const CUtensorMap& map = is_x ? maps.x : maps.weight;
-  const int offset = is_x ? 0 : ring.first_bytes, bytes = is_x ? ring.first_bytes : ring.stage_bytes - ring.first_bytes;
+  const int offset = is_x ? 0 : ring.first_bytes,
+            bytes = is_x ? ring.first_bytes : ring.stage_bytes - ring.first_bytes;
   const bool is_shared = (is_x ? schedule.tile.across : schedule.tile.down) == 2;
   const bool is_read_once = !is_x && schedule.row_groups == 1;
   bool has_turn = !is_shared || blockIdx.x % 2 == 0;
@@ -57,7 +59,9 @@ __device__ void fetch(const Product& product, const Maps& maps, const Schedule& 
       stage.wait_until_drained();
       if (is_elected()) {
         barrier_arrive_expecting(stage.filled(), bytes);
-        if (has_turn) copy_box(stage.first() + offset, map, is_x ? row : column, step, stage.filled(), is_read_once, is_shared);
+        if (has_turn)
+          copy_box(stage.first() + offset, map, is_x ? row : column, step, stage.filled(), is_read_once,
+                   is_shared);
       }
       has_turn ^= is_shared;
     }
@@ -70,7 +74,8 @@ __device__ __forceinline__ void multiply(const Schedule& schedule, int consumer,
                                          warpgroup::Totals& totals) {
   if constexpr (kLeast < kMost) {
     constexpr int kMiddle = (kLeast + kMost - warpgroup::kColumnStep) / 2;
-    if (schedule.tile.columns <= kMiddle) return multiply<T, kLeast, kMiddle>(schedule, consumer, steps, stage, totals);
+    if (schedule.tile.columns <= kMiddle)
+      return multiply<T, kLeast, kMiddle>(schedule, consumer, steps, stage, totals);
     multiply<T, kMiddle + warpgroup::kColumnStep, kMost>(schedule, consumer, steps, stage, totals);
   } else {
     const int block = threadIdx.x % kWarpSize;
@@ -86,7 +91,8 @@ __device__ __forceinline__ void multiply(const Schedule& schedule, int consumer,
 }
 
 template <typename T, typename Output>
-__device__ void consume(const Product& product, const Output& output, const Schedule& schedule, Stage stage, int warp) {
+__device__ void consume(const Product& product, const Output& output, const Schedule& schedule, Stage stage,
+                        int warp) {
   const int steps = product.depth / kDepthStep;
   const int early_steps = max(steps - kLoadLead, 0) / schedule.ring.steps * schedule.ring.steps;
   wait_for_previous_kernel();
@@ -143,7 +149,8 @@ void launch(const Product& product, WideTile tile, const Output& output, cudaStr
   schedule.column_groups = ceil_div(product.columns, tile.across * tile.columns);
   schedule.band = ceil_div(schedule.row_groups, ceil_div(product.rows, kBandRows));
 
-  const int clusters = std::min(schedule.row_groups * schedule.column_groups, hopper::processor_count() / schedule.cluster_size);
+  const int clusters = std::min(schedule.row_groups * schedule.column_groups,
+                                hopper::processor_count() / schedule.cluster_size);
   const hopper::Grid grid{clusters * schedule.cluster_size, kThreads, ring.bytes, schedule.cluster_size};
   const Maps maps{map_of(product.weight, product.columns, product.depth, tile.columns, ring.steps),
                   map_of(product.x, product.rows, product.depth, tile.rows, ring.steps)};

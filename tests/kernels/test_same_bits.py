@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 WIDE_TILES = [
     tiles.WideTile(*sizes)
-    for sizes in [(128, 256, 64, 2, 1), (128, 144, 64, 1, 1), (96, 48, 128, 1, 2), (40, 64, 256, 2, 2)]
+    for sizes in [(128, 256, 64, 2, 1), (128, 144, 64, 1, 1), (96, 48, 128, 1, 2), (40, 64, 256, 2, 1)]
 ]
 
 

@@ -1,11 +1,12 @@
 """Triton compiles for a GPU that is not there, and says how much shared memory the kernel takes."""
 
 import multiprocessing
+import random
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from draftline.kernels.gpu.tiles import Tile
+from draftline.kernels.gpu.tiles import Tile, thin_tile, wide_tiles
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}
 POINTERS = {"x": "*bf16", "weight": "*bf16", "squares": "*i64", "out": "*bf16"}
@@ -37,3 +38,18 @@ def test_a_fitted_tile_has_all_the_stages_that_fit(monkeypatch):
             tile = Tile(128, 128, 64, warps=8, stages=99).fitted(kib * 1024, capability // 10)
             fitted, larger = compiler.map(shared_bytes, [tile, tile._replace(stages=tile.stages + 1)], [capability] * 2)
             assert fitted <= kib * 1024 < larger
+
+
+def test_hopper_tiles_fit_shared_memory_for_any_shape():
+    choose = random.Random(0).randrange
+    for _ in range(200):
+        rows, columns, depth = choose(1, 33), 2 * choose(1, 2 ** choose(1, 18)), 64 * choose(1, 2 ** choose(1, 10))
+        thin = thin_tile(rows, columns, depth, processors=choose(16, 133))
+        lines = 16 * thin.warps + next(count for count in (8, 16, 32) if count >= rows)
+        assert 1 <= thin.warps <= 4
+        assert thin.stages >= 2
+        assert thin.depth % 64 == 0
+        assert 2 * lines * thin.depth * thin.stages < SHARED_KIB[90] * 1024
+        for wide in wide_tiles(choose(33, 9000)):
+            assert wide.rows in range(8, 129, 8)
+            assert 4 * 2 * (wide.rows + wide.columns) * wide.depth < SHARED_KIB[90] * 1024

@@ -10,8 +10,8 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper"),
 ]
 
-THIN = [(1, (1, 192, 8)), (7, (3, 64, 2)), (13, (4, 128, 3)), (32, (2, 256, 2))]
-WIDE = [(300, (128, 256, 64, 2, 1)), (150, (80, 48, 128, 1, 2)), (33, (24, 16, 256, 2, 2)), (70, (64, 144, 64, 1, 1))]
+THIN = [(1, (1, 192, 8)), (1, (4, 704, 1)), (7, (3, 64, 2)), (13, (4, 128, 3)), (32, (2, 256, 2))]
+WIDE = [(300, (128, 256, 64, 2, 1)), (150, (80, 48, 128, 1, 2)), (33, (24, 16, 256, 2, 1)), (70, (64, 144, 64, 1, 1))]
 CASES = [("thin", *case) for case in THIN] + [("wide", *case) for case in WIDE]
 COLUMNS, DEPTH, HEAD = 352, 704, 32
 
@@ -86,3 +86,20 @@ def test_project_qkv(case):
     assert_close(queries, turned[:, :7])
     assert_close(keys.cpu()[cells], turned[:, 7:9])
     assert_close(values.cpu()[cells], heads[:, 9:])
+
+
+@pytest.mark.parametrize(
+    ("case", "columns", "message"),
+    [
+        (("wide", 40, (60, 64, 64, 1, 1)), COLUMNS, "multiples of 8, 16 and 64"),
+        (("wide", 40, (64, 272, 64, 1, 1)), COLUMNS, "columns must be in 16..256"),
+        (("wide", 40, (64, 64, 64, 2, 2)), COLUMNS, "across must be in 1..1"),
+        (("wide", 40, (128, 256, 512, 1, 1)), COLUMNS, "does not fit in shared memory"),
+        (("wide", 40, (64, 64, 64, 1, 1)), COLUMNS + 2, "multiple of 16, got 354"),
+        (("thin", 33, (1, 64, 2)), COLUMNS, "rows of x must be in 1..32"),
+    ],
+)
+def test_what_a_kernel_cannot_take_is_refused(case, columns, message):
+    product = Product(*case, columns)
+    with pytest.raises(RuntimeError, match=message):
+        product.run("linear", None, 0.0, unwritten(*product.sums.shape))

@@ -17,7 +17,8 @@ def launch_options(device: torch.device, overlap: bool = True) -> dict[str, Any]
 
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """Before this call a kernel may write nothing, and read only weights and the pass's layout."""
+    """Before this call a kernel may write nothing, and read only what was written before the pass's `lookup`:
+    any kernel since may still run."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()

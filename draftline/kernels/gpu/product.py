@@ -19,8 +19,8 @@ class ProductKernels(NamedTuple):
     """In OpenAI Triton."""
     thin: str
     """The CUDA op for few rows. Ops go by name, since they exist only once a Hopper GPU has loaded them."""
-    wide: str
-    """The CUDA op for many rows."""
+    wide: str | None
+    """The CUDA op for more rows."""
 
 
 def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *arguments: Any) -> None:
@@ -28,7 +28,7 @@ def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *
     if thin_tile := tiles.choose_thin_tile(count, layer.weight):
         getattr(torch.ops.draftline, kernels.thin).default(rows, *layer, *thin_tile, *arguments)
         return
-    if wide_tile := tiles.choose_wide_tile(count, layer.weight):
+    if kernels.wide and (wide_tile := tiles.choose_wide_tile(count, layer.weight)):
         getattr(torch.ops.draftline, kernels.wide).default(rows, *layer, *wide_tile, *arguments)
         return
     width, depth = layer.weight.shape

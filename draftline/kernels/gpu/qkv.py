@@ -99,7 +99,9 @@ def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: 
         queries, cache.keys, cache.values, kv_heads * head_size, head_size,
     )  # fmt: skip
     if not (inputs.query_norm and inputs.key_norm):
-        launch_product(_PROJECT_QKV, stream.values, inputs.qkv, stream.squares, stream.eps, *destination)
+        # The wide kernel turns four features at a time.
+        kernels = _PROJECT_QKV._replace(wide=None) if head_size % 4 else _PROJECT_QKV
+        launch_product(kernels, stream.values, inputs.qkv, stream.squares, stream.eps, *destination)
         return queries
     # A norm over a head needs the whole head, which a narrow tile does not hold.
     heads = linear_of_stream(stream, inputs.qkv)

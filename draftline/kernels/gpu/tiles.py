@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -51,35 +52,10 @@ def _choose(row_class: int, columns: int, depth: int, dtype: torch.dtype, device
     return tile.fitted(properties.shared_memory_per_block_optin, properties.major)  # type: ignore[attr-defined]
 
 
-class WideTile(NamedTuple):
-    """For the CUDA kernel in `ops/csrc/wide_product.cu`."""
-
-    rows: int
-    columns: int
-    depth: int
-    down: int
-    across: int
-
-
-_WIDE_COSTS = {256: 1.0, 128: 0.56}
-"""By a tile's columns: the time that it takes on an H100."""
-
-
-def choose_wide_tile(rows: int, weight: torch.Tensor) -> WideTile | None:
-    """None where that kernel does not apply, or would leave too many processors idle."""
-    return _choose_wide(-(-rows // 128), *weight.shape, weight.dtype, weight.device) if rows > 64 else None
-
-
-@cache
-def _choose_wide(row_tiles: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> WideTile | None:
-    processors = _hopper_processors(columns, depth, dtype, device)
-    if not processors or columns % 16 or 2 * row_tiles * math.ceil(columns / 128) < processors:
-        return None
-
-    def cost(width: int) -> float:
-        return math.ceil(row_tiles * math.ceil(columns / width) / processors) * _WIDE_COSTS[width]
-
-    return WideTile(128, min(_WIDE_COSTS, key=cost), 64, 1 if row_tiles % 2 else 2, 1)
+_LARGE_BYTES = 2**24
+"""A smaller weight takes less time to read than to wait for."""
+_RING_BYTES = 226 * 1024
+_RESIDENT_BYTES = 192 * 1024
 
 
 def _hopper_processors(columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> int:
@@ -91,6 +67,14 @@ def _hopper_processors(columns: int, depth: int, dtype: torch.dtype, device: tor
         return 0
     draftline_ops.load_cuda_library()
     return properties.multi_processor_count
+
+
+def _stages(lines: int, depth: int) -> int:
+    return _RING_BYTES // (2 * lines * depth)
+
+
+def _round_up(size: float, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
 
 
 class ThinTile(NamedTuple):
@@ -109,13 +93,73 @@ def choose_thin_tile(rows: int, weight: torch.Tensor) -> ThinTile | None:
 @cache
 def _choose_thin(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> ThinTile | None:
     processors = _hopper_processors(columns, depth, dtype, device)
-    if not processors:
+    return thin_tile(rows, columns, depth, processors) if processors else None
+
+
+def thin_tile(rows: int, columns: int, depth: int, processors: int) -> ThinTile:
+    def lines(warps: int) -> int:
+        return 16 * warps + max(1 << (rows - 1).bit_length(), 8)
+
+    fewest = math.ceil(columns / 16 / processors)
+    if 2 * columns * depth <= _LARGE_BYTES:
+        # All its weights wait in shared memory, in few blocks that leave processors to the products after it.
+        half = _round_up(depth / 2, 64)
+        for warps in range(4, fewest - 1, -1):
+            if 2 * lines(warps) * 2 * half <= _RESIDENT_BYTES:
+                return ThinTile(warps, half, 2)
+        fewest = max(fewest, 2)
+    # A block takes all shared memory: else two may land on one processor, and finish late.
+    warps = fewest if fewest <= 4 else min((4, 3), key=lambda warps: _round_up(fewest, warps))
+    tile_depth = 512 if _stages(lines(warps), 512) >= 3 else 256
+    return ThinTile(warps, tile_depth, _stages(lines(warps), tile_depth))
+
+
+class WideTile(NamedTuple):
+    """For the CUDA kernel in `ops/csrc/wide_product.cu`."""
+
+    rows: int
+    columns: int
+    depth: int
+    down: int
+    """2 if blocks work in pairs that share their weights, else 1."""
+    across: int
+    """2 if they work in pairs that share their rows, else 1."""
+
+
+def choose_wide_tile(rows: int, weight: torch.Tensor) -> WideTile | None:
+    """None where that kernel does not apply, or is slower than OpenAI Triton's."""
+    return _choose_wide(_round_up(rows, 8), *weight.shape, weight.dtype, weight.device)
+
+
+@cache
+def _choose_wide(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> WideTile | None:
+    processors = _hopper_processors(columns, depth, dtype, device)
+    if not processors or columns % 16:
         return None
-    warps = min(math.ceil(columns / 16 / processors), 4)
-    # A small product takes half a processor's shared memory, so that the next can load its weights beside it.
-    # A large one takes all: else two of its blocks may land on one processor, and finish late.
-    is_large = columns * depth * dtype.itemsize > 2**24
-    room = (220 if is_large else 110) * 1024
-    lines = 16 * warps + max(1 << (rows - 1).bit_length(), 8)
-    tile_depth = 256 if is_large or 3 * lines * 512 * dtype.itemsize > room else 512
-    return ThinTile(warps, tile_depth, room // (lines * tile_depth * dtype.itemsize))
+    # Its blocks fill a processor, so they cannot start beside the kernel before. A short product misses that.
+    if 2 * columns * depth <= _LARGE_BYTES and 2 * rows * columns < processors * 128 * 128:
+        return None
+    return min(wide_tiles(rows), key=lambda tile: _wide_microseconds(tile, rows, columns, depth, processors))
+
+
+def wide_tiles(rows: int) -> Iterator[WideTile]:
+    """Those worth trying. They share the rows out evenly."""
+    fewest = math.ceil(rows / 128)
+    for count in sorted({fewest, _round_up(fewest, 2), math.ceil(rows / 64)}):
+        tile_rows = _round_up(rows / count, 8)
+        for columns in range(32, 257, 16):
+            depth = next(depth for depth in (256, 128, 64) if _stages(tile_rows + columns, depth) >= 4)
+            for down, across in [(1, 1), (1, 2)] + [(2, 1)] * (count % 2 == 0):
+                yield WideTile(tile_rows, columns, depth, down, across)
+
+
+def _wide_microseconds(tile: WideTile, rows: int, columns: int, depth: int, processors: int) -> float:
+    """A soft maximum of three limits, plus the epilogues. The factors are fitted to an H100's timings."""
+    groups = math.ceil(rows / tile.rows / tile.down) * math.ceil(columns / tile.columns / tile.across)
+    turns, steps = math.ceil(groups / (processors // (tile.down * tile.across))), depth / 64
+    consumers = math.ceil(tile.rows / 64)
+    arithmetic = 0.0012 * consumers * max(tile.columns, 32 + tile.columns / 2) + 5.4 / tile.depth / consumers
+    arithmetic += 0.00012 * (tile.rows + tile.columns)
+    cache_lines = groups * (tile.rows * tile.down * (1 if tile.across == 2 else 0.55) + tile.columns * tile.across)
+    limits = turns * arithmetic, 0.0022 * cache_lines / processors, 0.0056 * columns / processors
+    return steps * sum(limit**4 for limit in limits) ** 0.25 + turns * (1.0 + 0.001 * tile.rows * tile.columns / 128)
