@@ -1,9 +1,9 @@
-// One kernel for prompts, decoding, drafts and trees, so that they cannot differ in a bit. A block stays on its
-// processor and takes item after item. One warpgroup gathers spans of keys and values from their pages into a
-// ring of shared memory; the others multiply. With many queries two of them take turns on the tensor cores, each
-// doing its softmax during the other's turn. With few there is one, and the race is to read the cache.
+// One kernel for prompts, decoding, drafts and trees, so that they cannot differ in a bit. A block stays on
+// its processor and takes item after item. One warpgroup gathers spans of keys and values from their pages
+// into a ring of shared memory; the others multiply. With many queries two of them take turns on the tensor
+// cores, each doing its softmax during the other's turn. With few there is one, and the race is to read the
+// cache.
 #include "attention.h"
-
 #include "attention_loads.cuh"
 #include "attention_results.cuh"
 #include "tensor_map.h"
@@ -75,7 +75,7 @@ __device__ void attend_item(const Problem& problem, B& block, int consumer, int 
   float sums[B::kFeatures / 2] = {};
   int segment = item.segment, start = first_key(problem, segment);
   bool is_first = true;
-  if constexpr (B::kHasFew) hopper::wait_for_previous_kernel(), hopper::let_next_kernel_start();
+  if constexpr (B::kHasFew) hopper::wait_for_previous_kernel();
   do {
     const int end = min(first_key(problem, ++segment), last_key + 1);
     do {
@@ -120,7 +120,8 @@ __device__ void consume(const Problem& problem, B block) {
     if (item.tile_items == 1) {
 #pragma unroll
       for (int row = 0; row < B::kLiveRows; ++row) {
-        store_result<typename B::T>(problem, rows[row], head_at(problem, item.row, item.kv_head, query + 32 * row),
+        store_result<typename B::T>(problem, rows[row],
+                                    head_at(problem, item.row, item.kv_head, query + 32 * row),
                                     query + 32 * row < item.rows * problem.group);
       }
     } else if (is_clustered) {
@@ -152,15 +153,18 @@ __global__ void __maxnreg__(B::kRegisters)
   __syncwarp();
   const bool has_cluster = B::kHasFew && problem.cluster;
   if (has_cluster) announce_barriers();
-  if (!B::kHasFew || !problem.starts_early) hopper::wait_for_previous_kernel(), hopper::let_next_kernel_start();
+  // Later kernels may start once the plan is there, since later layers' attention reads it early.
+  if (!B::kHasFew || !problem.starts_early) hopper::wait_for_previous_kernel();
+  hopper::let_next_kernel_start();
   const int count = warp == 0 ? publish_first_item(problem, block) : 0;
   __syncthreads();
-  if (has_cluster) await_cluster();
   if (warp < kGroupThreads / kWarpSize) {
-    if constexpr (!B::kHasFew) warpgroup::shrink_registers_to<40>();
+    if constexpr (B::kTradesRegisters) warpgroup::shrink_registers_to<B::kProducerRegisters>();
     produce(problem, maps, block, count);
+    if (has_cluster) await_cluster();
   } else {
-    if constexpr (!B::kHasFew) warpgroup::grow_registers_to<232>();
+    if constexpr (B::kTradesRegisters) warpgroup::grow_registers_to<B::kConsumerRegisters>();
+    if (has_cluster) await_cluster();
     consume(problem, block);
   }
 #else
@@ -170,11 +174,13 @@ __global__ void __maxnreg__(B::kRegisters)
 
 // A box is one panel of a page. Features past the head's size read as zeros.
 CUtensorMap map_of_cache(const Problem& problem, const void* entries) {
-  const cuuint64_t sizes[] = {cuuint64_t(problem.head_size), cuuint64_t(problem.kv_heads), cuuint64_t(problem.cells)};
+  const cuuint64_t sizes[] = {cuuint64_t(problem.head_size), cuuint64_t(problem.kv_heads),
+                              cuuint64_t(problem.cells)};
   const cuuint64_t strides[] = {2 * sizes[0], 2 * sizes[0] * sizes[1]};
   const cuuint32_t box[] = {64, 1, kPageKeys};
-  return swizzled_map(entries, sizes, strides, box,
-                      problem.head_size > 64 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+  return swizzled_map(
+      entries, sizes, strides, box,
+      problem.head_size > 64 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 template <typename B>
@@ -188,9 +194,11 @@ template <typename T, typename Body>
 auto with_block(int head_size, int tile_queries, Body body) {
   const bool is_narrow = padded_head_size(head_size) == 64;
   if (tile_queries == kFewQueries) {
-    return is_narrow ? body(static_cast<Block<T, 64, kFewQueries>*>(nullptr)) : body(static_cast<Block<T, 128, kFewQueries>*>(nullptr));
+    return is_narrow ? body(static_cast<Block<T, 64, kFewQueries>*>(nullptr))
+                     : body(static_cast<Block<T, 128, kFewQueries>*>(nullptr));
   }
-  return is_narrow ? body(static_cast<Block<T, 64, kManyQueries>*>(nullptr)) : body(static_cast<Block<T, 128, kManyQueries>*>(nullptr));
+  return is_narrow ? body(static_cast<Block<T, 64, kManyQueries>*>(nullptr))
+                   : body(static_cast<Block<T, 128, kManyQueries>*>(nullptr));
 }
 
 }  // namespace
@@ -202,7 +210,8 @@ int resident_clusters(int head_size, int cluster) {
     cudaFuncSetAttribute(attend<B>, cudaFuncAttributeMaxDynamicSharedMemorySize, hopper::kMaxSharedBytes);
     cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
     attribute.val.clusterDim = {unsigned(grid.cluster), 1, 1};
-    const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), nullptr, &attribute, 1};
+    const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes),
+                                    nullptr,           &attribute,         1};
     int clusters = 0;
     cudaOccupancyMaxActiveClusters(&clusters, attend<B>, &config);
     cudaGetLastError();  // A GPU that has no room for such a cluster calls it an error, and runs none.

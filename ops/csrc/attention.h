@@ -17,12 +17,12 @@ constexpr int padded_head_size(int head_size) { return head_size <= 64 ? 64 : 12
 // Some rows of one sequence, and the keys from the start of a segment on. It is done once for each KV head.
 struct alignas(16) Item {
   int row, rows, slot, segment, last_key;
-  int root;     // Where the run starts. Keys after it follow the path of `node`, unless that is 0.
+  int root;  // Where the run starts. Keys after it follow the path of `node`, unless that is 0.
   int node;
   int part;  // Its rows' results are folded from `parts` partial ones, of which it gives this one.
   int tile, tile_row, tile_rows, parts, tile_items;
   int first_partial;  // The tile's lie as [row][head][part], from this many times all heads on.
-  int kv_head;  // Filled in by the block that takes the item.
+  int kv_head;        // Filled in by the block that takes the item.
 };
 
 struct Counters {
@@ -46,7 +46,7 @@ struct Problem {
   int group_inverse;  // 2^16 / group, rounded up.
   int short_segments, growth_shift;
   int blocks, cluster;  // The latter is 0 for none.
-  bool starts_early;  // Whether the items, and the keys before their roots, are older than the last kernel.
+  bool starts_early;    // Whether the items, and the keys before their roots, are older than the last kernel.
 };
 
 // How many clusters of the kernel for few queries run at once on the current GPU.

@@ -11,13 +11,14 @@ namespace {
 
 void attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor block_table,
             std::optional<Tensor> ancestors, Tensor items, Tensor counters, Tensor partials, Tensor out,
-            double scale, int64_t tile_queries, int64_t short_segments, int64_t growth_shift, int64_t blocks, int64_t cluster,
-            bool starts_early) {
+            double scale, int64_t tile_queries, int64_t short_segments, int64_t growth_shift, int64_t blocks,
+            int64_t cluster, bool starts_early) {
   const TensorChecker call(queries);
   const Dim some = at_least(1);
   const ScalarType dtype = queries.scalar_type();
   Problem problem{};
-  problem.queries = call.check<void>("queries", queries, {ScalarType::Half, ScalarType::BFloat16}, {some, some, some});
+  problem.queries =
+      call.check<void>("queries", queries, {ScalarType::Half, ScalarType::BFloat16}, {some, some, some});
   const int64_t rows = queries.size(0), heads = queries.size(1);
   const int head_size = problem.head_size = check_range("the head size", queries.size(2), 8, kMaxHeadSize);
   if (head_size % 8) fail("the head size must be a multiple of 8, got ", head_size);
@@ -70,8 +71,10 @@ int64_t attention_clusters(Tensor queries, int64_t cluster) {
 STABLE_TORCH_LIBRARY_FRAGMENT(draftline, library) {
   library.def(
       "attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor block_table, "
-      "Tensor? ancestors, Tensor items, Tensor(a!) counters, Tensor(b!) partials, Tensor(c!) out, float scale, "
-      "int tile_queries, int short_segments, int growth_shift, int blocks, int cluster, bool starts_early) -> ()");
+      "Tensor? ancestors, Tensor items, Tensor(a!) counters, Tensor(b!) partials, Tensor(c!) out, float "
+      "scale, "
+      "int tile_queries, int short_segments, int growth_shift, int blocks, int cluster, bool starts_early) "
+      "-> ()");
   library.def("attention_clusters(Tensor queries, int cluster) -> int");
 }
 

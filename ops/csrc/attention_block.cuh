@@ -57,26 +57,31 @@ struct Block {
   static constexpr int kConsumers = kHasFew ? 1 : 2;
   // Of a thread's two rows in a product. Few queries are spread over all four warps, and fill only the first.
   static constexpr int kLiveRows = kHasFew ? 1 : 2;
-  static constexpr int kConsumerThreads = kConsumers * kGroupThreads, kThreads = kConsumerThreads + kGroupThreads;
+  static constexpr int kConsumerThreads = kConsumers * kGroupThreads,
+                       kThreads = kConsumerThreads + kGroupThreads;
   static constexpr int kQueryPanelBytes = kConsumers * warpgroup::kRows * kLine;
-  // The smallest block leaves room on its processor for a product, which can then load its weights early.
+  // Two of the smallest fit on a processor, or one beside a product that waits there with its weights.
   static constexpr bool kIsSmall = kHasFew && kFeatures == 64;
-  static constexpr int kRegisters = !kHasFew ? 168 : kIsSmall ? 152 : 232;
+  static constexpr int kRegisters = !kHasFew ? 168 : kIsSmall ? 128 : 232;
+  static constexpr int kProducerRegisters = kHasFew ? 80 : 40, kConsumerRegisters = kHasFew ? 176 : 232;
+  static constexpr bool kTradesRegisters = kRegisters < kConsumerRegisters;
 
-  using Queries = Ring<kHasFew ? 2 : 1, kPanels * kQueryPanelBytes>;
-  using Spans = Ring<6, kPanels * kPanelBytes>;  // Keys and values in turn.
-  using Items = Ring<4, sizeof(Item)>;           // One without rows ends the work.
-  static constexpr int kItemsAt = Queries::kBytes + Spans::kBytes, kBarriersAt = kItemsAt + Items::kBytes;
+  // Few queries use every other eight lines, and the next item's lie in between.
+  using Queries = Ring<kHasFew ? 2 : 1, 8 * kLine>;
+  using Spans = Ring<kIsSmall ? 4 : 6, kPanels * kPanelBytes>;  // Keys and values in turn.
+  using Items = Ring<4, sizeof(Item)>;                          // One without rows ends the work.
+  static constexpr int kSpansAt = kPanels * kQueryPanelBytes;
+  static constexpr int kItemsAt = kSpansAt + Spans::kBytes, kBarriersAt = kItemsAt + Items::kBytes;
   static constexpr int kBytes =
       kBarriersAt + Queries::kBarrierBytes + Spans::kBarrierBytes + Items::kBarrierBytes + 8;
-  // Where partial results arrive from a cluster. Its items have two spans at most, and so leave this free.
-  static constexpr int kInboxAt = Queries::kBytes + 4 * kPanels * kPanelBytes;
+  // Where partial results arrive from a cluster. Its items are one span each, and so leave this free.
+  static constexpr int kInboxAt = kSpansAt + 2 * kPanels * kPanelBytes;
   static_assert(kInboxAt + 2 * kFewQueries * (kFeatures + kPartialExtra) * sizeof(float) <= kItemsAt);
 
   __device__ explicit Block(char* memory)
       : memory(memory),
         queries{address(0), address(kBarriersAt)},
-        spans{address(Queries::kBytes), queries.barriers + Queries::kBarrierBytes},
+        spans{address(kSpansAt), queries.barriers + Queries::kBarrierBytes},
         items{address(kItemsAt), spans.barriers + Spans::kBarrierBytes} {}
 
   __device__ uint32_t address(int offset) const { return __cvta_generic_to_shared(memory) + offset; }
@@ -94,12 +99,15 @@ __device__ inline int first_key(const Problem& problem, int segment) {
   return (segment + (grown * grown >> problem.growth_shift)) * kSpan;
 }
 
-// Spans that end by this key are whole pages, which the copy engine can bring. The others are gathered by row.
+// Spans that end by this key are whole pages, which the copy engine can bring. The others are gathered by
+// row.
 __device__ inline int pages_end(const Item& item) {
   return (item.node ? min(item.root, item.last_key) : item.last_key) + 1;
 }
 
-__device__ inline int row_of(const Problem& problem, int query) { return query * problem.group_inverse >> 16; }
+__device__ inline int row_of(const Problem& problem, int query) {
+  return query * problem.group_inverse >> 16;
+}
 
 // Where a query stands among all rows' heads, if its tile starts at `row`.
 __device__ inline int head_at(const Problem& problem, int row, int kv_head, int query) {

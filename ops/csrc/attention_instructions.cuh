@@ -27,15 +27,27 @@ __device__ inline void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// The box of a cache's map whose corner is at that feature, head and cell.
-__device__ inline void copy_page(uint32_t destination, const CUtensorMap& map, int feature, int head, int cell,
-                                 uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
-      "%4}], [%5];"
-      :
-      : "r"(destination), "l"(&map), "r"(feature), "r"(head), "r"(cell), "r"(barrier)
-      : "memory");
+// The box of a cache's map whose corner is at that feature, head and cell. L2 gives up first what is read
+// once.
+template <bool kIsReadOnce>
+__device__ void copy_page(uint32_t destination, const CUtensorMap& map, int feature, int head, int cell,
+                          uint32_t barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  // clang-format off
+#define DRAFTLINE_COPY(modifier, operand)                                                                \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"        \
+               modifier " [%0], [%1, {%2, %3, %4}], [%5]" operand ";"                                    \
+               :                                                                                         \
+               : "r"(destination), "l"(&map), "r"(feature), "r"(head), "r"(cell), "r"(barrier), "l"(policy) \
+               : "memory")
+  // clang-format on
+  if constexpr (kIsReadOnce) {
+    DRAFTLINE_COPY(".L2::cache_hint", ", %6");
+  } else {
+    DRAFTLINE_COPY("", "");
+  }
+#undef DRAFTLINE_COPY
 }
 
 // Arrives in the name of several threads.
@@ -137,7 +149,7 @@ __device__ inline uint64_t describe_panels(uint32_t address, uint32_t panel_byte
 #define DRAFTLINE_THIRTY DRAFTLINE_TEN() DRAFTLINE_TEN(1) DRAFTLINE_TEN(2)
 #define DRAFTLINE_N64(type) \
   "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" DRAFTLINE_THIRTY "%30, %31}, "
-#define DRAFTLINE_N128(type)                                                                      \
+#define DRAFTLINE_N128(type)                                                                          \
   "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" DRAFTLINE_THIRTY DRAFTLINE_TEN(3) \
       DRAFTLINE_TEN(4) DRAFTLINE_TEN(5) "%60, %61, %62, %63}, "
 #define DRAFTLINE_BY_TYPE(shape, ...)        \
@@ -151,13 +163,11 @@ __device__ inline uint64_t describe_panels(uint32_t address, uint32_t panel_byte
 template <typename T>
 __device__ void score(float (&sums)[64], uint64_t queries, uint64_t keys, bool is_first) {
   if (is_first) {
-    DRAFTLINE_BY_TYPE(DRAFTLINE_N128, "%64, %65, 0, 1, 1, 0, 0;"
-                      : DRAFTLINE_32("=f", 0), DRAFTLINE_32("=f", 32)
-                      : "l"(queries), "l"(keys))
+    DRAFTLINE_BY_TYPE(DRAFTLINE_N128, "%64, %65, 0, 1, 1, 0, 0;" : DRAFTLINE_32("=f", 0),
+                      DRAFTLINE_32("=f", 32) : "l"(queries), "l"(keys))
   } else {
-    DRAFTLINE_BY_TYPE(DRAFTLINE_N128, "%64, %65, 1, 1, 1, 0, 0;"
-                      : DRAFTLINE_32("+f", 0), DRAFTLINE_32("+f", 32)
-                      : "l"(queries), "l"(keys))
+    DRAFTLINE_BY_TYPE(DRAFTLINE_N128, "%64, %65, 1, 1, 1, 0, 0;" : DRAFTLINE_32("+f", 0),
+                      DRAFTLINE_32("+f", 32) : "l"(queries), "l"(keys))
   }
 }
 
@@ -165,13 +175,13 @@ __device__ void score(float (&sums)[64], uint64_t queries, uint64_t keys, bool i
 template <typename T, int kCount>
 __device__ void weigh(float (&sums)[kCount], const uint32_t* weights, uint64_t values) {
   if constexpr (kCount == 32) {
-    DRAFTLINE_BY_TYPE(DRAFTLINE_N64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-                      : DRAFTLINE_32("+f", 0)
-                      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(values))
+    DRAFTLINE_BY_TYPE(DRAFTLINE_N64,
+                      "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;" : DRAFTLINE_32("+f", 0) : "r"(weights[0]),
+                      "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(values))
   } else {
-    DRAFTLINE_BY_TYPE(DRAFTLINE_N128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-                      : DRAFTLINE_32("+f", 0), DRAFTLINE_32("+f", 32)
-                      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(values))
+    DRAFTLINE_BY_TYPE(DRAFTLINE_N128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;" : DRAFTLINE_32("+f", 0),
+                      DRAFTLINE_32("+f", 32) : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]),
+                      "r"(weights[3]), "l"(values))
   }
 }
 

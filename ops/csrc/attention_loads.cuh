@@ -8,15 +8,18 @@ namespace draftline::attention {
 // Rows of a head's features are named by their number in a tensor, or else are one of these.
 constexpr int kZeros = -1, kLeftAlone = -2;
 
-// A warp copies `kRows` rows, whose sources its first lanes know, to `lines`; eight rows start each `kStride` lines.
+// A warp copies `kRows` rows, whose sources its first lanes know, to `lines`; eight rows start each `kStride`
+// lines.
 template <typename B, int kRows, int kStride, bool kMayLeave = false>
-__device__ void gather(const Problem& problem, const void* tensor, int source, uint32_t lines, int panel_bytes) {
+__device__ void gather(const Problem& problem, const void* tensor, int source, uint32_t lines,
+                       int panel_bytes) {
   constexpr int kPieces = B::kFeatures / 8, kRowsAtOnce = kWarpSize / kPieces;
   const int piece = threadIdx.x % kPieces, first_row = threadIdx.x % kWarpSize / kPieces;
   const bool is_inside = 8 * piece < problem.head_size;
   const char* features = static_cast<const char*>(tensor) + (is_inside ? piece * kVectorBytes : 0);
   const uint32_t row_bytes = 2 * problem.head_size;
-  const uint32_t first = lines + piece / 8 * panel_bytes + first_row * kLine + (piece % 8 ^ first_row) * kVectorBytes;
+  const uint32_t first =
+      lines + piece / 8 * panel_bytes + first_row * kLine + (piece % 8 ^ first_row) * kVectorBytes;
 #pragma unroll
   for (int row = 0; row < kRows; row += kRowsAtOnce) {
     const int from = __shfl_sync(kAllLanes, source, row + first_row);
@@ -36,7 +39,8 @@ __device__ int query_source(const Problem& problem, const Item& item) {
 template <typename B>
 __device__ void load_queries(const Problem& problem, int source, typename B::Queries& ring) {
   const int warp = threadIdx.x / kWarpSize, line = B::kHasFew ? 16 * warp : warp / 2 * 64 + warp % 2 * 8;
-  gather<B, B::kQueries / 4, 16>(problem, problem.queries, source, ring.data() + line * kLine, B::kQueryPanelBytes);
+  gather<B, B::kQueries / 4, 16>(problem, problem.queries, source, ring.data() + line * kLine,
+                                 B::kQueryPanelBytes);
   arrive_after_copies(ring.filled());
   ring.advance();
 }
@@ -57,8 +61,8 @@ __device__ void gather_span(const Problem& problem, int source, typename B::Span
 #pragma unroll 1
   for (int turn = 0; turn < 2; ++turn, ring.advance()) {
     ring.await_drained();
-    gather<B, kWarpSize, 8, kMayLeave>(problem, turn ? problem.values : problem.keys, source, ring.data() + lines,
-                                       kPanelBytes);
+    gather<B, kWarpSize, 8, kMayLeave>(problem, turn ? problem.values : problem.keys, source,
+                                       ring.data() + lines, kPanelBytes);
     if (!kMayLeave) arrive_after_copies(ring.filled());
   }
 }
@@ -78,8 +82,9 @@ __device__ void copy_span(const Problem& problem, const Maps& maps, const Item& 
 #pragma unroll
       for (int box = 0; box < 2 * B::kPanels; ++box) {
         const int page = box / B::kPanels, panel = box % B::kPanels;
-        copy_page(ring.data() + panel * kPanelBytes + (first + page) * kPageKeys * kLine,
-                  turn ? maps.values : maps.keys, 64 * panel, item.kv_head, cells[page], ring.filled());
+        copy_page<B::kHasFew>(ring.data() + panel * kPanelBytes + (first + page) * kPageKeys * kLine,
+                              turn ? maps.values : maps.keys, 64 * panel, item.kv_head, cells[page],
+                              ring.filled());
       }
     }
     __syncwarp();
@@ -102,13 +107,13 @@ __device__ int start_early(const Problem& problem, const Maps& maps, const Item&
   asm volatile("" : "+r"(query));  // Worked out before the wait.
   hopper::wait_for_previous_kernel();
   load_queries<B>(problem, query, block.queries);
-  hopper::let_next_kernel_start();
   if (!has_more) return start;
   // A tile's few new keys are not worth the warps' shuffles: each thread copies its own.
   const uint32_t line = threadIdx.x * kLine + threadIdx.x % 8 * kVectorBytes;
 #pragma unroll
   for (int turn = 0; turn < 2; ++turn, block.spans.advance()) {
-    const char* row = static_cast<const char*>(turn ? problem.values : problem.keys) + 2ll * source * problem.head_size;
+    const char* row =
+        static_cast<const char*>(turn ? problem.values : problem.keys) + 2ll * source * problem.head_size;
 #pragma unroll
     for (int piece = 0; is_new && piece < B::kFeatures / 8; ++piece) {
       const bool is_inside = 8 * piece < problem.head_size;
@@ -158,7 +163,8 @@ __device__ void publish_next_item(const Problem& problem, const B& block, int co
   int number = count;
   if (count && threadIdx.x == 0) number = gridDim.x + atomicInc(&problem.counters->handed_out, count - 1);
   number = __shfl_sync(kAllLanes, number, 0);
-  const int word = number < count ? item_word(problem, number / problem.kv_heads, number % problem.kv_heads) : 0;
+  const int word =
+      number < count ? item_word(problem, number / problem.kv_heads, number % problem.kv_heads) : 0;
   block.items.await_drained();
   publish_item(block, word);
 }
@@ -169,7 +175,8 @@ __device__ void produce(const Problem& problem, const Maps& maps, B block, int c
     const Item& item = block.item();
     const int first = first_key(problem, item.segment);
     const int last = max(item.last_key, first);  // An item without keys takes a span of zeros.
-    for (int start = is_early ? start_early(problem, maps, item, first, block) : first; start <= last; start += kSpan) {
+    for (int start = is_early ? start_early(problem, maps, item, first, block) : first; start <= last;
+         start += kSpan) {
       if (start + kSpan <= pages_end(item)) {
         copy_span<B>(problem, maps, item, start, block.spans);
       } else {

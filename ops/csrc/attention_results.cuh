@@ -34,7 +34,8 @@ __device__ void store_result(const Problem& problem, const Row<kCells>& row, int
     }
     const int feature = 4 * first + 8 * lane;
     if (is_live && feature < problem.head_size) {
-      *reinterpret_cast<uint4*>(output_at<T>(problem, head, feature)) = {words[0], words[1], words[2], words[3]};
+      *reinterpret_cast<uint4*>(output_at<T>(problem, head, feature)) = {words[0], words[1], words[2],
+                                                                         words[3]};
     }
   }
 }
@@ -47,7 +48,8 @@ __device__ void store_partial(const Row<kCells>& row, Store store) {
   for (int pair = 0; pair < kCells / 4; ++pair) {
     store(first + 8 * pair, float2{row.totals[2 * pair], row.totals[2 * pair + 1]});
   }
-  store(first + 2 * kCells, float2{row.folded.peak, row.folded.mass});  // By all four lanes, to fill the sector.
+  store(first + 2 * kCells,
+        float2{row.folded.peak, row.folded.mass});  // By all four lanes, to fill the sector.
 }
 
 // Four features of one query. The time goes in waiting for memory, so many parts load together.
@@ -77,8 +79,11 @@ __device__ void fold_partials(const Problem& problem, const float* partial, int 
   }
   using T = typename B::T;
   const float scale = inverse_mass(result);
-  const auto word = [&](int at) { return pack<T>(__fmul_rn(totals[at], scale), __fmul_rn(totals[at + 1], scale)); };
-  if (feature < problem.head_size) *reinterpret_cast<uint2*>(output_at<T>(problem, head, feature)) = {word(0), word(2)};
+  const auto word = [&](int at) {
+    return pack<T>(__fmul_rn(totals[at], scale), __fmul_rn(totals[at + 1], scale));
+  };
+  if (feature < problem.head_size)
+    *reinterpret_cast<uint2*>(output_at<T>(problem, head, feature)) = {word(0), word(2)};
 }
 
 // Partial results go to global memory, and the block that finishes last folds them.
@@ -88,7 +93,8 @@ __device__ void fold_in_last_block(const Problem& problem, const Item& item, int
   constexpr int kWidth = B::kFeatures + kPartialExtra, kLanes = B::kFeatures / 4;
   const auto partials_of = [&](int row, int query) {
     const int first = item.first_partial * problem.kv_heads * problem.group;
-    return problem.partials + int64_t{first + head_at(problem, row, item.kv_head, query) * item.parts} * kWidth;
+    return problem.partials +
+           int64_t{first + head_at(problem, row, item.kv_head, query) * item.parts} * kWidth;
   };
 #pragma unroll
   for (int row = 0; row < B::kLiveRows; ++row) {
@@ -103,18 +109,21 @@ __device__ void fold_in_last_block(const Problem& problem, const Item& item, int
   const int queries = item.tile_rows * problem.group;
   for (query = thread / kLanes; query < queries; query += B::kConsumerThreads / kLanes) {
     fold_partials<B, B::kIsSmall ? 18 : 24>(problem, partials_of(0, query), item.parts,
-                                            head_at(problem, item.tile_row, item.kv_head, query), thread % kLanes * 4);
+                                            head_at(problem, item.tile_row, item.kv_head, query),
+                                            thread % kLanes * 4);
   }
 }
 
-// In a cluster they go straight to the shared memory of the block that folds their query, which spares three trips
-// to L2. The queries are dealt out among the first blocks, as many as the largest power of two that have an item.
+// In a cluster they go straight to the shared memory of the block that folds their query, which spares three
+// trips to L2. The queries are dealt out among the first blocks, as many as the largest power of two that
+// have an item.
 template <typename B>
 __device__ void fold_in_cluster(const Problem& problem, const B& block, int thread, int query,
                                 const Row<B::kFeatures / 2>& row) {
   constexpr int kWidth = B::kFeatures + kPartialExtra, kLanes = B::kFeatures / 4;
   const Item item = block.item();
-  const int shift = 31 - __clz(item.tile_items), folders = 1 << shift, rank = blockIdx.x & (problem.cluster - 1);
+  const int shift = 31 - __clz(item.tile_items), folders = 1 << shift,
+            rank = blockIdx.x & (problem.cluster - 1);
   if (query < item.rows * problem.group) {
     const int in_tile = (item.row - item.tile_row) * problem.group + query, folder = in_tile & (folders - 1);
     const int place = ((in_tile >> shift) * item.parts + item.part) * kWidth * sizeof(float);
@@ -125,7 +134,8 @@ __device__ void fold_in_cluster(const Problem& problem, const B& block, int thre
   const int own_queries = (item.tile_rows * problem.group - rank + folders - 1) >> shift;
   if (rank >= folders || !own_queries) return;
   if (thread == 0) {
-    hopper::barrier_arrive_expecting(block.inbox_barrier(), own_queries * item.parts * kWidth * sizeof(float));
+    hopper::barrier_arrive_expecting(block.inbox_barrier(),
+                                     own_queries * item.parts * kWidth * sizeof(float));
   }
   const float* inbox = reinterpret_cast<const float*>(block.memory + B::kInboxAt);
   for (int own = thread / kLanes; own < own_queries; own += B::kConsumerThreads / kLanes) {

@@ -52,8 +52,8 @@ struct Row {
 
   // Turns a span's scores into weights, and brings the segment's sums to their scale.
   template <typename T>
-  __device__ void absorb(const float (&scores)[kSpan / 2], int row, float scale, uint32_t (&weights)[kSpan / 4],
-                         float (&sums)[kCells]) {
+  __device__ void absorb(const float (&scores)[kSpan / 2], int row, float scale,
+                         uint32_t (&weights)[kSpan / 4], float (&sums)[kCells]) {
     float tops[4];
 #pragma unroll
     for (int number = 0; number < kSpan / 4; ++number) {

@@ -34,7 +34,7 @@ HOT = {"sampling": Sampling(temperature=30.0, seed=5), "returns": Returns(genera
 @pytest.fixture(scope="module", params=SHAPES)
 def saved(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("long")
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 2**16, "initializer_range": 0.1}
+    sizes = {"hidden_size": 960, "intermediate_size": 512, "max_position_embeddings": 2**16, "initializer_range": 0.05}
     model = save_tiny_model(root / "target", **sizes | SHAPES[request.param])
     TinyHead("draftline", model, 1).save(root / "target", root / "head")
     settings = {"target_device": DEVICE, "dtype": "bfloat16", "speculation__num_draft_tokens": 0}

@@ -22,7 +22,7 @@ CASES = {
     "triton smolvlm": (3_000, 15, 5, 64, torch.float16),
     "triton wide heads": (3_000, 8, 4, 256, torch.bfloat16),
     "latent": (3_000, 20, 1, 576, torch.bfloat16, 512),
-    "latent, in parts": (1_500, 128, 1, 576, torch.bfloat16, 512),
+    "latent, in parts": (2_000, 128, 1, 576, torch.bfloat16, 512),
 }
 
 

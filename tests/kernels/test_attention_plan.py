@@ -41,7 +41,7 @@ def test_each_row_gets_each_key_once(seed):
     assert_each_key_once(runs, items, room, with_trees)
 
 
-@pytest.mark.parametrize(("end", "with_trees", "blocks"), [(600, False, 5), (2304, False, 14), (600, True, 10)])
+@pytest.mark.parametrize(("end", "with_trees", "blocks"), [(600, False, 5), (1280, False, 10), (600, True, 10)])
 def test_a_cluster_gives_each_segment_a_block(end, with_trees, blocks):
     runs = [range(end - 6, end), range(100, 101)]
     items, room = planned(runs, with_trees=with_trees, cluster=16)
@@ -49,8 +49,8 @@ def test_a_cluster_gives_each_segment_a_block(end, with_trees, blocks):
     assert_each_key_once(runs, [item for item in items if item[plan.ROWS]], room, with_trees)
 
 
-def test_items_of_three_spans_are_not_folded_in_a_cluster():
-    items, _ = planned([range(2304, 2305)], cluster=16)
+def test_items_of_two_spans_are_not_folded_in_a_cluster():
+    items, _ = planned([range(1407, 1409)], cluster=16)
     assert all(item[plan.ROWS] for item in items)
 
 

@@ -10,6 +10,8 @@ from draftline.kernels.records import LayerCache, Layout, PackedRuns
 
 _FEW_QUERIES, _MANY_QUERIES = plan.FEW_QUERIES.value, 128
 _CLUSTERS = 16, 8
+_SMALL_BLOCKS = 2
+"""So many of the smallest blocks share a processor, and fill each other's waits."""
 
 
 @cache
@@ -39,6 +41,8 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     resident, cluster = _grid(queries.device, features, runs.most_runs * kv_heads * is_decoding)
     blocks = plan.Blocks(features, tile_queries // group, resident, cluster)
     work, is_settled = plan.plan_for(layout, cache.scratch, heads, kv_heads, blocks)
+    if features == 64 and tile_queries == _FEW_QUERIES and not cluster:
+        resident *= _SMALL_BLOCKS
     torch.ops.draftline.attend(
         queries, cache.keys, cache.values, layout.rows.positions, layout.block_table,
         layout.tree and layout.tree.ancestors, work.items, work.counters, work.partials, out, scale, tile_queries,
@@ -52,6 +56,7 @@ def _grid(device: torch.device, features: int, clusters_wanted: int) -> tuple[in
     processors = _processors(device)
     for cluster in _CLUSTERS if clusters_wanted else ():
         count = torch.ops.draftline.attention_clusters(torch.empty(1, 1, features, device=device), cluster)
+        count = min(count, max(processors // cluster, clusters_wanted))
         if count >= clusters_wanted and count * cluster >= 0.8 * processors:
             return count * cluster, cluster
     return processors, 0

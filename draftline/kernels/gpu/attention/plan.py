@@ -26,8 +26,6 @@ PARTIAL_EXTRA = tl.constexpr(8)
 
 FEW_QUERIES = tl.constexpr(32)
 """A tile of no more is bound by reading the cache, which half of the blocks can do at full speed."""
-_CLUSTERED_SPANS = tl.constexpr(2)
-"""The longest item that leaves the CUDA kernel's blocks room for their cluster's partial results."""
 _SPARE_ITEMS = tl.constexpr(4096)
 
 
@@ -140,10 +138,9 @@ def _plan(
     singles = _singles(spans, shared, counts * GROUP, share_per_span, patience)
     fits = tl.cumsum((singles + (singles > 0)) * counts, 0, reverse=True) <= spare_partials
     singles = tl.where(fits & (tl.cumsum(singles, 0, reverse=True) <= _SPARE_ITEMS), singles, 0)
-    furthest = tl.max(shared + forked)
-    is_clustered = (tl.max(tl.maximum(shared, 1) + forked * counts) <= cluster) & (
-        first_span(furthest) - first_span(furthest - 1) <= _CLUSTERED_SPANS
-    )
+    # A cluster's blocks have room for its partial results only if each takes a single span.
+    is_clustered = first_span(tl.max(shared + forked)) == tl.max(shared + forked)
+    is_clustered &= tl.max(tl.maximum(shared, 1) + forked * counts) <= cluster
     singles = tl.where(is_clustered, tl.maximum(shared - 1, 0), singles)
     parts, leads, others = 1 + singles + forked, (counts > 0).to(tl.int32), singles + forked * counts
 

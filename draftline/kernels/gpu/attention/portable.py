@@ -1,5 +1,6 @@
 """The kernel in OpenAI Triton: for any GPU, dtype and head size."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,6 @@ from draftline.kernels.records import LayerCache, Layout
 PAGE = tl.constexpr(records.PAGE)
 NOTHING = tl.constexpr(-1e30)
 """The maximum of no scores. Unlike -inf it can be subtracted from itself."""
-_INTERPRETED_BLOCKS = 16
 
 
 class Tile(NamedTuple):
@@ -26,11 +26,23 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(wanted_queries: int, group: int, features: int, itemsize: int) -> Tile:
-    line = features * itemsize
-    queries = max(min(triton.next_power_of_2(wanted_queries), 64, 16384 // line), triton.next_power_of_2(group), 16)
+def choose_tile(wanted_queries: int, group: int, features: int, itemsize: int, is_roomy: bool) -> Tile:
+    """`is_roomy` says that a block's shared memory holds 64 keys of a large head."""
+    line, wanted = features * itemsize, max(triton.next_power_of_2(wanted_queries), 16)
+    if is_roomy and itemsize == 2 and features >= 256:
+        queries = min(wanted, 65536 // line)
+        return Tile(queries, 64, 8, 3 if queries == 16 and features == 256 else 2)
+    queries = max(min(wanted, 64, 16384 // line), triton.next_power_of_2(group), 16)
     keys = min(max(16384 // line, 64 // itemsize), SPAN.value)
     return Tile(queries, keys, 8 if queries * features > 8192 else 4, 2 if queries > 32 or line > 512 else 3)
+
+
+@cache
+def _processors_and_room(device: torch.device) -> tuple[int, bool]:
+    if device.type == "cpu":  # Triton's interpreter.
+        return 8, False
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin >= 220 * 1024
 
 
 def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float, out: torch.Tensor) -> None:
@@ -39,10 +51,10 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     # A group whose results would not fit in a block's registers is taken in parts, as if each had a KV head.
     most_heads = min(max(16384 // features, 16), 64)
     group = max(size for size in range(1, most_heads + 1) if heads // kv_heads % size == 0)
-    tile = choose_tile(layout.runs.longest * group, group, features, queries.itemsize)
-    resident = _INTERPRETED_BLOCKS
-    if queries.is_cuda:
-        resident = 8 // tile.warps * torch.cuda.get_device_properties(queries.device).multi_processor_count
+    processors, has_room = _processors_and_room(queries.device)
+    is_roomy = has_room and key_size + (value_size == key_size) * value_size <= 576
+    tile = choose_tile(layout.runs.longest * group, group, features, queries.itemsize, is_roomy)
+    resident = 8 // tile.warps * processors
     blocks = plan.Blocks(features, tile.queries // group, resident)
     work, _ = plan.plan_for(layout, cache.scratch, heads, heads // group, blocks)
     ancestors, is_latent = layout.tree and layout.tree.ancestors, value_size < key_size
