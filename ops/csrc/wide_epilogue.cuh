@@ -1,7 +1,6 @@
 // Finishes a warp's 16 rows of a wide tile, while the tensor cores wait. They leave a thread two columns in
 // every eight of two rows, so neighbouring lanes trade sums until each can store whole sectors with the rest.
-// The longer loops over columns stay rolled: code that runs once comes from memory more slowly than it
-// executes.
+// Long loops stay rolled: code that runs once comes from memory more slowly than it executes.
 #pragma once
 
 #include "epilogues.cuh"
@@ -45,8 +44,7 @@ class WideEpilogue {
     }
   }
 
-  __device__ void finish(const warpgroup::Totals& totals) {
-    if (strip_.row >= strip_.end_row) return;
+  __device__ void finish(warpgroup::Totals& totals) {
     const float scales[] = {row_scale(product_, squares_[0]), row_scale(product_, squares_[1])};
     int64_t squares[2] = {};
 #pragma unroll(kIsGated ? warpgroup::kMaxColumns / kPassColumns : 1)
@@ -54,13 +52,16 @@ class WideEpilogue {
       const int column = strip_.column + start;
       if (column >= strip_.end_column) break;
       Sums sums;
-      take(totals, scales, start, sums);
+      take(totals, scales, column, sums);
       if constexpr (kIsGated) {
         store_gated(sums, column);
       } else {
 #pragma unroll
         for (int unit = 0; unit < kUnits; ++unit) store_unit(sums, unit, column, squares);
       }
+#pragma unroll  // Registers need constant indices, so the next pass's sums move to the front.
+      for (int at = kPassColumns; at < warpgroup::kMaxColumns; at += 2)
+        totals[(at - kPassColumns) / 2] = totals[at / 2];
     }
     if constexpr (kIsResidual<Output>) {
       for (int half = 0; half < 2; ++half) {
@@ -91,7 +92,7 @@ class WideEpilogue {
 
   // The nearest that is inside the matrix.
   __device__ Cell cell_at(int half, int column) const {
-    return {min(own_row(half), product_.rows - 1), min(column, product_.columns - 4), product_.columns};
+    return {min(own_row(half), strip_.end_row - 1), min(column, product_.columns - 4), product_.columns};
   }
 
   // An even lane gets its own and its neighbour's pair of the unit's first group, an odd one of the second.
@@ -106,22 +107,17 @@ class WideEpilogue {
     if constexpr (kIsResidual<Output>) inputs_[unit][1].gain = inputs_[unit][0].gain;  // Saves the registers.
   }
 
-  __device__ void take(const warpgroup::Totals& totals, const float (&scales)[2], int start,
+  __device__ void take(const warpgroup::Totals& totals, const float (&scales)[2], int first,
                        Sums& sums) const {
 #pragma unroll
-    for (int known = 0; known < warpgroup::kMaxColumns; known += kPassColumns) {
-      if (known > 0 && known != start) continue;  // Registers need constant indices.
-#pragma unroll
-      for (int at = 0; at < kPassColumns / 2; ++at) {
-        sums[at / 4][at / 2 % 2][at % 2] =
-            __fmul_rn(totals[known / 2 + at], kIsResidual<Output> ? 1.0f : scales[at / 2 % 2]);
-      }
+    for (int at = 0; at < kPassColumns / 2; ++at) {
+      const int half = at / 2 % 2;
+      sums[at / 4][half][at % 2] = kIsResidual<Output> ? totals[at] : __fmul_rn(totals[at], scales[half]);
     }
     if (!product_.bias) return;
 #pragma unroll
     for (int group = 0; group < kPassColumns / 8; ++group) {
-      Floats<2> bias =
-          bias_at(product_, min(strip_.column + start + 8 * group + lane() % 4 * 2, product_.columns - 2));
+      Floats<2> bias = bias_at(product_, min(first + 8 * group + lane() % 4 * 2, product_.columns - 2));
       for (Floats<2>& pair : sums[group]) pair = {__fadd_rn(pair[0], bias[0]), __fadd_rn(pair[1], bias[1])};
     }
   }

@@ -11,13 +11,13 @@ namespace draftline {
 namespace {
 
 constexpr int kBandRows = 2048;
-constexpr int kLoadLead = 3;  // Steps from the epilogue's first loads to their use.
+constexpr int kLoadLead = 768;  // From the epilogue's first loads to their use, in steps times columns.
 constexpr int kMaxConsumers = 2;
 constexpr int kThreads = (kMaxConsumers + 1) * warpgroup::kThreads;
 
 // x is the ring's first operand. A cluster is a pair or a lone block, and takes a group of tiles at a time.
-// Groups are numbered down a band of rows first, so that those which run together
-// share their weights and the band's x stays in L2.
+// Groups are numbered down a band of rows first, so that those which run together share their weights and
+// the band's x stays in L2.
 struct Schedule {
   WideTile tile;
   Ring ring;
@@ -46,22 +46,22 @@ __device__ void fetch(const Product& product, const Maps& maps, const Schedule& 
                       bool is_x) {
   const Ring& ring = schedule.ring;
   const CUtensorMap& map = is_x ? maps.x : maps.weight;
-  const int offset = is_x ? 0 : ring.first_bytes,
-            bytes = is_x ? ring.first_bytes : ring.stage_bytes - ring.first_bytes;
+  const int offset = is_x ? 0 : ring.first_bytes;
+  const int bytes = is_x ? ring.first_bytes : ring.stage_bytes - ring.first_bytes;
   const bool is_shared = (is_x ? schedule.tile.across : schedule.tile.down) == 2;
   const bool is_read_once = !is_x && schedule.row_groups == 1;
   bool has_turn = !is_shared || blockIdx.x % 2 == 0;
   prefetch_map(map);
   if (is_x) wait_for_previous_kernel();
   for_own_tiles(schedule, [&](int row, int column) {
+    const int first = is_x ? row : column;
 #pragma unroll 1
     for (int step = 0; step * kDepthStep < product.depth; step += ring.steps, stage.advance()) {
       stage.wait_until_drained();
       if (is_elected()) {
         barrier_arrive_expecting(stage.filled(), bytes);
-        if (has_turn)
-          copy_box(stage.first() + offset, map, is_x ? row : column, step, stage.filled(), is_read_once,
-                   is_shared);
+        const uint32_t lines = stage.first() + offset;
+        if (has_turn) copy_box(lines, map, first, step, stage.filled(), is_read_once, is_shared);
       }
       has_turn ^= is_shared;
     }
@@ -93,8 +93,10 @@ __device__ __forceinline__ void multiply(const Schedule& schedule, int consumer,
 template <typename T, typename Output>
 __device__ void consume(const Product& product, const Output& output, const Schedule& schedule, Stage stage,
                         int warp) {
-  const int steps = product.depth / kDepthStep;
-  const int early_steps = max(steps - kLoadLead, 0) / schedule.ring.steps * schedule.ring.steps;
+  // A warpgroup without rows goes straight to the epilogue and stores nothing, which fetches that code early.
+  const int steps = warp / 4 < schedule.consumers ? product.depth / kDepthStep : 0;
+  const int early_steps =
+      max(steps - kLoadLead / schedule.tile.columns, 0) / schedule.ring.steps * schedule.ring.steps;
   wait_for_previous_kernel();
   let_next_kernel_start();
   for_own_tiles(schedule, [&](int row, int column) {
@@ -133,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     sync_cluster();
   } else {
     warpgroup::grow_registers_to<232>();
-    if (warp / 4 <= schedule.consumers) consume<T>(product, output, schedule, first, warp - 4);
+    consume<T>(product, output, schedule, first, warp - 4);
     sync_cluster();
   }
 #else
