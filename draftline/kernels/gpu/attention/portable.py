@@ -42,7 +42,8 @@ def _processors_and_room(device: torch.device) -> tuple[int, bool]:
     if device.type == "cpu":  # Triton's interpreter.
         return 8, False
     properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin >= 220 * 1024
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return properties.multi_processor_count, shared_bytes >= 220 * 1024
 
 
 def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float, out: torch.Tensor) -> None:
