@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from draftline.kernels.records import (
     AttentionInputs,
@@ -202,4 +203,5 @@ def test_latent_attention_takes_its_values_from_its_keys(heads):
     layout = text.layout([range(398, 400), range(40, 41)])
     queries, exact = text.queries[layout.rows.positions], text.exact(layout.rows.positions).cpu()
     assert_close(gpu.attend(queries, text.cache, layout, SCALE), exact, torch.float32)
-    assert_close(cpu.attend(queries, text.cache, layout._replace(memo={}), SCALE), exact, torch.float32)
+    on_cpu = tree_map_only(torch.Tensor, torch.Tensor.cpu, (queries, text.cache, layout._replace(memo=None)))
+    assert_close(cpu.attend(*on_cpu, SCALE), exact, torch.float32)
