@@ -40,7 +40,7 @@ class ProjectorStage:
 
 class TowerStage:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._tower = settings, VisionEncoder(settings, may_capture=True)
+        self._settings, self._tower = settings, VisionEncoder(settings)
         self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
         self._pictures = PictureEncoder(settings, self._encode, self._project)
 

@@ -13,7 +13,6 @@ from draftline.models.vision.encoder import VisionEncoder
 from draftline.models.vision.projector import Projector
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.inputs import PromptInput
-from draftline.prompts.pictures import PictureSlicer
 from tests.support.tiny_vision import FAMILIES, image_file, picture, tiny, user_message, write_json
 
 IMAGES = [picture(90, 50, seed=1), picture(30, 77, seed=2), picture(40, 40, seed=3)]
@@ -136,16 +135,6 @@ def test_bfloat16_stays_close_to_float32(name):
     exact = encode(name, text="What?", images=FILES[:1]).rows
     assert prompt.rows.dtype == torch.bfloat16
     assert (prompt.rows - exact).norm() < 0.05 * exact.norm()
-
-
-@pytest.mark.gpu
-def test_a_towers_graphs_give_the_bits_of_its_kernels():
-    settings = tiny("idefics3").settings(target_device="cuda")
-    slicer, plain, graphed = PictureSlicer(settings), VisionEncoder(settings), VisionEncoder(settings, may_capture=True)
-    sliced = [slicer(image_file(picture(90, height, seed)), 1) for seed, height in enumerate([20, 90, 50] * 3)]
-    together = [graphed(pixels, torch.tensor([layout])) for pixels, layout in sliced]
-    for features, (pixels, layout) in zip(together, sliced, strict=True):
-        assert torch.equal(features, plain(pixels, torch.tensor([layout])))
 
 
 def test_image_size_shrinks_the_images_of_a_family_without_such_a_setting():

@@ -6,21 +6,16 @@ from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
 from draftline.models.vision.families import find_family, require_family
 from draftline.models.vision.family import Tower
-from draftline.models.vision.tower_graphs import TowerGraphs
 from draftline.models.vision.towers import load_custom_tower
 
 
 class VisionEncoder:
-    def __init__(self, settings: Settings, may_capture: bool = False) -> None:
-        """`may_capture` is for a process without an engine, and for calls that all come on one thread and stream."""
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._family = find_family(settings)
         self._tower: Tower | None = None
         if self._family and not settings.vision.encoder_model:
             self._tower = load_custom_tower(self._family) if settings.vision.tower else self._family.load_tower()
-            is_static = self._family.has_static_tower and not settings.vision.tower
-            if may_capture and is_static and settings.engine.cuda_graphs and self._family.device.type == "cuda":
-                self._tower = TowerGraphs(self._tower, self._family.device)
 
     @torch.no_grad()
     def __call__(self, pixel_values: torch.Tensor, image_layout: torch.Tensor) -> torch.Tensor:

@@ -46,8 +46,6 @@ class Family(ABC):
     """Whether a rendered chat gets the tokenizer's special tokens, as from transformers' processors."""
     is_tiled = True
     """Whether the tower needs nothing but the slices, so that any other tower can take its place."""
-    has_static_tower = False
-    """Whether the tower's kernels follow from the number of slices alone, so that it can be a CUDA graph."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self.settings = settings

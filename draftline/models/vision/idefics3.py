@@ -19,8 +19,6 @@ _EDGE = "<fake_token_around_image>"
 
 
 class Idefics3(Family):
-    has_static_tower = True
-
     @property
     def slice_shape(self) -> tuple[int, int, int]:
         edge = self.config.vision_config.image_size
