@@ -9,7 +9,7 @@ from functools import cache
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import Image, ImageOps, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
@@ -111,7 +111,8 @@ def _decoded(image: Image.Image, file: bytes) -> Image.Image:
 
 def _upright(image: Image.Image) -> Image.Image:
     try:
-        return ImageOps.exif_transpose(image)
+        is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        return image if is_upright else ImageOps.exif_transpose(image)  # Which would copy it.
     except Exception:  # Cameras and editors write broken EXIF beside good pixels; viewers show those as stored.
         return image
 

@@ -1,5 +1,6 @@
 """Turns text, messages or ids into ids with room for each image."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 
@@ -32,6 +33,7 @@ class PromptLayout:
             self._placeholder = self._tokenizer.backend.id_to_token(family.placeholder_id) or ""
             if not self._placeholder:
                 raise SetupError(f"the tokenizer of {settings.model} lacks the image token {family.placeholder_id}")
+        self._runs = re.compile(f"(?:{re.escape(self._placeholder)})+")
         self._controls = ControlTokens(self._tokenizer, {IMAGE_MARKER, self._placeholder} if family else ())
 
     def render(self, given: PromptInput) -> tuple[list[str], bool]:
@@ -74,7 +76,11 @@ class PromptLayout:
         # One pass, because the text around an image may merge with the line breaks inside it.
         fillers = [self._image_text(image) for image in images or [_ONE_ROW] * (len(texts) - 1)]
         joined = texts[0] + "".join(filler + text for filler, text in zip(fillers, texts[1:], strict=True))
-        return self._controls.encode(joined, add_special_tokens)
+        return (
+            self._encode_runs(joined, add_special_tokens)
+            if images
+            else self._controls.encode(joined, add_special_tokens)
+        )
 
     def expand(self, ids: torch.Tensor, images: Sequence[ImageLayout]) -> list[int]:
         """`ids` has one placeholder for each image, or already one for each of their rows."""
@@ -92,6 +98,15 @@ class PromptLayout:
                 f"{len(images)} images or for each of their {rows} rows, got {len(slots)}"
             )
         return expanded
+
+    def _encode_runs(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The tokenizer sees one placeholder of each run, since a thousand would take it a millisecond."""
+        assert self._family
+        placeholder_id, ids = self._family.placeholder_id, []
+        counts = (len(run) // len(self._placeholder) for run in self._runs.findall(text))
+        for id_ in self._controls.encode(self._runs.sub(lambda _: self._placeholder, text), add_special_tokens):
+            ids += [id_] * (next(counts, 1) if id_ == placeholder_id else 1)
+        return ids
 
     def _image_text(self, image: ImageLayout) -> str:
         assert self._family

@@ -44,7 +44,7 @@ def _given_digests(prompt: Prompt) -> list[bytes]:
         # The shapes tell embeddings from positions, and say how many positions have each.
         digest = xxhash.xxh3_128(repr([part.shape for part in parts]).encode(), _SEED)
         for part in parts:
-            digest.update(part.tobytes())
+            digest.update(part.data)
         digests.append(digest.digest())
     return digests
 
