@@ -65,8 +65,9 @@ class PictureEncoder:
         # One thread, since torch keeps cuBLAS's handles and cuDNN's plans by thread, and a plug-in need not be safe.
         self._turns = ThreadPoolExecutor(_CALLS_TO_A_REPLACEMENT if settings.vision.encoder_model else 1, "tower")
         # On the default stream, sending one picture's features on would wait for the next one's tower.
+        # torch reuses its streams in turn; one of this priority is never that on which an engine captures graphs.
         device = target_device(settings)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(device))
 
