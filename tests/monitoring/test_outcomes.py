@@ -222,6 +222,7 @@ def test_gateway_server_fault(server, http):
     faults = server.records(request_id="http-7", level="ERROR")
     assert {record["process"]: "traceback" in record for record in faults} == {
         "projector": True,
+        "vision_encoder": False,
         "frontend": False,
         "gateway": False,
     }
