@@ -137,7 +137,7 @@ def _choose_wide(rows: int, columns: int, depth: int, dtype: torch.dtype, device
     if not processors or columns % 16:
         return None
     # Its blocks fill a processor, so they cannot start beside the kernel before. A short product misses that.
-    if 2 * columns * depth <= _LARGE_BYTES and 2 * rows * columns < processors * 128 * 128:
+    if 2 * columns * depth <= _LARGE_BYTES and rows < 512 and 2 * rows * columns < processors * 128 * 128:
         return None
     return min(wide_tiles(rows), key=lambda tile: _wide_microseconds(tile, rows, columns, depth, processors))
 
@@ -154,12 +154,15 @@ def wide_tiles(rows: int) -> Iterator[WideTile]:
 
 
 def _wide_microseconds(tile: WideTile, rows: int, columns: int, depth: int, processors: int) -> float:
-    """A soft maximum of three limits, plus the epilogues. The factors are fitted to an H100's timings."""
+    """A soft maximum of three limits, plus the epilogues. The factors are fitted to timings on Hopper."""
     groups = math.ceil(rows / tile.rows / tile.down) * math.ceil(columns / tile.columns / tile.across)
     turns, steps = math.ceil(groups / (processors // (tile.down * tile.across))), depth / 64
     consumers = math.ceil(tile.rows / 64)
-    arithmetic = 0.0012 * consumers * max(tile.columns, 32 + tile.columns / 2) + 5.4 / tile.depth / consumers
-    arithmetic += 0.00012 * (tile.rows + tile.columns)
-    cache_lines = groups * (tile.rows * tile.down * (1 if tile.across == 2 else 0.55) + tile.columns * tile.across)
-    limits = turns * arithmetic, 0.0022 * cache_lines / processors, 0.0056 * columns / processors
-    return steps * sum(limit**4 for limit in limits) ** 0.25 + turns * (1.0 + 0.001 * tile.rows * tile.columns / 128)
+    arithmetic = 0.0012 * consumers * max(tile.columns, 32 + tile.columns / 2) + 7.8 / tile.depth / consumers
+    arithmetic += 0.000066 * (tile.rows + tile.columns)
+    # L2 answers many blocks' reads of a line at once, but not those that are for a pair.
+    x_lines = tile.rows * tile.down * (1 if tile.across == 2 else 0.39)
+    weight_lines = tile.columns * tile.across * (1 if tile.down == 2 else 0.85)
+    from_cache, from_memory = 0.0019 * groups * (x_lines + weight_lines) / processors, 0.0041 * columns / processors
+    epilogues = 1.15 * turns + 0.0048 * tile.rows * tile.columns / 128 * (0.27 + 0.73 * turns)
+    return steps * ((turns * arithmetic) ** 4 + from_cache**4 + from_memory**4) ** 0.25 + epilogues
