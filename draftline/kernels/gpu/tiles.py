@@ -160,7 +160,7 @@ def _wide_microseconds(tile: WideTile, rows: int, columns: int, depth: int, proc
     consumers = math.ceil(tile.rows / 64)
     arithmetic = 0.0012 * consumers * max(tile.columns, 32 + tile.columns / 2) + 7.8 / tile.depth / consumers
     arithmetic += 0.000066 * (tile.rows + tile.columns)
-    # L2 answers many blocks' reads of a line at once, but not those that are for a pair.
+    # A line that many blocks read singly costs less than one that is fetched for a pair.
     x_lines = tile.rows * tile.down * (1 if tile.across == 2 else 0.39)
     weight_lines = tile.columns * tile.across * (1 if tile.down == 2 else 0.85)
     from_cache, from_memory = 0.0019 * groups * (x_lines + weight_lines) / processors, 0.0041 * columns / processors
