@@ -28,9 +28,9 @@ class Layer(NamedTuple):
         """Every token is cached. With `output_tokens`, only those go on through the MLP."""
         stream = self.mixer.forward(stream, layout, cache, self.mlp_norm)
         if output_tokens is not None:
-            stream = stream._make(
-                part.index_select(0, output_tokens) if isinstance(part, torch.Tensor) else part for part in stream
-            )
+            tensors = {name: part for name, part in stream._asdict().items() if isinstance(part, torch.Tensor)}
+            kept: dict[str, Any] = {name: part.index_select(0, output_tokens) for name, part in tensors.items()}
+            stream = stream._replace(**kept)
         return self.mlp.forward(stream, next_norm)
 
 
