@@ -142,7 +142,7 @@ __global__ void __maxnreg__(B::kRegisters)
   extern __shared__ __align__(1024) char shared[];
   const B block(shared);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
-  if (warp == 0 && is_elected()) block.items.prepare(1, B::kThreads / kWarpSize);
+  if (warp == 0 && is_elected()) block.items.prepare(kItemWords, B::kThreads / kWarpSize);
   if (warp == 1 && is_elected()) {
     block.queries.prepare(kGroupThreads, B::kConsumerThreads / kWarpSize);
     block.spans.prepare(kGroupThreads, B::kConsumerThreads / kWarpSize);

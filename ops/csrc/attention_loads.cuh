@@ -135,9 +135,11 @@ __device__ inline int item_word(const Problem& problem, int index, int kv_head) 
 
 template <typename B>
 __device__ void publish_item(const B& block, int word) {
-  if (threadIdx.x < kItemWords) reinterpret_cast<int*>(&block.item())[threadIdx.x] = word;
+  if (threadIdx.x < kItemWords) {
+    reinterpret_cast<int*>(&block.item())[threadIdx.x] = word;
+    hopper::barrier_arrive(block.items.filled());  // By each lane, an order that racecheck can follow.
+  }
   __syncwarp();
-  if (threadIdx.x == 0) hopper::barrier_arrive(block.items.filled());
 }
 
 // Returns how many items there are to draw from, or 0 if the blocks' first ones are all.
