@@ -48,7 +48,8 @@ def test_a_projector_with_the_wrong_row_count_fails_the_start(tmp_path):
     server = MonitoredServer(tmp_path, missing_rows=1, openai=False, **quiet).launch()
     assert server.process.wait(300) == 1
     rows = tiny("idefics3").processor.image_seq_len
-    fault, last = server.log.splitlines()
-    assert fault.startswith("draftline: ERROR: request request_id=warm-up layer=stage route=projector")
+    *faults, last = server.log.splitlines()
+    for fault, route in zip(faults, ("projector", "vision_encoder"), strict=True):  # The stage, then its caller.
+        assert fault.startswith(f"draftline: ERROR: request request_id=warm-up layer=stage route={route} ")
     assert last.startswith("draftline: error: the dummy picture did not go through: ")
     assert f"gave {rows - 1} rows for an image that has {rows} placeholders" in last
