@@ -17,19 +17,19 @@ class KVCacheManager:
 
     def blocks_to_admit(self, sequence: Sequence) -> int:
         """How many free blocks `admit` would use up."""
-        return self._first_blocks(sequence) - self.pool.count_held(self._cached_prefix(sequence))
+        found = self._found_blocks(sequence)
+        return self._first_blocks(sequence) - self.pool.count_held(found[: self._usable(sequence, len(found))])
 
     def tokens_to_prefill(self, sequence: Sequence) -> int:
         """For one that waits, an estimate."""
         if sequence.slot >= 0 or sequence.needs_context_logits:
             return sequence.prefill_length - sequence.num_computed_tokens
-        found = self.pool.count_found(sequence.prefill_hashes)
-        usable = self._snapshots.usable(sequence.prefill_hashes, found) if self._snapshots else found
-        return sequence.prefill_length - usable * PAGE
+        return sequence.prefill_length - self._usable(sequence, self.pool.count_found(sequence.prefill_hashes)) * PAGE
 
     def admit(self, sequence: Sequence) -> None:
         """Gives it blocks for its whole prefill, the first of them from the prefix cache."""
-        cached, usage = self._cached_prefix(sequence), sequence.usage
+        found = self._found_blocks(sequence)
+        cached, usage = found[: self._usable(sequence, len(found))], sequence.usage
         self.pool.share(cached)
         sequence.blocks = cached
         sequence.draft_pages = [page for page, block in enumerate(cached) if block not in self.pool.undrafted]
@@ -37,7 +37,7 @@ class KVCacheManager:
         if not usage.first_scheduled_ns:
             usage.reused_blocks = min(len(cached), sequence.prompt_length // PAGE)
         if self._snapshots:
-            self._snapshots.admit(sequence, len(self._found_blocks(sequence)))
+            self._snapshots.admit(sequence, len(found))
         self.grow(sequence, self._first_blocks(sequence) - len(cached))
 
     def begin_round(self) -> None:
@@ -83,9 +83,9 @@ class KVCacheManager:
     def _first_blocks(self, sequence: Sequence) -> int:
         return -(-(len(sequence.prefill_ids) + self._first_round) // PAGE)
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        found = self._found_blocks(sequence)
-        return found[: self._snapshots.usable(sequence.prefill_hashes, len(found))] if self._snapshots else found
+    def _usable(self, sequence: Sequence, found: int) -> int:
+        """Of so many cached blocks. A hybrid can resume only at a snapshot."""
+        return self._snapshots.usable(sequence.prefill_hashes, found) if self._snapshots else found
 
     def _found_blocks(self, sequence: Sequence) -> list[int]:
         if sequence.needs_context_logits:
