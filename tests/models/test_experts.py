@@ -11,6 +11,7 @@ from draftline.errors import SetupError
 from draftline.inspection import inspect_model
 from draftline.models.checkpoint import locate
 from draftline.prompts.prompt import Prompt
+from tests.models.against_transformers import check_answers
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.expert_layouts import as_granite, as_in_memory, by_expert, transposed, write_mixture
 from tests.support.tiny_models import oracle_ids, rewrite
@@ -41,15 +42,9 @@ def test_ids_and_logits_equal_transformers(tmp_path, name, device):
     assert inspect_model(Settings(model=str(tmp_path / "target"), target_device="cpu")).exact
     settings = {"target_device": device, "dtype": "float32", "engine__max_batch_tokens": 32}
     with start_engine(tmp_path / "target", tmp_path / "draft", **settings) as engine:
-        plain = run(engine, prompt, 24, num_draft_tokens=0, returns=LOGITS)
-        drafted = [run(engine, prompt, 24, num_draft_tokens=count) for count in (2, 5)]
+        check_answers(engine, model, prompt, expected)
         given = run(engine, Prompt(np.full(45, -1, np.int32), model.model.embed_tokens.weight[prompt]), 24)
-    assert plain.ids == given.ids == expected
-    for answer in drafted:
-        assert answer.ids == expected
-        assert 0 < answer.usage.accepted_draft_tokens < answer.usage.draft_tokens
-    logits = model(torch.tensor([prompt + expected[:-1]])).logits[0, len(prompt) - 1 :]
-    np.testing.assert_allclose(plain.logits, logits, atol=1e-3)
+    assert given.ids == expected
 
 
 @pytest.mark.parametrize(

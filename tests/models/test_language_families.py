@@ -3,19 +3,18 @@
 import json
 import unicodedata
 
-import numpy as np
 import pytest
 import tiktoken
 import torch
 from safetensors.torch import save_file
 
 from draftline.config import Settings
-from draftline.engine.request import Returns
 from draftline.errors import InvalidRequest, SetupError
 from draftline.inspection import inspect_model
 from draftline.prompts.encoder import PromptEncoder
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.text.tokenizer import ChatTokenizer
+from tests.models.against_transformers import check_answers
 from tests.models.published_layouts import QWEN_CONTROLS, TRAINED_LENGTH, qwen_ranks, write_phi3, write_qwen
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
@@ -37,14 +36,7 @@ def test_ids_and_logits_equal_transformers_to_the_end_of_the_context(tmp_path, w
     model, prompt = write(tmp_path / "target", tmp_path / "draft"), random_ids(TRAINED_LENGTH - 24)
     expected = oracle_ids(model, prompt, 24)
     with start_engine(tmp_path / "target", tmp_path / "draft", engine__max_batch_tokens=32) as engine:
-        plain = run(engine, prompt, 24, num_draft_tokens=0, returns=Returns(generation_logits=True))
-        drafted = [run(engine, prompt, 24, num_draft_tokens=count) for count in (2, 5)]
-    assert plain.ids == expected
-    for answer in drafted:
-        assert answer.ids == expected
-        assert 0 < answer.usage.accepted_draft_tokens < answer.usage.draft_tokens
-    logits = model(torch.tensor([prompt + expected[:-1]])).logits[0, len(prompt) - 1 :]
-    np.testing.assert_allclose(plain.logits, logits, atol=1e-3)
+        check_answers(engine, model, prompt, expected)
 
 
 @pytest.mark.parametrize(

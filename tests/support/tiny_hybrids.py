@@ -3,10 +3,10 @@
 import copy
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support.expert_layouts import as_in_memory, publish
+from tests.support.own_mtp import OwnMtp, add_to_checkpoint, causal_mask
 from tests.support.tiny_models import save_tiny_model
 
 LAYERS = ["linear_attention", "linear_attention", "full_attention", "linear_attention"]
@@ -47,12 +47,10 @@ def write_hybrid(folder, has_experts=False, **config):
     return model
 
 
-class HybridMtp(nn.Module):
-    """Made of transformers' own layer and norms. It has the methods that `Recorded` asks of a head."""
-
+class HybridMtp(OwnMtp):
     def __init__(self, target, layout=as_in_memory):
-        super().__init__()
-        self._target, self._layout, inner = [target], layout, target.model
+        super().__init__(target)
+        self._layout, inner = layout, target.model
         self.layers = nn.ModuleList([copy.deepcopy(inner.layers[LAYERS.index("full_attention")])])
         self.norm, self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = (copy.deepcopy(inner.norm) for _ in range(3))
         self.fc = nn.Linear(2 * target.config.hidden_size, target.config.hidden_size, bias=False)
@@ -64,20 +62,12 @@ class HybridMtp(nn.Module):
         own = {
             new: part for item in self.state_dict(prefix="mtp.").items() for new, part in self._layout(*item).items()
         }
-        file = target_folder / "model.safetensors"
-        save_file(load_file(file) | {name: part.contiguous().clone() for name, part in own.items()}, file)
+        add_to_checkpoint(target_folder, own)
         return "auto"
-
-    def embed(self, ids):
-        return self._target[0].model.embed_tokens.weight[ids]
-
-    def features(self, embedded):
-        return self._target[0].model(inputs_embeds=embedded[None]).last_hidden_state[0]
 
     def step(self, _module, embedded, hidden):
         target, count = self._target[0], len(embedded)
         rows = self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)], dim=1))[None]
         turns = target.model.rotary_emb(rows, torch.arange(1, count + 1).expand(3, 1, -1))
-        mask = torch.full((count, count), -torch.inf).triu(1)[None, None]
-        last = self.norm(self.layers[0](rows, position_embeddings=turns, attention_mask=mask))[0, -1]
+        last = self.norm(self.layers[0](rows, position_embeddings=turns, attention_mask=causal_mask(count)))[0, -1]
         return last, target.lm_head(last)

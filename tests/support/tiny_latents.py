@@ -3,10 +3,10 @@
 import copy
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support.expert_layouts import by_expert, publish
+from tests.support.own_mtp import OwnMtp, add_to_checkpoint, causal_mask
 from tests.support.tiny_models import save_blurred_copy, save_tiny_model
 
 GLM = {
@@ -44,12 +44,10 @@ def write_latent(folder, model_type, draft_folder=None, **config):
     return model
 
 
-class LatentMtp(nn.Module):
-    """Made of transformers' own layer and norms. It has the methods that `Recorded` asks of a head."""
-
+class LatentMtp(OwnMtp):
     def __init__(self, target):
-        super().__init__()
-        self._target, inner = [target], target.model
+        super().__init__(target)
+        inner = target.model
         self.layer, self.eh_proj = copy.deepcopy(inner.layers[-1]), nn.Linear(128, 64, bias=False)
         self.enorm, self.hnorm = copy.deepcopy(inner.norm), copy.deepcopy(inner.norm)
         self.shared_head = nn.ModuleDict({"norm": copy.deepcopy(inner.norm)})
@@ -58,7 +56,7 @@ class LatentMtp(nn.Module):
             parameter.normal_(parameter.ndim == 1, 0.15)
 
     def save(self, target_folder, _folder=None):
-        target, file = self._target[0], target_folder / "model.safetensors"
+        target = self._target[0]
         own = {
             new: part
             for name, tensor in self.state_dict().items()
@@ -69,19 +67,14 @@ class LatentMtp(nn.Module):
             "shared_head.head.weight": target.lm_head.weight,
         }
         prefix = f"model.layers.{len(target.model.layers)}."
-        save_file(load_file(file) | {prefix + name: part.contiguous().clone() for name, part in own.items()}, file)
+        add_to_checkpoint(target_folder, {prefix + name: part for name, part in own.items()})
         return "auto"
-
-    def embed(self, ids):
-        return self._target[0].model.embed_tokens.weight[ids]
-
-    def features(self, embedded):
-        return self._target[0].model(inputs_embeds=embedded[None]).last_hidden_state[0]
 
     def step(self, _module, embedded, hidden):
         target, count = self._target[0], len(embedded)
         rows = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=1))[None]
         turns = target.model.rotary_emb(rows, torch.arange(1, count + 1)[None])
-        mask = torch.full((count, count), -torch.inf).triu(1)[None, None]
-        last = self.shared_head.norm(self.layer(rows, position_embeddings=turns, attention_mask=mask))[0, -1]
+        last = self.shared_head.norm(self.layer(rows, position_embeddings=turns, attention_mask=causal_mask(count)))[
+            0, -1
+        ]
         return last, target.lm_head(last)
