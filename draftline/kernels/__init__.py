@@ -31,6 +31,7 @@ class Kernels:
         self.project_pair = gpu.projections.project_pair if on_gpu else cpu.projections.project_pair
         self.project_qkv = gpu.qkv.project_qkv if on_gpu else cpu.projections.project_qkv
         self.add_experts = gpu.experts.add_experts if on_gpu else cpu.experts.add_experts
+        self.mix_experts = gpu.experts.mix_experts if on_gpu else cpu.experts.mix_experts
         self.attend = gpu.attention.attend if on_gpu else cpu.attention.attend
         self.cache_latents = gpu.latent.cache_latents if on_gpu else cpu.latent.cache_latents
         self.project_heads = gpu.latent.project_heads if on_gpu else cpu.latent.project_heads

@@ -60,6 +60,9 @@ class Experts(NamedTuple):
     """Whether one more expert takes every row, weighed by the sigmoid of the router's next output."""
     sigmoid: SigmoidRouting | None = None
     """None is a softmax."""
+    is_gelu: bool = False
+    gains: torch.Tensor | None = None
+    """float32: a factor for each expert's output."""
 
 
 class DeltaSizes(NamedTuple):
@@ -150,6 +153,8 @@ class AttentionInputs(NamedTuple):
     qkv: Linear
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    norms_values: bool = False
+    """As it does the keys, but without a gain."""
 
 
 class LatentInputs(NamedTuple):
@@ -260,6 +265,21 @@ class Layout(NamedTuple):
     memo: dict[Hashable, Any] | None = None
     """Starts empty. The first layer notes there what attention works out from the rest, for the others."""
     recurrence: Recurrence | None = None
+    window: int | None = None
+    """A row sees no key that stands so many places or more before it, and those need not be in the cache."""
+    last_keys: torch.Tensor | None = None
+    """int32 [N]: how far each row sees, if some see past themselves. Within a run they never descend."""
+    sliding_blocks: torch.Tensor | None = None
+    sliding_rope: torch.Tensor | None = None
+    """These two stand in for `block_table` and `rope_table` in a model's sliding layers, if those have their own."""
+
+    def within(self, window: int) -> "Layout":
+        """For a sliding layer."""
+        return self._replace(
+            window=window,
+            block_table=self.block_table if self.sliding_blocks is None else self.sliding_blocks,
+            rope_table=self.rope_table if self.sliding_rope is None else self.sliding_rope,
+        )
 
 
 class Edits(NamedTuple):

@@ -112,27 +112,30 @@ __device__ int64_t store(PlainTarget target, Nothing, Floats<kCount> sums, bool 
   return 0;
 }
 
-template <typename T>
+template <typename T, bool kIsGelu>
 __device__ float activated(float gate, float up) {
-  float decay, sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(__fmul_rn(gate, -1.4426950408889634f)));
+  float opening = gate, decay, sigmoid;
+  if constexpr (kIsGelu) {
+    opening = __fmul_rn(gate, __fadd_rn(__fmul_rn(__fmul_rn(gate, gate), 0.0713548163f), 1.5957691216f));
+  }
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(__fmul_rn(opening, -1.4426950408889634f)));
   asm("div.full.f32 %0, 0f3F800000, %1;" : "=f"(sigmoid) : "f"(__fadd_rn(decay, 1.0f)));
   return clamped<T>(__fmul_rn(__fmul_rn(gate, sigmoid), up));
 }
 
-template <typename T>
+template <typename T, bool kIsGelu>
 struct GatedTarget {
   T* out;
 };
 
-template <typename T>
-__device__ GatedTarget<T> target_of(const GatedOutput& output, Cell cell, Nothing) {
+template <typename T, bool kIsGelu>
+__device__ GatedTarget<T, kIsGelu> target_of(const GatedOutput<kIsGelu>& output, Cell cell, Nothing) {
   return {static_cast<T*>(output.out) + Cell{cell.row, cell.column >> 1, cell.columns >> 1}.offset()};
 }
 
-template <typename T>
-__device__ int64_t store(GatedTarget<T> target, Nothing, Floats<2> sums, bool is_live) {
-  const T feature = rounded_pair<T>(activated<T>(sums[0], sums[1]), 0).x;
+template <typename T, bool kIsGelu>
+__device__ int64_t store(GatedTarget<T, kIsGelu> target, Nothing, Floats<2> sums, bool is_live) {
+  const T feature = rounded_pair<T>(activated<T, kIsGelu>(sums[0], sums[1]), 0).x;
   if (is_live) *target.out = feature;
   return 0;
 }

@@ -2,6 +2,7 @@
 // Each epilogue is the twin, bit for bit, of a kernel in draftline/kernels/gpu, which serves all other cases.
 #pragma once
 
+#include <type_traits>
 #include <variant>
 
 #include "kernels.h"
@@ -32,9 +33,14 @@ struct PlainOutput {
   bool is_float32;
 };
 
+template <bool kIsGelu>
 struct GatedOutput {
   void* out;
 };
+
+template <typename Output>
+constexpr bool kIsGatedOutput =
+    std::is_same_v<Output, GatedOutput<false>> || std::is_same_v<Output, GatedOutput<true>>;
 
 struct ResidualOutput {
   const float* old_residual;  // Optional.
@@ -72,7 +78,8 @@ struct Product {
   int depth;
 };
 
-using ProductOutput = std::variant<PlainOutput, GatedOutput, ResidualOutput, AttentionOutput>;
+using ProductOutput =
+    std::variant<PlainOutput, GatedOutput<false>, GatedOutput<true>, ResidualOutput, AttentionOutput>;
 
 void launch_product(const Product& product, ThinTile tile, const ProductOutput& output, cudaStream_t stream);
 void launch_product(const Product& product, WideTile tile, const ProductOutput& output, cudaStream_t stream);

@@ -88,10 +88,11 @@ struct Ops {
   }
 
   static void gated(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional squares, double eps,
-                    Tensor out) {
+                    Tensor out, bool is_gelu) {
     Call call(x, weight, bias, checked_tile(tile...));
-    call.run(GatedOutput{call.check<void>("out", out, {call.dtype}, {call.rows, call.columns / 2})}, squares,
-             eps);
+    void* data = call.check<void>("out", out, {call.dtype}, {call.rows, call.columns / 2});
+    if (is_gelu) return call.run(GatedOutput<true>{data}, squares, eps);
+    call.run(GatedOutput<false>{data}, squares, eps);
   }
 
   static void add_projection(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional old_residual,
@@ -147,7 +148,7 @@ void define(torch::stable::detail::StableLibrary& library, const std::string& pr
                     .c_str());
   };
   op("_linear", "Tensor? squares, float eps, Tensor(a!) out");
-  op("_gated", "Tensor? squares, float eps, Tensor(a!) out");
+  op("_gated", "Tensor? squares, float eps, Tensor(a!) out, bool is_gelu");
   op("_add_projection",
      "Tensor? old_residual, Tensor? gain, Tensor(a!) residual, Tensor(b!) values, Tensor(c!) squares, "
      "Tensor(d!) zeros");

@@ -75,7 +75,7 @@ class WideEpilogue {
   }
 
  private:
-  static constexpr bool kIsGated = std::is_same_v<Output, GatedOutput>;
+  static constexpr bool kIsGated = kIsGatedOutput<Output>;
   static constexpr int kUnitColumns = 16;  // Four for each of a row's lanes.
   static constexpr int kUnits = 4;
   static constexpr int kPassColumns = kUnits * kUnitColumns;
@@ -146,7 +146,8 @@ class WideEpilogue {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto feature = [&](int group) {
-        return activated<T>(sums[group][half][0], sums[group][half][1]);
+        constexpr bool kIsGelu = std::is_same_v<Output, GatedOutput<true>>;
+        return activated<T, kIsGelu>(sums[group][half][0], sums[group][half][1]);
       };
       uint32_t words[4];
 #pragma unroll

@@ -104,7 +104,7 @@ __device__ void consume(const Product& product, const Output& output, const Sche
                       min(column + schedule.tile.columns, product.columns)};
     WideEpilogue<T, Output> epilogue(product, output, strip);
     warpgroup::Totals totals = {};
-    if constexpr (std::is_same_v<Output, GatedOutput> || std::is_same_v<Output, PlainOutput>) {
+    if constexpr (kIsGatedOutput<Output> || std::is_same_v<Output, PlainOutput>) {
       multiply<T>(schedule, warp / 4, steps, stage, totals);
     } else {
 #pragma unroll 1

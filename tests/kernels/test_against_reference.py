@@ -40,7 +40,7 @@ def test_a_stream_through_an_mlp(dtype, count):
     def mlp(kernels, rows, norm, gate_up, down, next_norm, head):
         stream = kernels.enter(rows, norm, dtype)
         stream = kernels.add_projection(stream, kernels.gated(stream, gate_up), down, next_norm)
-        stream = kernels.add_projection(stream, kernels.gated(stream, gate_up), down, None)
+        stream = kernels.add_projection(stream, kernels.gated(stream, gate_up, True), down, None)
         return kernels.linear(kernels.rms_norm(stream.residual, norm, dtype), head)
 
     layers = random_linear(176, 72, dtype), random_linear(72, 88, dtype, bias=False)
@@ -70,7 +70,7 @@ def test_queries_keys_and_values(dtype, head_size, head_norms):
         return queries, cache.keys[16:], cache.values[16:]
 
     norms = (random_norm(head_size), random_norm(head_size)) if head_norms else ()
-    inputs = AttentionInputs(random_linear(10 * head_size, 40, dtype), *norms)
+    inputs = AttentionInputs(random_linear(10 * head_size, 40, dtype), *norms, norms_values=head_size == 48)
     arguments = torch.randn(49, 40), random_norm(40), inputs, layout_of(MIXED_RUNS, head_size)
     results = both(project, *arguments, random_cache(2, head_size, dtype))
     for actual, expected in zip(*results, strict=True):

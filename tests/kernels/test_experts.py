@@ -29,6 +29,12 @@ def test_experts_against_the_reference(dtype, count, kind):
     assert_close(actual[kept], expected[kept], dtype)
 
 
+def test_a_mix_of_gelu_experts_with_gains(dtype):
+    experts = random_experts(6, 2, 40, 24, dtype, "plain")._replace(is_gelu=True, gains=torch.rand(6) + 0.5)
+    arguments = *torch.randn(2, 5, 40).to(dtype), experts
+    assert_close(gpu.mix_experts(*moved(arguments)), cpu.mix_experts(*arguments), dtype)
+
+
 def test_every_row_gets_its_best_experts_with_ties_to_the_lowest():
     logits = torch.randint(4, (70, 6), generator=torch.Generator().manual_seed(0)).float()
     logits[3], logits[4, 1:], logits[5, 2] = torch.nan, -torch.inf, torch.inf

@@ -23,7 +23,7 @@ def shared_bytes(tile, capability):
     source = triton.compiler.ASTSource(
         _gated,
         {name: types.get(name, "constexpr") for name in _gated.arg_names},
-        constants | {"OVERLAP": capability >= 90},
+        constants | {"IS_GELU": False, "OVERLAP": capability >= 90},
         {(_gated.arg_names.index(name),): [["tt.divisibility", 16]] for name in POINTERS},
     )
     options = {"num_warps": tile.warps, "num_stages": tile.stages}

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import draftline_ops
+from draftline.kernels.cpu.projections import activate
 
 pytestmark = [
     pytest.mark.gpu,
@@ -47,13 +48,13 @@ def test_linear_over_more_tiles_than_processors(case):
     assert_close(out, product.sums)
 
 
-@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(("has_bias", "is_gelu"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_gated(case, has_bias):
+def test_gated(case, has_bias, is_gelu):
     product = Product(*case, has_bias=has_bias)
     out = unwritten(product.rows, COLUMNS // 2)
-    product.run("gated", None, 0.0, out)
-    assert_close(out, torch.nn.functional.silu(product.sums[:, ::2]) * product.sums[:, 1::2])
+    product.run("gated", None, 0.0, out, is_gelu)
+    assert_close(out, activate(product.sums, is_gelu))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

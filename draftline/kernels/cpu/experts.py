@@ -3,14 +3,21 @@
 import torch
 from torch.nn import functional
 
-from draftline.kernels.cpu.projections import linear
+from draftline.kernels.cpu.projections import activate, linear
 from draftline.kernels.cpu.rows import enter
 from draftline.kernels.records import Experts, Linear, Norm, Stream
 
 
 def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:
-    rows, count = stream.values, experts.routed
-    chosen, shares = _route(linear(rows.float(), Linear(experts.router.weight.float())), experts)
+    return enter(stream.residual + mix_experts(stream.values, stream.values, experts), next_norm, stream.values.dtype)
+
+
+def mix_experts(rows: torch.Tensor, routed_by: torch.Tensor, experts: Experts) -> torch.Tensor:
+    """The experts' weighted sum, in float32. The router reads `routed_by`."""
+    count = experts.routed
+    chosen, shares = _route(linear(routed_by.float(), Linear(experts.router.weight.float())), experts)
+    if experts.gains is not None:
+        shares *= experts.gains[chosen]
     gate_up, down = (
         layer.weight.unflatten(0, (count + experts.has_shared, -1)) for layer in (experts.gate_up, experts.down)
     )
@@ -19,9 +26,9 @@ def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Str
     outputs = []
     for expert, own in zip(used.tolist(), rows[pairs // chosen.shape[1]].split(sizes.tolist()), strict=True):
         product = functional.linear(own, gate_up[expert])
-        outputs.append(functional.linear(functional.silu(product[:, 0::2]) * product[:, 1::2], down[expert]))
+        outputs.append(functional.linear(activate(product, experts.is_gelu), down[expert]))
     by_rank = torch.cat(outputs)[pairs.argsort()].unflatten(0, chosen.shape)
-    return enter(stream.residual + (by_rank * shares[:, :, None]).sum(1), next_norm, rows.dtype)
+    return (by_rank * shares[:, :, None]).sum(1)
 
 
 def _route(outputs: torch.Tensor, experts: Experts) -> tuple[torch.Tensor, torch.Tensor]:

@@ -51,10 +51,14 @@ def project_pair(
     return enter(linear(norm_pair(left, right, norms), layer), next_norm, left.dtype)
 
 
-def gated(stream: Stream, layer: Linear) -> torch.Tensor:
-    """SwiGLU. The weight's rows are gate and up in turn."""
-    product = linear(stream.values, layer)
-    return functional.silu(product[:, 0::2].contiguous()) * product[:, 1::2]
+def gated(stream: Stream, layer: Linear, is_gelu: bool = False) -> torch.Tensor:
+    """SwiGLU, or GeGLU. The weight's rows are gate and up in turn."""
+    return activate(linear(stream.values, layer), is_gelu)
+
+
+def activate(product: torch.Tensor, is_gelu: bool) -> torch.Tensor:
+    gate = product[:, 0::2].contiguous()
+    return (functional.gelu(gate, approximate="tanh") if is_gelu else functional.silu(gate)) * product[:, 1::2]
 
 
 def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: LayerCache) -> torch.Tensor:
@@ -69,6 +73,8 @@ def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: 
         pairs = rms_norm(features, norm, torch.float32).view(torch.complex64)
         return (pairs * turns).view(torch.float32).to(dtype)
 
+    if inputs.norms_values and inputs.key_norm:
+        values = functional.rms_norm(values.float(), [head_size], eps=inputs.key_norm.eps).to(dtype)
     cells = cache_cells(layout.block_table, layout.rows.slots, layout.rows.positions)
     cache.keys.index_copy_(0, cells, rotate(keys, inputs.key_norm))
     cache.values.index_copy_(0, cells, values)

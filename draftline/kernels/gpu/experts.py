@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
-from draftline.kernels.gpu.product import pairs, product
-from draftline.kernels.gpu.projections import linear_of_stream
+from draftline.kernels.gpu.product import activate, product
+from draftline.kernels.gpu.projections import linear, linear_of_stream
 from draftline.kernels.gpu.routing import LEAST, Routing, route
 from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow
 from draftline.kernels.gpu.stacked_tiles import choose_stacked_tile
@@ -18,16 +18,27 @@ from draftline.kernels.records import Experts, Norm, Stream
 
 
 def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:
-    logits = linear_of_stream(stream, experts.router)
+    return _add(stream, linear_of_stream(stream, experts.router), experts, next_norm, stream.residual)
+
+
+def mix_experts(rows: torch.Tensor, routed_by: torch.Tensor, experts: Experts) -> torch.Tensor:
+    logits = linear(routed_by, experts.router, rows.new_empty(len(rows), experts.router.outputs, dtype=torch.float32))
+    stream = Stream(rows, rows, zeros=rows.new_empty(len(rows), dtype=torch.int64))
+    return _add(stream, logits, experts, None, None).residual
+
+
+def _add(
+    stream: Stream, logits: torch.Tensor, experts: Experts, next_norm: Norm | None, residual: torch.Tensor | None
+) -> Stream:
     routing = route(logits, experts.routed, experts.top_k, experts.has_shared, experts.sigmoid)
-    activated = _multiply(stream.values, experts.gate_up.weight, routing, stream)
-    outputs = _multiply(activated, experts.down.weight, routing)
+    activated = _multiply(stream.values, experts.gate_up.weight, routing, stream, experts.is_gelu)
+    outputs = _multiply(activated, experts.down.weight, routing, gains=experts.gains)
     count, width = stream.residual.shape
     assert stream.zeros is not None
     out = empty_stream(count, width, outputs.dtype, stream.zeros, next_norm)
     block = min(triton.next_power_of_2(width), 256 if count <= 32 else 1024)
     _combine[(count, -(-width // block))](
-        outputs, routing.scores, logits, experts.sigmoid and experts.sigmoid.scale, stream.residual,
+        outputs, routing.scores, logits, experts.sigmoid and experts.sigmoid.scale, residual,
         next_norm and next_norm.gain, out.residual, out.values, stream.zeros, out.zeros,
         experts.routed, triton.next_power_of_2(experts.routed), experts.top_k, int(experts.has_shared), logits.shape[1],
         bool(experts.renormalises), width, block, **launch_options(outputs.device),
@@ -35,8 +46,15 @@ def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Str
     return out
 
 
-def _multiply(rows: torch.Tensor, weights: torch.Tensor, routing: Routing, gated: Stream | None = None) -> torch.Tensor:
-    """Gives a row for each pair. It takes one for each pair too, or else the stream's, which then go through SwiGLU."""
+def _multiply(
+    rows: torch.Tensor,
+    weights: torch.Tensor,
+    routing: Routing,
+    gated: Stream | None = None,
+    is_gelu: bool = False,
+    gains: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Gives a row for each pair. It takes one for each pair too, or else the stream's, which are then gated."""
     (experts, count), top_k = routing.members.shape, routing.scores.shape[1]
     width, depth = len(weights) // experts, weights.shape[1]
     tile = choose_stacked_tile(count * top_k / experts, weights)
@@ -44,7 +62,7 @@ def _multiply(rows: torch.Tensor, weights: torch.Tensor, routing: Routing, gated
     most_tiles = min(count * top_k, experts * -(-count // tile.rows), experts + count * top_k // tile.rows)
     _expert_product[(-(-width // tile.columns), most_tiles)](
         rows, weights, gated and gated.squares, gated.eps if gated else 0.0, routing.sizes, routing.members, count, out,
-        experts, triton.next_power_of_2(experts), top_k, bool(gated), width, depth, *tile[:3],
+        gains, is_gelu, experts, triton.next_power_of_2(experts), top_k, bool(gated), width, depth, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
     )  # fmt: skip
     return out
@@ -53,7 +71,8 @@ def _multiply(rows: torch.Tensor, weights: torch.Tensor, routing: Routing, gated
 @triton.jit(do_not_specialize=["count"])
 def _expert_product(
     x: tl.tensor, weights: tl.tensor, squares: tl.tensor, eps: tl.tensor, sizes: tl.tensor, members: tl.tensor,
-    count: tl.tensor, out: tl.tensor, E: tl.constexpr, BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, GATED: tl.constexpr,
+    count: tl.tensor, out: tl.tensor, gains: tl.tensor, IS_GELU: tl.constexpr,
+    E: tl.constexpr, BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, GATED: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, experts, columns = tl.program_id(1), tl.arange(0, BLOCK_E), tl.program_id(0) * BN + tl.arange(0, BN)
@@ -68,14 +87,15 @@ def _expert_product(
         own = tl.load(members + expert * count + places, live, count * TOP_K)
         weight, first_cells = weights + expert.to(tl.int64) * N * K, own.to(tl.int64)[:, None]
         if GATED:
-            gate, up = pairs(product(x, weight, None, squares, eps, count, own // TOP_K, columns, N, K, BK))
+            both = product(x, weight, None, squares, eps, count, own // TOP_K, columns, N, K, BK)
             halves = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)[None, :]
-            activated = narrow(gate * tl.sigmoid(gate) * up, out.dtype.element_ty)
+            activated = narrow(activate(both, IS_GELU), out.dtype.element_ty)
             tl.store(out + first_cells * (N // 2) + halves, activated, live[:, None] & (halves < N // 2))
         else:
-            total = narrow(
-                product(x, weight, None, None, eps, count * TOP_K, own, columns, N, K, BK), out.dtype.element_ty
-            )
+            total = product(x, weight, None, None, eps, count * TOP_K, own, columns, N, K, BK)
+            if gains is not None:
+                total *= tl.load(gains + expert)
+            total = narrow(total, out.dtype.element_ty)
             tl.store(out + first_cells * N + columns[None, :], total, live[:, None] & (columns < N)[None, :])
 
 
@@ -105,7 +125,9 @@ def _combine(
         experts = tl.arange(0, BLOCK_E)
         shares = tl.exp(tl.load(logits + row * LOGITS + experts, experts < E, LEAST) - best)
         mass = tl.sum((shares * 2.0**32).to(tl.int64)).to(tl.float32) * 2.0**-32  # Integers add up in any order.
-    total = tl.load(old_residual + cells, inside, 0.0) + mixed * (1.0 / mass)
+    total = mixed * (1.0 / mass)
+    if old_residual is not None:
+        total += tl.load(old_residual + cells, inside, 0.0)
     if SHARED:
         shared = tl.load(outputs + (first + TOP_K) * WIDTH + columns, inside, 0.0).to(tl.float32)
         total += tl.sigmoid(tl.load(scores + first + TOP_K)) * shared if scale is None else shared

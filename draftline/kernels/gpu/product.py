@@ -85,3 +85,11 @@ def product(
 @triton.jit
 def pairs(tile: tl.tensor) -> tuple[tl.tensor, ...]:
     return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+
+
+@triton.jit
+def activate(tile: tl.tensor, IS_GELU: tl.constexpr) -> tl.tensor:
+    """Of gate and up in turn. GELU's tanh form is a sigmoid of a cubic."""
+    gate, up = pairs(tile)
+    opening = gate * (gate * gate * 0.0713548163 + 1.5957691216) if IS_GELU else gate
+    return gate * tl.sigmoid(opening) * up

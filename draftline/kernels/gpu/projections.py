@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.launch import wait_for_inputs
-from draftline.kernels.gpu.product import ProductKernels, begin, launch_product, pairs, product
+from draftline.kernels.gpu.product import ProductKernels, activate, begin, launch_product, product
 from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow, norm_pair_with_zeros
 from draftline.kernels.records import Linear, Norm, Stream
 
@@ -51,24 +51,24 @@ def linear_of_stream(stream: Stream, layer: Linear) -> torch.Tensor:
 @triton.jit(do_not_specialize=["count"])
 def _gated(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: tl.tensor, squares: tl.tensor, eps: tl.tensor,
-    out: tl.tensor, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    out: tl.tensor, IS_GELU: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = begin(weight, N, K, BM, BN, OVERLAP)
     wait_for_inputs(OVERLAP)
-    gate, up = pairs(product(x, weight, bias, squares, eps, count, rows, columns, N, K, BK))
+    total = product(x, weight, bias, squares, eps, count, rows, columns, N, K, BK)
     halves = tl.program_id(1) * (BN // 2) + tl.arange(0, BN // 2)
     inside = (rows < count)[:, None] & (halves < N // 2)[None, :]
-    activated = narrow(gate * tl.sigmoid(gate) * up, out.dtype.element_ty)
+    activated = narrow(activate(total, IS_GELU), out.dtype.element_ty)
     tl.store(out + rows[:, None] * (N // 2) + halves[None, :], activated, inside)
 
 
 _GATED = ProductKernels(_gated, thin="thin_gated", wide="wide_gated")
 
 
-def gated(stream: Stream, layer: Linear) -> torch.Tensor:
+def gated(stream: Stream, layer: Linear, is_gelu: bool = False) -> torch.Tensor:
     out = stream.values.new_empty(len(stream.values), layer.outputs // 2)
-    launch_product(_GATED, stream.values, layer, stream.squares, stream.eps, out)
+    launch_product(_GATED, stream.values, layer, stream.squares, stream.eps, out, is_gelu)
     return out
 
 

@@ -70,7 +70,7 @@ def _norm_heads(
     heads: tl.tensor, count: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor, slots: tl.tensor,
     positions: tl.tensor, rope_rows: tl.tensor, rope_table: tl.tensor, block_table: tl.tensor, blocks: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, KV: tl.constexpr, D: tl.constexpr, N: tl.constexpr,
-    BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_D: tl.constexpr, NORMS_VALUES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, features = tl.program_id(0) * 16 + tl.arange(0, 16), tl.arange(0, BLOCK_D)
     start = tl.program_id(1) * D
@@ -80,9 +80,11 @@ def _norm_heads(
         rows, columns, count, slots, positions, rope_rows, rope_table, block_table, blocks, D
     )
     gain = tl.load(query_gain + features % D) if start < N - 2 * KV else tl.load(key_gain + features % D)
+    if NORMS_VALUES:
+        gain = tl.where(start < N - KV, gain, 1.0)
     wait_for_inputs(OVERLAP)
     head = tl.load(heads + rows[:, None] * N + columns[None, :], inside, 0.0)
-    if start < N - KV:
+    if start < (N if NORMS_VALUES else N - KV):
         head = head * inverse_rms(tl.sum(fixed_point_squares(head), 1), eps, D)[:, None] * gain[None, :]
     _rotate_and_store(head, turns, cells, rows, columns, inside, queries, keys, values, N - 2 * KV, KV)
 
@@ -107,6 +109,6 @@ def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: 
     heads = linear_of_stream(stream, inputs.qkv)
     _norm_heads[(triton.cdiv(count, 16), width // head_size)](
         heads, count, inputs.query_norm.gain, *inputs.key_norm, *destination,
-        width, triton.next_power_of_2(head_size), **launch_options(heads.device),
+        width, triton.next_power_of_2(head_size), inputs.norms_values, **launch_options(heads.device),
     )  # fmt: skip
     return queries
