@@ -29,6 +29,8 @@ class Linear(NamedTuple):
     weight: torch.Tensor
     """[outputs, inputs]."""
     bias: torch.Tensor | None = None
+    addend: torch.Tensor | None = None
+    """float32 [N, outputs], for one call: added after the bias, before whatever is fused in. -0.0 changes no bit."""
 
     @property
     def outputs(self) -> int:

@@ -48,6 +48,26 @@ def test_a_stream_through_an_mlp(dtype, count):
     assert_close(*both(mlp, rows, random_norm(72), *layers, random_norm(72), head), dtype)
 
 
+@pytest.mark.parametrize("count", [3, 49])
+def test_an_addend_counts_as_a_bias_of_each_row(dtype, count):
+    def products(kernels, rows, norm, layer, layout, cache):
+        stream = kernels.enter(rows, norm, dtype)
+        queries = kernels.project_qkv(stream, AttentionInputs(layer), layout, cache)
+        residual = kernels.add_projection(stream, rows.to(dtype), layer, norm).residual
+        return torch.cat([kernels.project(stream, layer), kernels.gated(stream, layer), queries[:, 0], residual], dim=1)
+
+    layer, addend = random_linear(64, 64, dtype), torch.randn(count, 64)
+    rows, norm, cached = (
+        torch.randn(count, 64),
+        random_norm(64),
+        (layout_of([(0, 5, count)], 16), random_cache(1, 16, dtype)),
+    )
+    actual, on_cpu = both(products, rows, norm, layer._replace(addend=addend), *cached)
+    assert_close(actual, on_cpu, dtype)
+    as_bias = products(cpu, rows, norm, layer._replace(bias=layer.bias + addend[-1]), *cached)
+    assert_close(actual[-1], as_bias[-1], dtype)
+
+
 @pytest.mark.parametrize("normed", [True, False])
 def test_a_stream_from_a_pair_of_rows(dtype, normed):
     def start(kernels, table, ids, hidden, norms, projection, norm, gate_up):

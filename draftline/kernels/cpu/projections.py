@@ -33,7 +33,9 @@ def linear(rows: torch.Tensor, layer: Linear, out: torch.Tensor | None = None) -
         product = functional.linear(rows, layer.weight)
     if out is not None:
         product = out.copy_(product)
-    return product if layer.bias is None else product.add_(layer.bias)
+    if layer.bias is not None:
+        product.add_(layer.bias)
+    return product if layer.addend is None else product.add_(layer.addend)
 
 
 def project(stream: Stream, layer: Linear) -> torch.Tensor:

@@ -25,11 +25,11 @@ class ProductKernels(NamedTuple):
 
 def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *arguments: Any) -> None:
     count = len(rows)
-    if thin_tile := tiles.choose_thin_tile(count, layer.weight):
-        getattr(torch.ops.draftline, kernels.thin).default(rows, *layer, *thin_tile, *arguments)
+    if layer.addend is None and (thin_tile := tiles.choose_thin_tile(count, layer.weight)):
+        getattr(torch.ops.draftline, kernels.thin).default(rows, *layer[:2], *thin_tile, *arguments)
         return
-    if kernels.wide and (wide_tile := tiles.choose_wide_tile(count, layer.weight)):
-        getattr(torch.ops.draftline, kernels.wide).default(rows, *layer, *wide_tile, *arguments)
+    if layer.addend is None and kernels.wide and (wide_tile := tiles.choose_wide_tile(count, layer.weight)):
+        getattr(torch.ops.draftline, kernels.wide).default(rows, *layer[:2], *wide_tile, *arguments)
         return
     width, depth = layer.weight.shape
     tile = tiles.choose_tile(count, layer.weight)
@@ -57,7 +57,7 @@ def begin(
 @triton.jit
 def product(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, squares: tl.tensor, eps: tl.tensor, count: tl.tensor,
-    rows: tl.tensor, columns: tl.tensor, N: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
+    rows: tl.tensor, columns: tl.tensor, N: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, addend: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     """The tile of x @ weight.T + bias in float32, x being divided by its root mean square if that is due."""
     steps = tl.arange(0, BK)
@@ -79,6 +79,9 @@ def product(
         total *= inverse_rms(row_squares, eps, K)[:, None]
     if bias is not None:
         total += tl.load(bias + columns, columns < N, 0.0)[None, :]
+    if addend is not None:
+        cells = rows.to(tl.int64)[:, None] * N + columns[None, :]
+        total += tl.load(addend + cells, live[:, None] & (columns < N)[None, :], 0.0)
     return total
 
 

@@ -16,13 +16,13 @@ def prepare(layer: Linear) -> Linear:
 
 @triton.jit(do_not_specialize=["count"])
 def _linear(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: tl.tensor, squares: tl.tensor, eps: tl.tensor,
-    out: tl.tensor, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, addend: tl.tensor, count: tl.tensor, squares: tl.tensor,
+    eps: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = begin(weight, N, K, BM, BN, OVERLAP)
     wait_for_inputs(OVERLAP)
-    total = product(x, weight, bias, squares, eps, count, rows, columns, N, K, BK)
+    total = product(x, weight, bias, squares, eps, count, rows, columns, N, K, BK, addend)
     inside = (rows < count)[:, None] & (columns < N)[None, :]
     tl.store(out + rows.to(tl.int64)[:, None] * N + columns[None, :], total, inside)
 
@@ -50,13 +50,13 @@ def linear_of_stream(stream: Stream, layer: Linear) -> torch.Tensor:
 
 @triton.jit(do_not_specialize=["count"])
 def _gated(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: tl.tensor, squares: tl.tensor, eps: tl.tensor,
-    out: tl.tensor, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, addend: tl.tensor, count: tl.tensor, squares: tl.tensor,
+    eps: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = begin(weight, N, K, BM, BN, OVERLAP)
     wait_for_inputs(OVERLAP)
-    gate, up = pairs(product(x, weight, bias, squares, eps, count, rows, columns, N, K, BK))
+    gate, up = pairs(product(x, weight, bias, squares, eps, count, rows, columns, N, K, BK, addend))
     halves = tl.program_id(1) * (BN // 2) + tl.arange(0, BN // 2)
     inside = (rows < count)[:, None] & (halves < N // 2)[None, :]
     activated = narrow(gate * tl.sigmoid(gate) * up, out.dtype.element_ty)
@@ -74,9 +74,9 @@ def gated(stream: Stream, layer: Linear) -> torch.Tensor:
 
 @triton.jit(do_not_specialize=["count"])
 def _add_projection(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: tl.tensor, old_residual: tl.tensor, gain: tl.tensor,
-    residual: tl.tensor, values: tl.tensor, squares: tl.tensor, zeros: tl.tensor, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, addend: tl.tensor, count: tl.tensor, old_residual: tl.tensor,
+    gain: tl.tensor, residual: tl.tensor, values: tl.tensor, squares: tl.tensor, zeros: tl.tensor, N: tl.constexpr,
+    K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = begin(weight, N, K, BM, BN, OVERLAP)
     cells = rows[:, None] * N + columns[None, :]
@@ -84,7 +84,7 @@ def _add_projection(
     if gain is not None:
         gains = tl.load(gain + columns, columns < N, 0.0)
     wait_for_inputs(OVERLAP)
-    total = product(x, weight, bias, None, 0.0, count, rows, columns, N, K, BK)
+    total = product(x, weight, bias, None, 0.0, count, rows, columns, N, K, BK, addend)
     if old_residual is not None:
         total += tl.load(old_residual + cells, inside, 0.0)
     tl.store(residual + cells, total, inside)

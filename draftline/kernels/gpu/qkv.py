@@ -44,10 +44,11 @@ def _rotate_and_store(
 
 @triton.jit(do_not_specialize=["count", "blocks"], do_not_specialize_on_alignment=["slots", "positions", "rope_rows"])
 def _project_qkv(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: tl.tensor, squares: tl.tensor, eps: tl.tensor,
-    slots: tl.tensor, positions: tl.tensor, rope_rows: tl.tensor, rope_table: tl.tensor, block_table: tl.tensor,
-    blocks: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, KV: tl.constexpr, D: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, addend: tl.tensor, count: tl.tensor, squares: tl.tensor,
+    eps: tl.tensor, slots: tl.tensor, positions: tl.tensor, rope_rows: tl.tensor, rope_table: tl.tensor,
+    block_table: tl.tensor, blocks: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    KV: tl.constexpr, D: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = begin(weight, N, K, BM, BN, OVERLAP)
     # A small tile reads its layout while it waits; a large one has no registers to hold it that long.
@@ -56,7 +57,7 @@ def _project_qkv(
             rows, columns, count, slots, positions, rope_rows, rope_table, block_table, blocks, D
         )
     wait_for_inputs(OVERLAP)
-    total = product(x, weight, bias, squares, eps, count, rows, columns, N, K, BK)
+    total = product(x, weight, bias, squares, eps, count, rows, columns, N, K, BK, addend)
     if BM > 32:
         turns, cells = _turns_and_cells(
             rows, columns, count, slots, positions, rope_rows, rope_table, block_table, blocks, D

@@ -74,7 +74,7 @@ class MtpModule(Module):
     ) -> None:
         width = loader.config.hidden_size
         self._norms = loader.norm(prefix + names.embedding_norm), loader.norm(prefix + names.hidden_norm)
-        weight, bias = loader.dense(prefix + names.projection, width, 2 * width)
+        weight, bias = loader.dense(prefix + names.projection, width, 2 * width)[:2]
         self._projection = Linear(weight.roll(width, dims=1) if names.hidden_first else weight, bias)
         self._input_norm = loader.norm(f"{layer_prefix}input_layernorm")
         self._blocks = [_Block(self._enter, load_layer(loader, layer_prefix))]
