@@ -131,7 +131,7 @@ def _memory(language: LanguageCheckpoint, dtype: torch.dtype) -> tuple[int, int]
 
 
 def _token_bytes(config: Any, layers: int, dtype: torch.dtype, family: LanguageFamily | None = None) -> int:
-    return (family or LLAMA).cache_shape(config, dtype)._replace(layers=layers).block_bytes // PAGE
+    return (family or LLAMA).cache_shape(config, dtype).for_head(layers).block_bytes // PAGE
 
 
 def _parameters(config: Any) -> int:

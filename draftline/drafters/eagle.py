@@ -3,7 +3,6 @@
 import torch
 
 from draftline.drafters.network import NetworkDrafter
-from draftline.drafters.sliding_window import within_window
 from draftline.kernels.records import Layout, Rows, Runs, TreeRows
 from draftline.models.heads.head import DraftHead
 from draftline.rounds.spec import RoundSpec
@@ -45,10 +44,5 @@ class EagleDrafter(NetworkDrafter):
         self, spec: RoundSpec, rows: Rows, runs: Runs, given: torch.Tensor | None = None, tree: TreeRows | None = None
     ) -> list[Layout]:
         """One for each layer. Like `Inputs.layout`, it must come before `embed`."""
-        state, full = self._state, self._inputs.layout(spec, rows, runs, given, tree)
-        sliding: dict[int | None, Layout] = {
-            window: within_window(full, window, state.index(spec).runs([1] * len(rows.ids)))
-            for window in set(self._head.windows)
-            if window and window < state.config.max_context
-        }
-        return [sliding.get(window, full) for window in self._head.windows]
+        full = self._inputs.layout(spec, rows, runs, given, tree)
+        return [full.within(window) if window else full for window in self._head.windows]

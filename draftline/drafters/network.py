@@ -23,7 +23,9 @@ class NetworkDrafter(ABC):
         self._table, self._cache_shape, self._make_rope, self._hook = table, cache_shape, make_rope, hook
 
     def cache_cost(self) -> CacheCost:
-        return CacheCost.on(self._table.device, self._cache_shape.block_bytes)
+        """Its sliding layers only mask, and keep a block for every position."""
+        shape = self._cache_shape
+        return CacheCost.on(self._table.device, shape.block_bytes + shape.of_sliding.block_bytes)
 
     def attach(self, state: BatchState, blocks: int) -> None:
         self._state = state

@@ -11,7 +11,8 @@ from draftline.drafters.choice import DrafterChoice, choose_drafter
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_cache.blocks import BlockPool
 from draftline.engine.kv_cache.manager import KVCacheManager
-from draftline.engine.kv_cache.sizing import batch_config, beside_states, pool_blocks, within_pool
+from draftline.engine.kv_cache.sizing import Pools, batch_config, beside_states, pool_blocks, within_pools
+from draftline.engine.kv_cache.sliding import SlidingCacheManager
 from draftline.engine.kv_cache.snapshots import Snapshots
 from draftline.engine.loop import Loop
 from draftline.engine.placement import Placement
@@ -32,7 +33,7 @@ from draftline.engine.scheduling.scheduler import Scheduler
 from draftline.kernels.records import PAGE
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.rounds.batch_state import BatchState
+from draftline.rounds.batch_state import BatchConfig, BatchState
 from draftline.rounds.exactness import Exactness
 from draftline.rounds.stages import Drafter, Target
 
@@ -59,7 +60,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     target, drafter = placement.load(language, choice, tokenizer.size)
     stages = [stage for stage in (target, drafter) if stage]
     # The tables of tokens, blocks and RoPE grow with the context, which for some models is far beyond any pool.
-    config = within_pool(wanted, pool_blocks(settings, wanted, [stage.cache_cost() for stage in stages]))
+    config = within_pools(wanted, pool_blocks(settings, wanted, [stage.cache_cost() for stage in stages]))
     state = placement.make_state(config, device)
     scatter, relaxed = Scatter(state), settings.speculation.relaxed
     guides = GuideCompiler(tokenizer, config.vocab_size)
@@ -72,12 +73,12 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         Windows(state, choice.window) if choice.window else None,
     )
     costs = [beside_states(target.cache_cost(), language, config), *(stage.cache_cost() for stage in stages[1:])]
-    blocks = pool_blocks(settings, wanted, costs)
-    for stage in stages:
-        stage.attach(state, blocks + 1)
+    pools = pool_blocks(settings, wanted, costs)
+    target.attach(state, pools.full + 1, pools.sliding and pools.sliding + 1)
+    if drafter:
+        drafter.attach(state, pools.full + 1)
 
-    rows = range(config.max_batch_size, config.max_batch_size + config.snapshots)
-    cache = KVCacheManager(BlockPool(blocks), config.max_drafts, bool(drafter), Snapshots(rows) if rows else None)
+    cache = _cache_manager(config, pools, bool(drafter))
     edits = EditPool(config.max_edit_rows)
     is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
     loop = Loop(
@@ -92,8 +93,10 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         config,
         Pacer(placement.launch_seconds, config.rounds_per_launch),
     )
-    max_context = within_pool(config, blocks).max_context
-    log.info("KV pool: %d tokens", blocks * PAGE)
+    max_context = within_pools(config, pools).max_context
+    log.info("KV pool: %d tokens", pools.full * PAGE)
+    if pools.sliding:
+        log.info("KV pool of the sliding layers: %d tokens, for windows of %d", pools.sliding * PAGE, config.window)
     if max_context < wanted.max_context:
         log.warning("the KV pool cuts the context from %d to %d tokens", wanted.max_context, max_context)
     input_processor = InputProcessor(settings, config, choice, tokenizer, guides, max_context)
@@ -106,3 +109,11 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     exactness = target.check_exactness()
     log.log(logging.WARNING if exactness.holds is False else logging.INFO, "%s", exactness.finding)
     return Parts(loop, input_processor, state, target, drafter, choice, max_context, exactness)
+
+
+def _cache_manager(config: BatchConfig, pools: Pools, has_drafter: bool) -> KVCacheManager:
+    shared = BlockPool(pools.full), config.max_drafts, has_drafter
+    if config.window:
+        return SlidingCacheManager(*shared, BlockPool(pools.sliding), config.window, config.max_batch_tokens)
+    rows = range(config.max_batch_size, config.max_batch_size + config.snapshots)
+    return KVCacheManager(*shared, Snapshots(rows) if rows else None)

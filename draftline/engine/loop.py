@@ -61,12 +61,13 @@ class Loop:
     def stats(self) -> EngineStats:
         """For any thread."""
         scheduler, verdicts, positions = self.scheduler, list(self._verdicts.items()), range(self._config.max_drafts)
+        pool = scheduler.cache.fullest_pool
         return replace(
             self._totals,
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
-            total_blocks=scheduler.cache.pool.size,
-            used_blocks=scheduler.cache.pool.used,
+            total_blocks=pool.size,
+            used_blocks=pool.used,
             preemptions=scheduler.preemptions,
             draft_length=self.planner.chosen_length,
             sequence_rounds=sum(count for _, count in verdicts),

@@ -78,7 +78,10 @@ class Sequence:
         self.num_cached_tokens = 0
         """Those that came from the prefix cache."""
         self.mark, self.source_row, self.shared_length, self.answer_key = Mark(), 0, 0, b""
-        """For `Snapshots`."""
+        """For `Snapshots`. The prompt parted from a cached one at `shared_length`."""
+        self.sliding_blocks: list[int] = []
+        self.passed_pages = 0
+        """It has given back so many of its first `sliding_blocks`."""
         self.num_computed_tokens = 0
         """Those of `prefill_ids` that are in the KV cache, or scheduled to be."""
         self.in_flight = 0

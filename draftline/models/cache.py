@@ -31,15 +31,24 @@ class RecurrentShape(NamedTuple):
         return sum(math.prod(shape) * kind.itemsize for shape, kind in self.tensors(slots, snapshots, drafts, dtype))
 
 
+class SlidingShape(NamedTuple):
+    layers: tuple[int, ...]
+    """Their numbers among all layers."""
+    window: int
+    kv_heads: int
+    head_size: int
+
+
 class CacheShape(NamedTuple):
     layers: int
-    """Those that attend."""
+    """Those that attend to the whole text."""
     kv_heads: int
     head_size: int
     dtype: torch.dtype
     recurrent: RecurrentShape | None = None
     latent_size: int | None = None
     """If given, a value is so many of its key's first features, and takes no room."""
+    sliding: SlidingShape | None = None
 
     @property
     def parts(self) -> int:
@@ -49,12 +58,22 @@ class CacheShape(NamedTuple):
     def block_bytes(self) -> int:
         return self.parts * self.layers * PAGE * self.kv_heads * self.head_size * self.dtype.itemsize
 
+    @property
+    def of_sliding(self) -> "CacheShape":
+        """The sliding layers', whose blocks may be others."""
+        layers, _, kv_heads, head_size = self.sliding or SlidingShape((), 0, 0, 0)
+        return CacheShape(len(layers), kv_heads, head_size, self.dtype)
+
+    def for_head(self, layers: int) -> "CacheShape":
+        """So many layers, none of them recurrent, with a block for every position."""
+        return self._replace(layers=layers, recurrent=None, sliding=None)
+
 
 class KVCache:
-    def __init__(self, shape: CacheShape, blocks: int, device: torch.device) -> None:
-        size = (shape.layers, shape.parts, blocks * PAGE, shape.kv_heads, shape.head_size)
-        # Left as it comes: attention reads no entry that its own sequence has not written.
-        self.entries = torch.empty(size, dtype=shape.dtype, device=device)
+    def __init__(self, shape: CacheShape, blocks: int, device: torch.device, sliding_blocks: int = 0) -> None:
+        """Without `sliding_blocks`, sliding layers have the same blocks as the others."""
+        self.entries = _entries(shape, blocks, device)
+        self.sliding_entries = _entries(shape.of_sliding, sliding_blocks or blocks, device)
         scratch = torch.empty(_SCRATCH_FLOATS if device.type == "cuda" else 0, device=device)
         self.layers = [LayerCache(own[0], own[-1][:, :, : shape.latent_size], scratch) for own in self.entries]
         self._recurrent_layers = shape.recurrent.layers if shape.recurrent else ()
@@ -62,6 +81,8 @@ class KVCache:
         """Until `add_states`, a recurrent layer has None, and takes whole sequences."""
         for number in self._recurrent_layers:
             self.by_layer.insert(number, None)
+        for number, own in zip(shape.sliding.layers if shape.sliding else (), self.sliding_entries, strict=True):
+            self.by_layer.insert(number, LayerCache(own[0], own[1], scratch))
 
     def add_states(self, tensors: list[tuple[tuple[int, ...], torch.dtype]]) -> RecurrentCache:
         """Returns those of all layers, stacked."""
@@ -70,5 +91,8 @@ class KVCache:
             self.by_layer[number] = RecurrentCache(*own)
         return RecurrentCache(*stacks)
 
-    def move(self, sources: torch.Tensor, destinations: torch.Tensor) -> None:
-        self.entries[:, :, destinations] = self.entries[:, :, sources]
+
+def _entries(shape: CacheShape, blocks: int, device: torch.device) -> torch.Tensor:
+    """Left as they come: attention reads no entry that its own sequence has not written."""
+    size = (shape.layers, shape.parts, blocks * PAGE, shape.kv_heads, shape.head_size)
+    return torch.empty(size, dtype=shape.dtype, device=device)

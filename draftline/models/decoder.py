@@ -8,10 +8,10 @@ import torch
 from draftline.kernels import kernels_for
 from draftline.kernels.records import Layout, Linear
 from draftline.models.cache import CacheShape, KVCache
-from draftline.models.families import language_family
+from draftline.models.families import language_family, sliding_shape
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.mixers.attention import head_size_of
-from draftline.models.rope import Rope, rotary_size_of
+from draftline.models.rope import Rope, rope_bound, rotary_size_of
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -110,22 +110,15 @@ def served_context(config: Any, asked: int | None) -> int:
 
 
 def context_limit(config: Any) -> int:
-    """How far the model attends in full with one set of RoPE frequencies."""
+    """How far the model is computed as it was trained."""
     return context_bound(config)[0]
 
 
 def context_bound(config: Any) -> tuple[int, str | None]:
     """The limit and, if the model itself goes further, what it would need that is not built."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    limit = getattr(config, "max_position_embeddings", None) or 2048
-    unbuilt = getattr(config, "unbuilt_past_context", None) or None
-    match rope.get("rope_type"):
-        case "yarn":
-            limit = max(limit, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
-        case "longrope":
-            limit, unbuilt = rope["original_max_position_embeddings"], "LongRoPE's long factors"
-        case "dynamic":
-            unbuilt = "dynamic NTK"
+    limit, unbuilt = rope_bound(config)
+    if sliding_shape(config):
+        return limit, unbuilt
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     window = getattr(config, "sliding_window", None)
     return (window, "a sliding window") if slides and window and window < limit else (limit, unbuilt)

@@ -10,6 +10,9 @@ from draftline.errors import SetupError
 
 
 class Rope:
+    sliding_table: torch.Tensor | None = None
+    """If a model's sliding layers turn otherwise."""
+
     def __init__(
         self, config: Any, head_size: int, positions: int, device: torch.device, rotary_size: int | None = None
     ) -> None:
@@ -43,6 +46,21 @@ def rope_frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     if kind not in ROPE_INIT_FUNCTIONS:
         raise SetupError(f"unknown RoPE scaling {kind!r}; known: {', '.join(ROPE_INIT_FUNCTIONS)}")
     return ROPE_INIT_FUNCTIONS[kind](config)
+
+
+def rope_bound(config: Any) -> tuple[int, str | None]:
+    """How far one set of frequencies goes and, if the model goes further, what it would need that is not built."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    limit = getattr(config, "max_position_embeddings", None) or 2048
+    unbuilt = getattr(config, "unbuilt_past_context", None) or None
+    match rope.get("rope_type"):
+        case "yarn":
+            limit = max(limit, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
+        case "longrope":
+            limit, unbuilt = rope["original_max_position_embeddings"], "LongRoPE's long factors"
+        case "dynamic":
+            unbuilt = "dynamic NTK"
+    return limit, unbuilt
 
 
 def paired_order(features: int, head_size: int, rotary_size: int | None = None) -> torch.Tensor:

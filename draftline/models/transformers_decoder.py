@@ -25,6 +25,7 @@ class _NoRope(NamedTuple):
 
     table: torch.Tensor
     is_multimodal: bool = False
+    sliding_table: None = None
 
 
 class TransformersDecoder:

@@ -53,6 +53,8 @@ class BatchConfig:
     """The most rounds that the loop may launch at once."""
     snapshots: int = 0
     """Copies of a hybrid's recurrent state that the prefix cache may keep."""
+    window: int = 0
+    """Of the target's sliding layers, if it has any."""
 
     @property
     def overrun(self) -> int:
@@ -92,6 +94,7 @@ class BatchConfig:
             "guide_patience": ((1,), torch.int32),
             "tokens": ((slots, self.capacity), torch.int32),
             "tables": ((3, slots, self.capacity // PAGE), torch.int32),
+            "sliding_table": ((slots, self.capacity // PAGE * bool(self.window)), torch.int32),
             "entries": ((1 + len(RunTable._fields), slots), torch.int32),
             "report": ((batch, 2 + width + self.max_drafts), torch.int32),
             "paths": ((batch, width), torch.int32),
@@ -126,6 +129,8 @@ class BatchState:
     tokens: torch.Tensor
     tables: torch.Tensor
     """Per slot: the target's blocks, the drafter's, and the places of the latter among the former."""
+    sliding_table: torch.Tensor
+    """The blocks of the target's sliding layers. Those that the window has passed are stale."""
     entries: torch.Tensor
     """`batch`, then `run_table`."""
     report: torch.Tensor
@@ -187,6 +192,7 @@ class BatchState:
         self.batch.fill_(self.padding_slot)
         self.run_table.slots.fill_(self.padding_slot)
         self.paths.zero_()
+        self.sliding_table.zero_()
         self.given_index.fill_(-1)
         self.edit_keys.fill_(NO_EDIT)
         return self

@@ -48,7 +48,7 @@ def check_exactness(decoder: Decoder, cache: KVCache, capacity: int) -> Exactnes
 def differing_passes(decoder: Decoder, cache: KVCache, capacity: int) -> list[str]:
     """Reads a text at once, then again with a piece of its end in each of the other ways."""
     device, is_hybrid = decoder.table.device, decoder.cache_shape.recurrent is not None
-    length = min(_POSITIONS, capacity, cache.entries.shape[2] - PAGE)
+    length = min(_POSITIONS, capacity, min(cache.entries.shape[2], cache.sliding_entries.shape[2]) - PAGE)
     ids = upload(torch.randint(len(decoder.table), (length,), generator=torch.Generator().manual_seed(0)), device)
     positions, rope = upload(range(length), device), decoder.make_rope(length)
     block_table = upload([range(1, 1 - (-length // PAGE))], device)
@@ -58,6 +58,7 @@ def differing_passes(decoder: Decoder, cache: KVCache, capacity: int) -> list[st
         rows = Rows(torch.zeros_like(own), own, own, ids[start : start + len(own)].clone())
         # A recurrent state takes a sequence's rows in one run.
         layout = Layout(rows, Runs([len(own)] if is_hybrid else list(runs), device), rope.table, block_table, memo={})
+        layout = layout._replace(sliding_rope=rope.sliding_table)
         if is_hybrid:
             layout.runs.whole_starts()
             layout = layout._replace(recurrence=Recurrence(*(upload([n], device) for n in (start, length + 1, 0, 0))))

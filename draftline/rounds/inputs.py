@@ -65,7 +65,9 @@ class Inputs:
         elif given is not None:
             rows = rows._replace(rope_rows=torch.where(given >= 0, state.given_positions[:, 0][given], rows.rope_rows))
         block_table = state.draft_block_table if self._for_drafter else state.block_table
-        return Layout(rows, runs, rope_table, block_table, tree, memo={})
+        layout = Layout(rows, runs, rope_table, block_table, tree, memo={}, sliding_rope=self._rope.sliding_table)
+        has_own_blocks = state.config.window and not self._for_drafter
+        return layout._replace(sliding_blocks=state.sliding_table) if has_own_blocks else layout
 
     def layer_rows(self, given: torch.Tensor | None) -> list[torch.Tensor]:
         if given is None or not self._state.config.added_layers:

@@ -14,14 +14,16 @@ class CacheCost(NamedTuple):
     device: str
     block_bytes: int
     free_bytes: int
+    sliding_block_bytes: int = 0
+    """Of the target's sliding layers, which have a pool of their own."""
 
     @classmethod
-    def on(cls, device: torch.device, block_bytes: int) -> "CacheCost":
+    def on(cls, device: torch.device, block_bytes: int, sliding_block_bytes: int = 0) -> "CacheCost":
         if device.type == "cpu":
-            return cls("cpu", block_bytes, 0)
+            return cls("cpu", block_bytes, 0, sliding_block_bytes)
         with undisturbed():
             torch.cuda.empty_cache()
-        return cls(str(device), block_bytes, torch.cuda.mem_get_info(device)[0])
+        return cls(str(device), block_bytes, torch.cuda.mem_get_info(device)[0], sliding_block_bytes)
 
 
 class Stage(Protocol):
@@ -32,6 +34,8 @@ class Stage(Protocol):
 
 
 class Target(Stage, Protocol):
+    def attach(self, state: BatchState, blocks: int, sliding_blocks: int = 0) -> None: ...
+
     def forward(self, spec: RoundSpec) -> None:
         """Applies the inbox and reads the round's tokens; writes `logits`, and `features` if the round drafts."""
 

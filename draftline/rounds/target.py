@@ -18,12 +18,13 @@ class TargetModel:
         self.decoder, self._hook = decoder, hook
 
     def cache_cost(self) -> CacheCost:
-        return CacheCost.on(self.decoder.table.device, self.decoder.cache_shape.block_bytes)
+        shape = self.decoder.cache_shape
+        return CacheCost.on(self.decoder.table.device, shape.block_bytes, shape.of_sliding.block_bytes)
 
-    def attach(self, state: BatchState, blocks: int) -> None:
+    def attach(self, state: BatchState, blocks: int, sliding_blocks: int = 0) -> None:
         self._state = state
         self._inputs = Inputs(state, self.decoder.table, self.decoder.make_rope(state.config.capacity), self._hook)
-        self.cache = KVCache(self.decoder.cache_shape, blocks, state.device)
+        self.cache = KVCache(self.decoder.cache_shape, blocks, state.device, sliding_blocks)
         config, shape = state.config, self.decoder.cache_shape
         sizes = config.max_batch_size, config.snapshots, config.max_drafts, shape.dtype
         self.states = self.cache.add_states(shape.recurrent.tensors(*sizes)) if shape.recurrent else None
@@ -72,4 +73,10 @@ class TargetModel:
         roots = state.history.previous_lengths[slots] - 1
         stored = roots + state.paths[: spec.batch_size, :steps]
         logical = roots + torch.arange(steps, device=state.device)
-        self.cache.move(*(cache_cells(state.block_table, slots, places).flatten() for places in (stored, logical)))
+        for entries, table in (
+            (self.cache.entries, state.block_table),
+            (self.cache.sliding_entries, state.sliding_table),
+        ):
+            if len(entries):
+                sources, destinations = (cache_cells(table, slots, places).flatten() for places in (stored, logical))
+                entries[:, :, destinations] = entries[:, :, sources]

@@ -66,11 +66,12 @@ __device__ void attend_item(const Problem& problem, B& block, int consumer, int 
   const int last_key = item.last_key;
   // `start_early` gathers the root's span too.
   const int gathered_from = B::kHasFew ? min(item.root, pages_end(item)) : pages_end(item);
-  int limits[B::kLiveRows];
+  int limits[B::kLiveRows], firsts[B::kLiveRows];
 #pragma unroll
   for (int row = 0; row < B::kLiveRows; ++row) {
     const int within = min(row_of(problem, query + 32 * row), item.rows - 1);
-    limits[row] = min(problem.positions[item.row + within], last_key) - threadIdx.x % 4 * 2;
+    limits[row] = min(problem.last_keys[item.row + within], last_key) - threadIdx.x % 4 * 2;
+    if constexpr (B::kSlides) firsts[row] = problem.first_keys[item.row + within] - threadIdx.x % 4 * 2;
   }
   float sums[B::kFeatures / 2] = {};
   int segment = item.segment, start = first_key(problem, segment);
@@ -81,7 +82,7 @@ __device__ void attend_item(const Problem& problem, B& block, int consumer, int 
     do {
       float scores[kSpan / 2];
       uint32_t weights[kSpan / 4] = {};
-      await_span(block, is_first, start + kSpan > gathered_from);
+      await_span(block, is_first, start + kSpan > gathered_from || is_cut<B>(item, start));
       is_first = false;
       if constexpr (!B::kHasFew) sync_threads(kFirstTurnBarrier + consumer, B::kConsumerThreads);
       start_scores(block, consumer, scores);
@@ -94,6 +95,12 @@ __device__ void attend_item(const Problem& problem, B& block, int consumer, int 
       if (hides) {
 #pragma unroll
         for (int row = 0; row < B::kLiveRows; ++row) rows[row].hide(scores, row, limits[row] - start);
+      }
+      if constexpr (B::kSlides) {
+        if (__any_sync(kAllLanes, max(firsts[0], firsts[B::kLiveRows - 1]) > start)) {
+#pragma unroll
+          for (int row = 0; row < B::kLiveRows; ++row) rows[row].hide_before(scores, row, firsts[row] - start);
+        }
       }
 #pragma unroll
       for (int row = 0; row < B::kLiveRows; ++row) {
@@ -190,21 +197,21 @@ hopper::Grid grid_of(int blocks, int cluster) {
 }
 
 // Calls `body` with a null pointer to the type of block.
-template <typename T, typename Body>
+template <typename T, bool kSlides, typename Body>
 auto with_block(int head_size, int tile_queries, Body body) {
   const bool is_narrow = padded_head_size(head_size) == 64;
   if (tile_queries == kFewQueries) {
-    return is_narrow ? body(static_cast<Block<T, 64, kFewQueries>*>(nullptr))
-                     : body(static_cast<Block<T, 128, kFewQueries>*>(nullptr));
+    return is_narrow ? body(static_cast<Block<T, 64, kFewQueries, kSlides>*>(nullptr))
+                     : body(static_cast<Block<T, 128, kFewQueries, kSlides>*>(nullptr));
   }
-  return is_narrow ? body(static_cast<Block<T, 64, kManyQueries>*>(nullptr))
-                   : body(static_cast<Block<T, 128, kManyQueries>*>(nullptr));
+  return is_narrow ? body(static_cast<Block<T, 64, kManyQueries, kSlides>*>(nullptr))
+                   : body(static_cast<Block<T, 128, kManyQueries, kSlides>*>(nullptr));
 }
 
 }  // namespace
 
 int resident_clusters(int head_size, int cluster) {
-  return with_block<__half>(head_size, kFewQueries, [&](auto* type) {
+  return with_block<__half, false>(head_size, kFewQueries, [&](auto* type) {
     using B = std::remove_pointer_t<decltype(type)>;
     const hopper::Grid grid = grid_of<B>(cluster, cluster);
     cudaFuncSetAttribute(attend<B>, cudaFuncAttributeMaxDynamicSharedMemorySize, hopper::kMaxSharedBytes);
@@ -225,11 +232,11 @@ void launch(const Problem& problem, int tile_queries, cudaStream_t stream) {
     using B = std::remove_pointer_t<decltype(type)>;
     hopper::launch_early(attend<B>, grid_of<B>(problem.blocks, problem.cluster), stream, maps, problem);
   };
-  if (problem.type == FloatType::kFloat16) {
-    with_block<__half>(problem.head_size, tile_queries, start);
-  } else {
-    with_block<__nv_bfloat16>(problem.head_size, tile_queries, start);
-  }
+  const auto start_in = [&](auto zero) {
+    if (problem.first_keys) return with_block<decltype(zero), true>(problem.head_size, tile_queries, start);
+    with_block<decltype(zero), false>(problem.head_size, tile_queries, start);
+  };
+  problem.type == FloatType::kFloat16 ? start_in(__half{}) : start_in(__nv_bfloat16{});
   check_launch("attention");
 }
 

@@ -23,6 +23,7 @@ struct alignas(16) Item {
   int tile, tile_row, tile_rows, parts, tile_items;
   int first_partial;  // The tile's lie as [row][head][part], from this many times all heads on.
   int kv_head;        // Filled in by the block that takes the item.
+  int first_key;      // Under a window. Keys before it may be gone from the cache.
 };
 
 struct Counters {
@@ -34,7 +35,8 @@ struct Counters {
 
 struct Problem {
   const void *queries, *keys, *values;
-  const int32_t *positions, *block_table;
+  const int32_t* first_keys;  // By row. Only a window has them.
+  const int32_t *last_keys, *block_table;
   const int32_t* ancestors;  // Optional.
   const Item* items;
   Counters* counters;

@@ -9,10 +9,10 @@
 namespace draftline::attention {
 namespace {
 
-void attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor block_table,
-            std::optional<Tensor> ancestors, Tensor items, Tensor counters, Tensor partials, Tensor out,
-            double scale, int64_t tile_queries, int64_t short_segments, int64_t growth_shift, int64_t blocks,
-            int64_t cluster, bool starts_early) {
+void attend(Tensor queries, Tensor keys, Tensor values, std::optional<Tensor> first_keys, Tensor last_keys,
+            Tensor block_table, std::optional<Tensor> ancestors, Tensor items, Tensor counters,
+            Tensor partials, Tensor out, double scale, int64_t tile_queries, int64_t short_segments,
+            int64_t growth_shift, int64_t blocks, int64_t cluster, bool starts_early) {
   const TensorChecker call(queries);
   const Dim some = at_least(1);
   const ScalarType dtype = queries.scalar_type();
@@ -34,7 +34,8 @@ void attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor
   check_range("the cache's positions times its heads", keys.size(0) * problem.kv_heads, 1);
   problem.cells = keys.size(0);
   problem.values = call.check<void>("values", values, {dtype}, {keys.size(0), problem.kv_heads, head_size});
-  problem.positions = call.check<int32_t>("positions", positions, kInt32, {rows});
+  if (first_keys) problem.first_keys = call.check<int32_t>("first_keys", *first_keys, kInt32, {rows});
+  problem.last_keys = call.check<int32_t>("last_keys", last_keys, kInt32, {rows});
   problem.block_table = call.check<int32_t>("block_table", block_table, kInt32, {some, some});
   problem.table_width = block_table.size(1);
   if (ancestors) {
@@ -70,11 +71,10 @@ int64_t attention_clusters(Tensor queries, int64_t cluster) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(draftline, library) {
   library.def(
-      "attend(Tensor queries, Tensor keys, Tensor values, Tensor positions, Tensor block_table, "
-      "Tensor? ancestors, Tensor items, Tensor(a!) counters, Tensor(b!) partials, Tensor(c!) out, float "
-      "scale, "
-      "int tile_queries, int short_segments, int growth_shift, int blocks, int cluster, bool starts_early) "
-      "-> ()");
+      "attend(Tensor queries, Tensor keys, Tensor values, Tensor? first_keys, Tensor last_keys, "
+      "Tensor block_table, Tensor? ancestors, Tensor items, Tensor(a!) counters, Tensor(b!) partials, "
+      "Tensor(c!) out, float scale, int tile_queries, int short_segments, int growth_shift, int blocks, "
+      "int cluster, bool starts_early) -> ()");
   library.def("attention_clusters(Tensor queries, int cluster) -> int");
 }
 

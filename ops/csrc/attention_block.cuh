@@ -49,9 +49,10 @@ struct Ring {
   int slot = 0, lap = 0;
 };
 
-template <typename Type, int kPaddedHeadSize, int kTileQueries>
+template <typename Type, int kPaddedHeadSize, int kTileQueries, bool kHasWindow>
 struct Block {
   using T = Type;
+  static constexpr bool kSlides = kHasWindow;
   static constexpr int kFeatures = kPaddedHeadSize, kPanels = kFeatures / 64, kQueries = kTileQueries;
   static constexpr bool kHasFew = kQueries == kFewQueries;
   static constexpr int kConsumers = kHasFew ? 1 : 2;
@@ -103,6 +104,12 @@ __device__ inline int first_key(const Problem& problem, int segment) {
 // row.
 __device__ inline int pages_end(const Item& item) {
   return (item.node ? min(item.root, item.last_key) : item.last_key) + 1;
+}
+
+// So is the span in which a window starts.
+template <typename B>
+__device__ bool is_cut(const Item& item, int start) {
+  return B::kSlides && start < item.first_key;
 }
 
 __device__ inline int row_of(const Problem& problem, int query) {

@@ -45,9 +45,10 @@ __device__ void load_queries(const Problem& problem, int source, typename B::Que
   ring.advance();
 }
 
-// Past the last key come zeros, since a weight of 0 would not cancel whatever else the cache holds.
-__device__ inline int source_of(const Problem& problem, const Item& item, int key) {
-  if (key > item.last_key) return kZeros;
+// Around the item's keys come zeros, since a weight of 0 would not cancel whatever else the cache holds.
+template <typename B>
+__device__ int source_of(const Problem& problem, const Item& item, int key) {
+  if (key > item.last_key || is_cut<B>(item, key)) return kZeros;
   if (item.node && key > item.root) {
     key = item.root + problem.ancestors[item.node * problem.path_length + key - item.root];
   }
@@ -95,11 +96,12 @@ __device__ void copy_span(const Problem& problem, const Maps& maps, const Item& 
 // Returns the first key that is still to load.
 template <typename B>
 __device__ int start_early(const Problem& problem, const Maps& maps, const Item& item, int start, B& block) {
-  for (; !block.spans.lap && start + kSpan <= min(item.root, pages_end(item)); start += kSpan) {
+  for (; !block.spans.lap && start + kSpan <= min(item.root, pages_end(item)) && !is_cut<B>(item, start);
+       start += kSpan) {
     copy_span<B>(problem, maps, item, start, block.spans);
   }
   const bool has_more = !block.spans.lap && start <= item.last_key;
-  const int key = start + threadIdx.x, source = has_more ? source_of(problem, item, key) : kZeros;
+  const int key = start + threadIdx.x, source = has_more ? source_of<B>(problem, item, key) : kZeros;
   const bool is_new = source >= 0 && key >= item.root;
   auto ahead = block.spans;
   if (has_more) gather_span<B, true>(problem, is_new ? kLeftAlone : source, ahead);
@@ -179,10 +181,10 @@ __device__ void produce(const Problem& problem, const Maps& maps, B block, int c
     const int last = max(item.last_key, first);  // An item without keys takes a span of zeros.
     for (int start = is_early ? start_early(problem, maps, item, first, block) : first; start <= last;
          start += kSpan) {
-      if (start + kSpan <= pages_end(item)) {
+      if (start + kSpan <= pages_end(item) && !is_cut<B>(item, start)) {
         copy_span<B>(problem, maps, item, start, block.spans);
       } else {
-        gather_span<B, false>(problem, source_of(problem, item, start + threadIdx.x), block.spans);
+        gather_span<B, false>(problem, source_of<B>(problem, item, start + threadIdx.x), block.spans);
       }
       if (start == first && !is_early) {  // Only now, since the item before may still need their place.
         block.queries.await_drained();

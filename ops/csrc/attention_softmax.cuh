@@ -50,6 +50,13 @@ struct Row {
     }
   }
 
+  __device__ static void hide_before(float (&scores)[kSpan / 2], int row, int first) {
+#pragma unroll
+    for (int number = 0; number < kSpan / 4; ++number) {
+      if (number / 2 * 8 + number % 2 < first) scores[cell(row, number)] = -INFINITY;
+    }
+  }
+
   // Turns a span's scores into weights, and brings the segment's sums to their scale.
   template <typename T>
   __device__ void absorb(const float (&scores)[kSpan / 2], int row, float scale,

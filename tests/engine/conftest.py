@@ -50,6 +50,7 @@ def start_tiny(tiny, device, drafter, **settings):
     for stage in (engine.parts.target, engine.parts.drafter):
         if hasattr(stage, "cache"):
             stage.cache.entries.fill_(float("nan"))
+            stage.cache.sliding_entries.fill_(float("nan"))
     return engine
 
 

@@ -15,15 +15,20 @@ def rope(kind, **parameters):
 
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 MODELS = {
     "llama 2": ("llama", {"num_key_value_heads": 4, **rope("linear", factor=2.0)}),
     "llama 3": ("llama", rope("llama3", factor=8.0, **LLAMA3)),
     "dynamic": ("llama", rope("dynamic", factor=2.0)),
     "tied": ("llama", {"tie_word_embeddings": True}),
     "sharded, with biases": ("llama", {"max_shard_size": "60KB", "attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", {"sliding_window": 128, "head_dim": 24}),
+    "mistral": ("mistral", {"sliding_window": 20, "head_dim": 24}),
     "qwen2": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=128)),
     "qwen3": ("qwen3", {}),
+    "qwen2, sliding": ("qwen2", SLIDING),
+    "qwen3, sliding": ("qwen3", SLIDING),
+    "qwen3 with experts, sliding": ("qwen3_moe", SLIDING | {"num_experts": 8, "moe_intermediate_size": 8}),
+    "phi3, sliding": ("phi3", {"sliding_window": 20}),
     "phi3, tied": ("phi3", {"tie_word_embeddings": True}),
     # These run through transformers' own forward.
     "gpt2": ("gpt2", {}),
@@ -48,8 +53,8 @@ def test_ids_and_logits_equal_transformers(name, tmp_path):
     np.testing.assert_allclose(plain.logits, logits, atol=1e-3)
 
 
-def test_a_sliding_window_bounds_the_context(tmp_path):
-    save_tiny_model(tmp_path, "mistral", sliding_window=128)
+def test_in_transformers_forward_a_sliding_window_bounds_the_context(tmp_path):
+    save_tiny_model(tmp_path, "mixtral", sliding_window=128)
     with start_engine(tmp_path) as engine:
         assert engine.max_context == 128
     with pytest.raises(SetupError, match=r"max_context is 200, but .* at most 128"):

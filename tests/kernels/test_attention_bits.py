@@ -21,18 +21,26 @@ CASES = {
     "triton 8b": (9_000, 32, 8, 128, torch.bfloat16),
     "triton smolvlm": (3_000, 15, 5, 64, torch.float16),
     "triton wide heads": (3_000, 8, 4, 256, torch.bfloat16),
+    "triton widest heads": (3_000, 32, 4, 512, torch.bfloat16),
     "latent": (3_000, 20, 1, 576, torch.bfloat16, 512),
     "latent, in parts": (2_000, 128, 1, 576, torch.bfloat16, 512),
 }
+WINDOWED = {
+    "window, mistral": (4096, 9_000, 32, 8, 128, torch.bfloat16),
+    "window, small": (70, 3_000, 15, 5, 64, torch.float16),
+    "window, gemma 3": (1024, 3_000, 32, 16, 128, torch.bfloat16),
+    "window, gemma 4": (1024, 3_000, 32, 16, 256, torch.bfloat16),
+}
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=CASES | WINDOWED)
 def text(request):
     """With `whole`, its results as one prefill."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param.startswith("triton"):
             patch.setattr(hopper, "applies", lambda *_: False)
-        text = PagedText(*CASES[request.param])
+        window, *sizes = WINDOWED.get(request.param) or (None, *CASES[request.param])
+        text = PagedText(*sizes, window=window)
         text.length = len(text.queries)
         text.whole = text.attend(text.layout([range(text.length)]))
         yield text
@@ -42,7 +50,8 @@ def assert_as_in_the_prefill(text, runs, packed=False):
     layout = text.layout(runs, packed)
     positions = layout.rows.positions
     expected = torch.where(positions[:, None] >= 0, text.whole[positions.clamp(min=0)], 0)
-    assert torch.equal(text.attend(layout), expected), runs
+    with text.forgetting(min(run[0] for run in runs if run[0] >= 0)):
+        assert torch.equal(text.attend(layout), expected), runs
 
 
 def test_the_prefill_is_as_exact_as_its_dtype_allows(text):
@@ -74,6 +83,19 @@ def test_a_chunk_of_a_prompt_beside_decoding_rows(text, chunk):
         assert_as_in_the_prefill(text, runs, packed=True)
 
 
+def test_rows_that_see_each_other(text):
+    def attend(start):
+        layout = text.layout([range(start, 1400)], packed=True)
+        positions = layout.rows.positions
+        last_keys = torch.where((positions >= 1100) & (positions < 1380), 1379, positions)
+        return text.attend(layout._replace(last_keys=last_keys)), text.exact(positions, last_keys)
+
+    whole, exact = attend(900)
+    assert ((whole - exact).norm(dim=1) / exact.norm(dim=1)).max() < torch.finfo(whole.dtype).eps / 2
+    for start in (1100, 1279, 1378):
+        assert torch.equal(attend(start)[0], whole[start - 900 :])
+
+
 def test_a_tree_on_both_sides_of_every_cut(text):
     """The text goes down nodes 0, 2, 4 and 5. Its other nodes hold NaN, which those four must not see."""
     path = [0, 2, 4, 5]
@@ -83,6 +105,7 @@ def test_a_tree_on_both_sides_of_every_cut(text):
         entries[:, path], queries[path] = text.entries[:, root : root + 4], text.queries[root : root + 4]
         text.store(range(root, root + 6), entries)
         layout = text.layout([range(root, root + 6)])._replace(tree=tree)
-        found = text.attend(layout, queries)[path]
+        with text.forgetting(root):
+            found = text.attend(layout, queries)[path]
         text.store(range(root, root + 6), text.entries[:, root : root + 6])
         assert torch.equal(found, text.whole[root : root + 4]), root

@@ -46,7 +46,7 @@ def test_ids_and_logits_equal_transformers_to_the_end_of_the_context(tmp_path, w
         (write_qwen, {"use_dynamic_ntk": False}, TRAINED_LENGTH, "logn attention"),
         (write_qwen, {"use_dynamic_ntk": False, "use_logn_attn": False}, 256, None),
         (write_phi3, {}, TRAINED_LENGTH, "LongRoPE's long factors"),
-        (write_phi3, {"rope_scaling": None, "sliding_window": 47}, 47, "a sliding window"),
+        (write_phi3, {"rope_scaling": None, "sliding_window": 47}, 32 * TRAINED_LENGTH, None),
     ],
 )
 def test_the_context_ends_where_inspect_says(tmp_path, write, config, limit, unbuilt):

@@ -36,6 +36,9 @@ class BlockPool:
             blocks.append(self._by_key[key])
         return blocks
 
+    def block_of(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
+
     def count_found(self, keys: Sequence[bytes]) -> int:
         """An estimate of `len(find(keys))` that takes no time. It holds since a prefix is evicted from its end."""
         return bisect_left(keys, True, key=lambda key: key not in self._by_key)
@@ -63,7 +66,7 @@ class BlockPool:
                 if drafted is not None and number >= drafted:
                     self.undrafted.add(block)
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], is_first_to_go: bool = False) -> None:
         for block in reversed(blocks):  # A prefix outlives its continuation, which is no use without it.
             self._holders[block] -= 1
             if self._holders[block]:
@@ -71,6 +74,8 @@ class BlockPool:
             del self._holders[block]
             if block in self._key_of:
                 self._idle[block] = None
+                if is_first_to_go:
+                    self._idle.move_to_end(block, last=False)
             else:
                 self._blank.append(block)
 

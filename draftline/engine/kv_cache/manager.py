@@ -15,10 +15,15 @@ class KVCacheManager:
         self._first_round = 2 * (max_drafts + 1)  # A client may bring drafts to a server that has no drafter.
         self._stride = max_drafts + 1 if has_drafter else 1
 
-    def blocks_to_admit(self, sequence: Sequence) -> int:
-        """How many free blocks `admit` would use up."""
+    @property
+    def fullest_pool(self) -> BlockPool:
+        return self.pool
+
+    def spare_blocks(self, sequence: Sequence) -> int:
+        """How many `admit` would leave free."""
         found = self._found_blocks(sequence)
-        return self._first_blocks(sequence) - self.pool.count_held(found[: self._usable(sequence, len(found))])
+        shared = self.pool.count_held(found[: self._usable(sequence, len(found))])
+        return self.pool.free + shared - self._first_blocks(sequence)
 
     def tokens_to_prefill(self, sequence: Sequence) -> int:
         """For one that waits, an estimate."""
@@ -38,7 +43,7 @@ class KVCacheManager:
             usage.reused_blocks = min(len(cached), sequence.prompt_length // PAGE)
         if self._snapshots:
             self._snapshots.admit(sequence, len(found))
-        self.grow(sequence, self._first_blocks(sequence) - len(cached))
+        self._grow(sequence, self._first_blocks(sequence) - len(cached))
 
     def begin_round(self) -> None:
         if self._snapshots:
@@ -54,15 +59,14 @@ class KVCacheManager:
             for sequence in sequences:
                 self._snapshots.note_decode(sequence, sequence.length + sequence.in_flight * self._stride)
 
-    def blocks_to_decode(self, sequence: Sequence, rounds: int = 1) -> int:
-        """How many it lacks for so many more rounds, and for the drafts that follow them."""
-        reach = sequence.length + (sequence.in_flight + rounds + 1) * self._stride
-        return max(-(-reach // PAGE) - len(sequence.blocks), 0)
-
-    def grow(self, sequence: Sequence, count: int) -> None:
-        sequence.draft_pages += range(len(sequence.blocks), len(sequence.blocks) + count)
-        sequence.blocks += self.pool.take(count)
-        sequence.usage.new_blocks += count
+    def reserve(self, decoding: list[Sequence], rounds: int = 1) -> bool:
+        """Gives each its blocks for so many more rounds, if there are enough for all."""
+        lacking = [(sequence, count) for sequence in decoding if (count := self._blocks_to_decode(sequence, rounds))]
+        if sum(count for _, count in lacking) > self.pool.free:
+            return False
+        for sequence, count in lacking:
+            self._grow(sequence, count)
+        return True
 
     def cache_prefill(self, sequence: Sequence, start: int) -> None:
         """Even the round that computes them may share the blocks: a layer caches all its tokens before any attends."""
@@ -74,11 +78,24 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         """Safe with rounds in flight: they write past what is published, and a new holder's are queued behind them."""
         if sequence.length > len(sequence.prefill_ids):  # The last token was chosen, but perhaps never read.
-            self.pool.publish(sequence.blocks, sequence.block_hashes(sequence.text()[:-1]), sequence.drafted_blocks)
+            self._cache_answer(sequence, sequence.block_hashes(sequence.text()[:-1]))
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         if self._snapshots:
             self._snapshots.free(sequence)
+
+    def _cache_answer(self, sequence: Sequence, keys: list[bytes]) -> None:
+        self.pool.publish(sequence.blocks, keys, sequence.drafted_blocks)
+
+    def _blocks_to_decode(self, sequence: Sequence, rounds: int) -> int:
+        """How many it lacks for so many more rounds, and for the drafts that follow them."""
+        reach = sequence.length + (sequence.in_flight + rounds + 1) * self._stride
+        return max(-(-reach // PAGE) - len(sequence.blocks), 0)
+
+    def _grow(self, sequence: Sequence, count: int) -> None:
+        sequence.draft_pages += range(len(sequence.blocks), len(sequence.blocks) + count)
+        sequence.blocks += self.pool.take(count)
+        sequence.usage.new_blocks += count
 
     def _first_blocks(self, sequence: Sequence) -> int:
         return -(-(len(sequence.prefill_ids) + self._first_round) // PAGE)

@@ -1,17 +1,19 @@
-"""How large the batch state and the KV pool are."""
+"""How large the batch state and the KV pools are."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from draftline.config import Settings
 from draftline.devices import draft_device, dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice
+from draftline.engine.kv_cache.sliding import most_sliding_blocks
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
 from draftline.models.decoder import context_limit, served_context
-from draftline.models.families import recurrent_shape
+from draftline.models.families import recurrent_shape, sliding_shape
 from draftline.models.language import LanguageCheckpoint
 from draftline.rounds.batch_state import BatchConfig
 from draftline.rounds.stages import CacheCost
@@ -19,6 +21,7 @@ from draftline.rounds.stages import CacheCost
 _MOST_ROUNDS_PER_LAUNCH = 4
 _CPU_CACHE_GIB = 2
 _SNAPSHOTS_PER_SLOT = 8
+_WINDOWS_PER_SEQUENCE = 4
 _GPU_HEADROOM = 0.08, 3 * 2**30
 """A share of the free memory, and bytes, left for activations, graphs and the vision models."""
 _MOST_TOKEN_CELLS = 2**30
@@ -56,6 +59,7 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         cuda_graphs=uses_graphs(settings, target, drafter),
         rounds_per_launch=most_rounds_per_launch(settings, target, drafter),
         snapshots=_snapshots(settings, target),
+        window=sliding.window if (sliding := sliding_shape(target.config)) else 0,
     )
 
 
@@ -82,28 +86,57 @@ def beside_states(cost: CacheCost, target: LanguageCheckpoint, config: BatchConf
     return cost._replace(free_bytes=cost.free_bytes - taken)
 
 
-def within_pool(config: BatchConfig, blocks: int) -> BatchConfig:
-    """With the context cut to what the pool holds, so that any request that is accepted can finish."""
-    room = min(blocks * PAGE, _MOST_TOKEN_CELLS // (config.max_batch_size + 1))
+class Pools(NamedTuple):
+    """In blocks."""
+
+    full: int
+    sliding: int = 0
+
+
+def within_pools(config: BatchConfig, pools: Pools) -> BatchConfig:
+    """With the context cut to what the pools hold, so that any request that is accepted can finish."""
+    room = min(pools.full * PAGE, _MOST_TOKEN_CELLS // (config.max_batch_size + 1))
+    if config.window and pools.sliding < _sliding_blocks(config, config.max_batch_tokens):
+        room = min(room, pools.sliding * PAGE)
     return replace(config, max_context=min(config.max_context, room - config.overrun))
 
 
-def pool_blocks(settings: Settings, config: BatchConfig, costs: Iterable[CacheCost]) -> int:
+def pool_blocks(settings: Settings, config: BatchConfig, costs: Sequence[CacheCost]) -> Pools:
     """The most blocks that fit on every device, and no more than full batches can use."""
-    costs = [cost for cost in costs if cost.block_bytes]
-    cap = settings.engine.kv_cache_gib
-    blocks = config.max_batch_size * config.capacity // PAGE
-    for device in {cost.device for cost in costs}:
-        here = [cost for cost in costs if cost.device == device]
-        if device == "cpu":
-            room = (cap or _CPU_CACHE_GIB) * 2**30
-        else:
-            free = min(cost.free_bytes for cost in here)
-            room = min((cap or float("inf")) * 2**30, free * (1 - _GPU_HEADROOM[0]) - _GPU_HEADROOM[1])
-        blocks = min(blocks, int(room // sum(cost.block_bytes for cost in here)))
-        if blocks * PAGE < config.overrun + PAGE:
+    full, sliding = config.max_batch_size * config.capacity // PAGE, 0
+    for device in {cost.device for cost in costs if cost.block_bytes or cost.sliding_block_bytes}:
+        here = [cost for cost in costs if cost.device == device and (cost.block_bytes or cost.sliding_block_bytes)]
+        room, block_bytes = _room(settings, here), sum(cost.block_bytes for cost in here)
+        if sliding_bytes := sum(cost.sliding_block_bytes for cost in here):
+            sliding = _sliding_pool(settings, config, room, block_bytes, sliding_bytes)
+            room -= sliding * sliding_bytes
+        full = min(full, room // block_bytes) if block_bytes else full
+        if min(full, sliding if sliding_bytes else full) * PAGE < config.overrun + PAGE:
             raise SetupError(
                 f"too little memory on {device} for a KV cache after the weights; free the device, "
                 "raise engine.kv_cache_gib, or choose a smaller model or dtype"
             )
-    return blocks
+    return Pools(full, sliding)
+
+
+def _room(settings: Settings, costs: list[CacheCost]) -> int:
+    cap = settings.engine.kv_cache_gib
+    if costs[0].device == "cpu":
+        return int((cap or _CPU_CACHE_GIB) * 2**30)
+    free = min(cost.free_bytes for cost in costs)
+    return int(min((cap or float("inf")) * 2**30, free * (1 - _GPU_HEADROOM[0]) - _GPU_HEADROOM[1]))
+
+
+def _sliding_blocks(config: BatchConfig, chunk: int = 0) -> int:
+    """The most that a sequence holds."""
+    return min(most_sliding_blocks(config.window, chunk + config.overrun), config.capacity // PAGE)
+
+
+def _sliding_pool(settings: Settings, config: BatchConfig, room: int, block_bytes: int, sliding_bytes: int) -> int:
+    """Both pools run out together under sequences of a few windows, unless one sequence needs more of either."""
+    whole, each = config.capacity // PAGE, _sliding_blocks(config)
+    blocks = room * each // (min(whole, _WINDOWS_PER_SEQUENCE * each) * block_bytes + each * sliding_bytes)
+    if settings.engine.max_context:
+        blocks = min(blocks, (room - whole * block_bytes) // sliding_bytes)
+    least = min(_sliding_blocks(config, config.max_batch_tokens), room // (block_bytes + sliding_bytes))
+    return min(max(blocks, least), config.max_batch_size * whole)

@@ -28,6 +28,7 @@ class InputUploader:
         self._entries: list[tuple[int, int, int, int, int]] = []
         self._edit_sets: set[int] = set()
         self._table_lengths = [0] * state.config.max_batch_size
+        self._sliding_blocks, self._sliding_lengths = scatter.table(state.sliding_table), [*self._table_lengths]
         self._marks = [Mark()] * state.config.max_batch_size
         self._given_tokens = 0
         """How much of `given_index` may name an embedding."""
@@ -45,6 +46,12 @@ class InputUploader:
             if sequence.mark != self._marks[sequence.slot]:
                 self._marks[sequence.slot] = sequence.mark
                 self._fields.put(sequence.slot, sequence.mark, SLOT_FIELDS.index("mark"))
+        for sequence in plan.sequences if self._state.config.window else ():
+            known, self._sliding_lengths[sequence.slot] = (
+                self._sliding_lengths[sequence.slot],
+                len(sequence.sliding_blocks),
+            )
+            self._sliding_blocks.put(sequence.slot, sequence.sliding_blocks[known:], known)
         self._list_entries(plan, spec)
         if spec.given:
             self._give(plan, spec)
@@ -97,7 +104,7 @@ class InputUploader:
         self._blocks.put(slot, blocks)
         self._draft_blocks.put(slot, [blocks[page] for page in pages])
         self._draft_pages.put(slot, pages)
-        self._table_lengths[slot] = len(blocks)
+        self._table_lengths[slot], self._sliding_lengths[slot] = len(blocks), sequence.passed_pages
         if sampling.temperature:
             self._noise_keys.put(slot, words("q", noise_key(sampling.seed, sequence.index)))
         if sequence.edit_set and sequence.edit_set not in self._edit_sets:

@@ -93,7 +93,7 @@ class Scheduler:
     def repeat(self, plan: Plan, wanted: int) -> int:
         """Books a decode round's plan for up to `wanted` rounds in all, and returns how many."""
         more = min(wanted - 1, max(s.max_tokens - len(s.tokens) - s.in_flight for s in plan.decoding))
-        if more < 1 or not self._grow(plan.decoding, more):
+        if more < 1 or not self.cache.reserve(plan.decoding, more):
             return 1
         for sequence in plan.decoding:
             sequence.in_flight += more
@@ -121,16 +121,7 @@ class Scheduler:
 
     def _ready_with_blocks(self) -> list[Sequence] | None:
         ready = [sequence for sequence in self.running if sequence.can_decode]
-        return ready if self._grow(ready, 1) else None
-
-    def _grow(self, sequences: list[Sequence], rounds: int) -> bool:
-        cache = self.cache
-        lacking = [(sequence, count) for sequence in sequences if (count := cache.blocks_to_decode(sequence, rounds))]
-        if sum(count for _, count in lacking) > cache.pool.free:
-            return False
-        for sequence, count in lacking:
-            cache.grow(sequence, count)
-        return True
+        return ready if self.cache.reserve(ready) else None
 
     def _is_priority_held_up(self) -> bool:
         if not self.waiting:
@@ -203,7 +194,7 @@ class Scheduler:
         edits = sequence.request.edits
         if not self._free_slots or (edits and not self.edits.fits(edits)):
             return False
-        spare = self.cache.pool.free - self.cache.blocks_to_admit(sequence)
+        spare = self.cache.spare_blocks(sequence)
         return spare >= 0 and (not self.running or _lasts([*self.running, sequence], spare * PAGE))
 
     def _admit(self, sequence: Sequence) -> Sequence:

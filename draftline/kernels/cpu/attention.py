@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache."""
+"""Attention over the paged cache."""
 
 import torch
 from torch.nn import functional
@@ -12,9 +12,9 @@ def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     asking, answers = (rows.transpose(0, 1)[None].split(layout.runs.lengths, dim=2) for rows in (queries, out))
     known = {} if layout.memo is None else layout.memo
     for run, (query, answer) in enumerate(zip(asking, answers, strict=True)):
-        if run not in known:
-            known[run] = _keys_of_run(layout, *layout.runs.starts[run : run + 2])
-        cells, mask = known[run]
+        if (key := (run, layout.window, layout.last_keys is None)) not in known:
+            known[key] = _keys_of_run(layout, *layout.runs.starts[run : run + 2])
+        cells, mask = known[key]
         if len(cells):
             keys, values = (part.index_select(0, cells).transpose(0, 1)[None] for part in cache[:2])
             answer.copy_(
@@ -26,11 +26,19 @@ def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
 def _keys_of_run(layout: Layout, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The cache cells that a run reads, and which of them each row may see, if not all."""
     slot, positions = layout.rows.slots[start], layout.rows.positions[start:end]
-    keys = torch.arange(max(int(positions.max()) + 1, 0))
+    lasts = positions if layout.last_keys is None else layout.last_keys[start:end]
+    tree, window, stands = layout.tree, layout.window, positions
+    if tree:
+        nodes = tree.nodes[start:end]
+        stands = positions + tree.depths[nodes] - nodes
+    keys = torch.arange(max(int(stands.min()) - window + 1, 0) if window else 0, max(int(lasts.max()) + 1, 0))
     if layout.visible is not None:
         keys = keys[layout.visible[slot, keys].bool()]
-    seen = keys <= positions[:, None] if end - start > 1 else None
-    if layout.tree and len(keys) and (nodes := layout.tree.nodes[start:end]).any():
+    seen, keys_stand = keys <= lasts[:, None] if end - start > 1 else None, keys
+    if tree and len(keys) and nodes.any():
         root = positions[0] - nodes[0]
-        seen = (keys <= root) | (keys == root + layout.tree.ancestors[nodes, :, None]).any(dim=1)
+        seen = (keys <= root) | (keys == root + tree.ancestors[nodes, :, None]).any(dim=1)
+        keys_stand = torch.minimum(keys, root + tree.depths[(keys - root).clamp(min=0)])
+    if window and seen is not None:
+        seen &= keys_stand > stands[:, None] - window
     return cache_cells(layout.block_table, slot, keys), seen

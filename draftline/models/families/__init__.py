@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from draftline.models.cache import CacheShape, RecurrentShape
+from draftline.models.cache import CacheShape, RecurrentShape, SlidingShape
 from draftline.models.families import deepseek_v3, granite_moe, internlm2, llama, phi3, qwen, qwen3_5, qwen3_moe
 from draftline.models.families.naming import Naming
 from draftline.models.layer import Layer, Stack
@@ -41,6 +41,12 @@ def recurrent_shape(config: Any) -> RecurrentShape | None:
     """None unless it is a hybrid that a family covers."""
     family = language_family(config)
     return family.cache_shape(config, torch.float32).recurrent if family else None
+
+
+def sliding_shape(config: Any) -> SlidingShape | None:
+    """None unless it has sliding layers that a family covers."""
+    family = language_family(config)
+    return family.cache_shape(config, torch.float32).sliding if family else None
 
 
 def naming_of(model_type: str, tensor_names: Collection[str]) -> Naming:

@@ -1,25 +1,38 @@
-"""Llama and the models that share its layer: full attention, then SwiGLU."""
+"""Llama and the models that share its layer: attention, in full or within a window, then SwiGLU."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from draftline.models.cache import CacheShape
+from draftline.models.cache import CacheShape, SlidingShape
 from draftline.models.layer import Layer, Stack
 from draftline.models.mixers.attention import Attention, head_size_of
 from draftline.models.mlps.swiglu import SwiGlu
+from draftline.models.rope import rope_bound
 from draftline.models.weights.loader import WeightLoader
 
 _MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
+_MAY_SLIDE = {"mistral", "phi3", "qwen2", "qwen3", "qwen3_moe", "qwen2_vl_text", "qwen2_5_vl_text"}
+"""transformers gives no other model of this layer a window, whatever its config holds."""
 
 
 def covers(config: Any) -> bool:
     return config.model_type in _MODEL_TYPES and config.hidden_act == "silu"
 
 
+def window_of(config: Any, index: int) -> int | None:
+    """Of a layer. One that holds the whole context is none."""
+    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    slides = config.model_type in _MAY_SLIDE and (not kinds or kinds[index] == "sliding_attention")
+    return window if slides and window and window < rope_bound(config)[0] else None
+
+
 def cache_shape(config: Any, dtype: torch.dtype) -> CacheShape:
-    return CacheShape(config.num_hidden_layers, config.num_key_value_heads, head_size_of(config), dtype)
+    heads = config.num_key_value_heads, head_size_of(config)
+    layers = tuple(index for index in range(config.num_hidden_layers) if window_of(config, index))
+    sliding = SlidingShape(layers, config.sliding_window, *heads) if layers else None
+    return CacheShape(config.num_hidden_layers - len(layers), *heads, dtype, sliding=sliding)
 
 
 def load_stack(
@@ -31,16 +44,20 @@ def load_stack(
     config = loader.config
     prefixes = [f"layers.{index}." for index in range(config.num_hidden_layers)]
     return Stack(
-        [own_layer(loader, n, at) if own_layer else load_layer(loader, at) for n, at in enumerate(prefixes)],
+        [(own_layer or load_numbered_layer)(loader, index, prefix) for index, prefix in enumerate(prefixes)],
         [loader.norm(f"{prefix}input_layernorm") for prefix in prefixes],
         loader.norm("norm"),
         own_cache(config, loader.dtype),
     )
 
 
-def load_layer(loader: WeightLoader, prefix: str, input_size: int | None = None) -> Layer:
+def load_numbered_layer(loader: WeightLoader, index: int, prefix: str) -> Layer:
+    return load_layer(loader, prefix, window=window_of(loader.config, index))
+
+
+def load_layer(loader: WeightLoader, prefix: str, input_size: int | None = None, window: int | None = None) -> Layer:
     return Layer(
-        Attention(loader, f"{prefix}self_attn.", input_size),
+        Attention(loader, f"{prefix}self_attn.", input_size, window=window),
         loader.norm(f"{prefix}post_attention_layernorm"),
         SwiGlu(loader, f"{prefix}mlp."),
     )

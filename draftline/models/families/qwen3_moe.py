@@ -20,10 +20,10 @@ def load_stack(loader: WeightLoader) -> Stack:
 def _load_layer(loader: WeightLoader, index: int, prefix: str) -> Layer:
     config = loader.config
     if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
-        return llama.load_layer(loader, prefix)
+        return llama.load_numbered_layer(loader, index, prefix)
     renormalises = config.model_type == "qwen3_vl_moe_text" or config.norm_topk_prob
     return Layer(
-        Attention(loader, f"{prefix}self_attn."),
+        Attention(loader, f"{prefix}self_attn.", window=llama.window_of(config, index)),
         loader.norm(f"{prefix}post_attention_layernorm"),
         SoftmaxExperts(loader, f"{prefix}mlp.", config.num_experts, config.moe_intermediate_size, renormalises),
     )

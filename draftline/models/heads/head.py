@@ -56,9 +56,7 @@ class DraftHead:
         self._refuse_unread()
 
     def cache_shape(self, layers: int) -> CacheShape:
-        return self._spec.family.cache_shape(self._spec.config, self.table.dtype)._replace(
-            layers=layers, recurrent=None
-        )
+        return self._spec.family.cache_shape(self._spec.config, self.table.dtype).for_head(layers)
 
     def make_rope(self, positions: int) -> Rope:
         if self._rotary_size == self._head_size:

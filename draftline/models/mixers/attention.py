@@ -19,7 +19,12 @@ class Attention:
     rotary_size: int | None = None
 
     def __init__(
-        self, loader: WeightLoader, prefix: str, input_size: int | None = None, scale: float | None = None
+        self,
+        loader: WeightLoader,
+        prefix: str,
+        input_size: int | None = None,
+        scale: float | None = None,
+        window: int | None = None,
     ) -> None:
         kernels = self._kernels = kernels_for(loader.device)
         config, head_size = loader.config, head_size_of(loader.config)
@@ -40,9 +45,10 @@ class Attention:
         qkv = queries.join(keys, loader.weight(f"{prefix}v_proj", kv_size, inputs))
         self._inputs = AttentionInputs(kernels.prepare(qkv.operand), head_norm("q_norm"), head_norm("k_norm"))
         self._output = kernels.prepare(loader.weight(f"{prefix}o_proj", config.hidden_size, query_size).operand)
-        self._scale = head_size**-0.5 if scale is None else scale
+        self._scale, self._window = head_size**-0.5 if scale is None else scale, window
 
     def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
+        layout = layout.within(self._window) if self._window else layout
         queries = self._kernels.project_qkv(stream, self._inputs, layout, cache)
         attended = self._kernels.attend(queries, cache, layout, self._scale)
         return self._kernels.add_projection(stream, attended, self._output, next_norm)

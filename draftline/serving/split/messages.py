@@ -29,7 +29,7 @@ class Attachment(NamedTuple):
     buffer_handle: str
     buffer_bytes: int
     counters_offset: int
-    blocks: int
+    blocks: tuple[int, ...]
 
 
 def pack(message: Any) -> np.ndarray:

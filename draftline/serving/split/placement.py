@@ -68,7 +68,7 @@ class RemoteStage:
     def cache_cost(self) -> CacheCost:
         return CacheCost(*self._ask("cache_cost", None))
 
-    def attach(self, state: BatchState, blocks: int) -> None:
+    def attach(self, state: BatchState, *blocks: int) -> None:
         counters = state.config.nbytes + self._number * COUNTER_BYTES
         self._semaphore = GpuSemaphore(state.buffer[counters:], is_caller=True)
         self._can_queue_ahead = state.config.rounds_per_launch > 1

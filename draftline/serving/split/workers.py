@@ -103,5 +103,5 @@ class WorkerHost:
         use_device(device)
         buffer = open_buffer(given.buffer_handle, given.buffer_bytes, device)
         state = BatchState(config_from(given.config), buffer)
-        self._stages[name].attach(state, given.blocks)
+        self._stages[name].attach(state, *given.blocks)
         self._links[name] = _Link(secret, state, GpuSemaphore(buffer[given.counters_offset :], is_caller=False))

@@ -43,10 +43,11 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     work, is_settled = plan.plan_for(layout, cache.scratch, heads, kv_heads, blocks)
     if features == 64 and tile_queries == _FEW_QUERIES and not cluster:
         resident *= _SMALL_BLOCKS
+    short_segments = segments.NO_GROWTH if layout.window else segments.SHORT_SEGMENTS.value
     torch.ops.draftline.attend(
-        queries, cache.keys, cache.values, layout.rows.positions, layout.block_table,
+        queries, cache.keys, cache.values, work.first_keys, work.last_keys, layout.block_table,
         layout.tree and layout.tree.ancestors, work.items, work.counters, work.partials, out, scale, tile_queries,
-        segments.SHORT_SEGMENTS.value, segments.GROWTH_SHIFT.value, resident, cluster, is_settled and is_decoding,
+        short_segments, segments.GROWTH_SHIFT.value, resident, cluster, is_settled and is_decoding,
     )  # fmt: skip
 
 

@@ -61,7 +61,8 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     ancestors, is_latent = layout.tree and layout.tree.ancestors, value_size < key_size
     _attend[(work.tiles * heads // group + 2 * resident * queries.is_cuda,)](
         queries, cache.keys, None if is_latent else cache.values, out, work.items, work.counters, work.partials,
-        layout.rows.positions, layout.block_table, layout.visible, ancestors, scale, layout.block_table.shape[1],
+        work.first_keys, work.last_keys, layout.block_table, layout.visible, ancestors, scale,
+        layout.block_table.shape[1],
         0 if ancestors is None else ancestors.shape[1], heads, kv_heads, group, key_size, value_size, features,
         _padded(key_size - value_size), tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
         **launch_options(queries.device),
@@ -125,16 +126,17 @@ def _fold_partials(
     return mass, total
 
 
-@triton.jit(do_not_specialize=["blocks"], do_not_specialize_on_alignment=["positions"])
+@triton.jit(do_not_specialize=["blocks"], do_not_specialize_on_alignment=["last_keys"])
 def _attend(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, items: tl.tensor, counters: tl.tensor,
-    partials: tl.tensor, positions: tl.tensor, block_table: tl.tensor, visible: tl.tensor, ancestors: tl.tensor,
-    scale: tl.tensor, blocks: tl.tensor, PATH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, KEY: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_REST: tl.constexpr,
-    BM: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    partials: tl.tensor, first_keys: tl.tensor, last_keys: tl.tensor, block_table: tl.tensor, visible: tl.tensor,
+    ancestors: tl.tensor, scale: tl.tensor, blocks: tl.tensor, PATH: tl.constexpr, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_REST: tl.constexpr, BM: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `values`, a key's first D features are its value too."""
     GROUPS: tl.constexpr = HEADS // GROUP
+    GROWS: tl.constexpr = first_keys is None
     WIDTH: tl.constexpr = BLOCK_D + plan.PARTIAL_EXTRA
     within, features = tl.arange(0, BM) // GROUP, tl.arange(0, BLOCK_D)[None, :]
     rest = D + tl.arange(0, BLOCK_REST)[None, :]
@@ -145,16 +147,19 @@ def _attend(
         heads, slot = group * GROUP + tl.arange(0, BM) % GROUP, tl.load(item + plan.SLOT)
         segment, last = tl.load(item + plan.SEGMENT), tl.load(item + plan.LAST_KEY)
         root, node = tl.load(item + plan.ROOT), tl.load(item + plan.NODE)
-        limits = tl.minimum(tl.load(positions + rows, live, -1), last)
+        limits = tl.minimum(tl.load(last_keys + rows, live, -1), last)
+        if first_keys is not None:
+            first, firsts = tl.load(item + plan.FIRST_KEY), tl.load(first_keys + rows, live, 0)
         kv_head, asking = group // (GROUPS // KV_HEADS), queries + ((rows * HEADS + heads) * KEY)[:, None]
         query = tl.load(asking + features, live[:, None] & (features < D), 0.0)
         if values is None:
             query_rest = tl.load(asking + rest, live[:, None] & (rest < KEY), 0.0)
 
         peak, mass, total = _nothing(BM, BLOCK_D)
-        while first_span(segment) * SPAN <= last:
+        while first_span(segment, GROWS) * SPAN <= last:
             part_peak, part_mass, part_total = _nothing(BM, BLOCK_D)
-            for start in range(first_span(segment) * SPAN, tl.minimum(first_span(segment + 1) * SPAN, last + 1), STEP):
+            end = tl.minimum(first_span(segment + 1, GROWS) * SPAN, last + 1)
+            for start in range(first_span(segment, GROWS) * SPAN, end, STEP):
                 key_positions = start + tl.arange(0, STEP)
                 stored, readable = key_positions, key_positions <= last
                 if ancestors is not None:
@@ -163,6 +168,9 @@ def _attend(
                     stored = tl.where(on_path, root + path, key_positions)
                 pages = tl.load(block_table + slot * blocks + stored // PAGE, readable, 0).to(tl.int64)
                 seen = key_positions[None, :] <= limits[:, None]
+                if first_keys is not None:
+                    readable &= key_positions >= first
+                    seen &= key_positions[None, :] >= firsts[:, None]
                 if visible is not None:
                     readable &= tl.load(visible + slot * blocks * PAGE + key_positions, readable, 0) != 0
                     seen &= readable[None, :]
