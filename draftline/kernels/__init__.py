@@ -30,6 +30,7 @@ class Kernels:
         self.add_projection = gpu.projections.add_projection if on_gpu else cpu.projections.add_projection
         self.project_pair = gpu.projections.project_pair if on_gpu else cpu.projections.project_pair
         self.project_qkv = gpu.qkv.project_qkv if on_gpu else cpu.projections.project_qkv
+        self.lora_addend = gpu.lora.lora_addend if on_gpu else cpu.lora.lora_addend
         self.add_experts = gpu.experts.add_experts if on_gpu else cpu.experts.add_experts
         self.attend = gpu.attention.attend if on_gpu else cpu.attention.attend
         self.cache_latents = gpu.latent.cache_latents if on_gpu else cpu.latent.cache_latents

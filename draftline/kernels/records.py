@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from draftline.kernels.adapters import Adapters
+
 PAGE = 16
 """Positions in a block of the KV cache."""
 
@@ -262,6 +264,7 @@ class Layout(NamedTuple):
     memo: dict[Hashable, Any] | None = None
     """Starts empty. The first layer notes there what attention works out from the rest, for the others."""
     recurrence: Recurrence | None = None
+    adapters: Adapters | None = None
 
 
 class Edits(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 
 from draftline.kernels import kernels_for
 from draftline.kernels.records import Layout, Linear
+from draftline.models.adapters.projection import Module
 from draftline.models.cache import CacheShape, KVCache
 from draftline.models.families import language_family
 from draftline.models.language import LanguageCheckpoint
@@ -18,6 +19,8 @@ from draftline.models.weights.loader import WeightLoader
 class Decoder(Protocol):
     table: torch.Tensor
     cache_shape: CacheShape
+    modules: list[Module]
+    """Those that adapters may add to."""
 
     def make_rope(self, positions: int) -> Any: ...
 
@@ -42,9 +45,8 @@ class NativeDecoder:
         family = language_family(config)
         assert family, "only a native model comes here"
         self.table, self.output = load_table_and_output(language, live_vocab, device, dtype)
-        stack = family.load_stack(
-            WeightLoader(language.reader(device), language.has, config, device, dtype, language.shape_of)
-        )
+        loader = WeightLoader(language.reader(device), language.has, config, device, dtype, language.shape_of)
+        stack, self.modules = family.load_stack(loader), loader.modules
         self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale = stack
         self._kernels = kernels_for(device)
         self._prepared_output = self._kernels.prepare(self.output)
@@ -69,7 +71,7 @@ class NativeDecoder:
         states, last = {}, len(self._layers) - 1
         # Nothing reads the other tokens after the last mixer, so the last MLP can leave them out.
         are_few = output_tokens is not None and len(output_tokens) < len(rows)
-        selects_early = are_few and numbers[-1] not in kept and len(layer_rows) <= last
+        selects_early = are_few and numbers[-1] not in kept and len(layer_rows) <= last and not layout.adapters
         for index, (layer, next_norm) in enumerate(zip(self._layers, [*self._norms[1:], None], strict=True)):
             if index in kept:
                 states[index] = stream.residual

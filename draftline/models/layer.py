@@ -31,7 +31,7 @@ class Layer(NamedTuple):
             tensors = {name: part for name, part in stream._asdict().items() if isinstance(part, torch.Tensor)}
             kept: dict[str, Any] = {name: part.index_select(0, output_tokens) for name, part in tensors.items()}
             stream = stream._replace(**kept)
-        return self.mlp.forward(stream, next_norm)
+        return self.mlp.forward(stream, next_norm, layout.adapters)
 
 
 class Stack(NamedTuple):

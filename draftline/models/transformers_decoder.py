@@ -11,6 +11,7 @@ from transformers import AttentionInterface, GradientCheckpointingLayer
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
 from draftline.kernels.records import Layout, Rows, Runs, cache_cells
+from draftline.models.adapters.projection import Module
 from draftline.models.cache import KVCache
 from draftline.models.decoder import context_limit, padding_mask
 from draftline.models.language import LanguageCheckpoint
@@ -31,6 +32,7 @@ class TransformersDecoder:
     def __init__(self, language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         self._config = language.config
         self.cache_shape = survey(language, dtype)
+        self.modules: list[Module] = []
         self._model = load_model(language, dtype)
         self._padding: torch.Tensor | None = None
         self.table = language.embedding_table().to(dtype)

@@ -6,8 +6,8 @@ import torch
 
 from draftline.kernels import kernels_for
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Norm, Stream
+from draftline.models.adapters.projection import Projection, TracedWeight
 from draftline.models.rope import paired_order, rotary_size_of
-from draftline.models.weights import Weight
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -21,7 +21,7 @@ class Attention:
     def __init__(
         self, loader: WeightLoader, prefix: str, input_size: int | None = None, scale: float | None = None
     ) -> None:
-        kernels = self._kernels = kernels_for(loader.device)
+        self._kernels = kernels_for(loader.device)
         config, head_size = loader.config, head_size_of(loader.config)
         query_size, kv_size = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
         inputs = input_size or config.hidden_size
@@ -36,23 +36,26 @@ class Attention:
             return Norm(gain[paired(head_size)], eps)
 
         queries = self._load_queries(loader, f"{prefix}q_proj", query_size, inputs).reorder(paired(query_size))
-        keys = loader.weight(f"{prefix}k_proj", kv_size, inputs).reorder(paired(kv_size))
-        qkv = queries.join(keys, loader.weight(f"{prefix}v_proj", kv_size, inputs))
-        self._inputs = AttentionInputs(kernels.prepare(qkv.operand), head_norm("q_norm"), head_norm("k_norm"))
-        self._output = kernels.prepare(loader.weight(f"{prefix}o_proj", config.hidden_size, query_size).operand)
+        keys = loader.adaptable(f"{prefix}k_proj", kv_size, inputs).reorder(paired(kv_size))
+        self._qkv = Projection(queries.join(keys, loader.adaptable(f"{prefix}v_proj", kv_size, inputs)), loader.device)
+        self._head_norms = head_norm("q_norm"), head_norm("k_norm")
+        self._output = Projection(loader.adaptable(f"{prefix}o_proj", config.hidden_size, query_size), loader.device)
         self._scale = head_size**-0.5 if scale is None else scale
 
     def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
-        queries = self._kernels.project_qkv(stream, self._inputs, layout, cache)
-        attended = self._kernels.attend(queries, cache, layout, self._scale)
-        return self._kernels.add_projection(stream, attended, self._output, next_norm)
+        attended = self._kernels.attend(self._project_qkv(stream, layout, cache), cache, layout, self._scale)
+        return self._kernels.add_projection(stream, attended, self._output.of(attended, layout.adapters), next_norm)
 
     def remember(self, stream: Stream, layout: Layout, cache: LayerCache) -> None:
         """Fills the cache as `forward` does, and computes no output."""
-        self._kernels.project_qkv(stream, self._inputs, layout, cache)
+        self._project_qkv(stream, layout, cache)
 
-    def _load_queries(self, loader: WeightLoader, name: str, outputs: int, inputs: int) -> Weight:
-        return loader.weight(name, outputs, inputs)
+    def _project_qkv(self, stream: Stream, layout: Layout, cache: LayerCache) -> torch.Tensor:
+        inputs = AttentionInputs(self._qkv.of(stream, layout.adapters), *self._head_norms)
+        return self._kernels.project_qkv(stream, inputs, layout, cache)
+
+    def _load_queries(self, loader: WeightLoader, name: str, outputs: int, inputs: int) -> TracedWeight:
+        return loader.adaptable(name, outputs, inputs)
 
 
 class GatedAttention(Attention):
@@ -64,12 +67,13 @@ class GatedAttention(Attention):
 
     def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
         kernels = self._kernels
-        gates, queries = kernels.project(stream, self._gates), kernels.project_qkv(stream, self._inputs, layout, cache)
+        gates = kernels.project(stream, self._gates.of(stream, layout.adapters))
+        queries = self._project_qkv(stream, layout, cache)
         attended = kernels.gate(kernels.attend(queries, cache, layout, self._scale), gates)
-        return kernels.add_projection(stream, attended, self._output, next_norm)
+        return kernels.add_projection(stream, attended, self._output.of(attended, layout.adapters), next_norm)
 
-    def _load_queries(self, loader: WeightLoader, name: str, outputs: int, inputs: int) -> Weight:
-        both = loader.weight(name, 2 * outputs, inputs)
+    def _load_queries(self, loader: WeightLoader, name: str, outputs: int, inputs: int) -> TracedWeight:
+        both = loader.adaptable(name, 2 * outputs, inputs)
         queries, gates = torch.arange(2 * outputs).view(-1, 2, head_size_of(loader.config)).unbind(1)
-        self._gates = self._kernels.prepare(both.reorder(gates.flatten()).operand)
+        self._gates = Projection(both.reorder(gates.flatten()), loader.device)
         return both.reorder(queries.flatten())

@@ -5,6 +5,7 @@ from typing import Any
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
 from draftline.kernels.records import DeltaNet, DeltaSizes, Layout, Norm, RecurrentCache, Stream
+from draftline.models.adapters.projection import Projection
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -20,9 +21,9 @@ class GatedDeltaNet:
     def __init__(self, loader: WeightLoader, prefix: str) -> None:
         kernels, hidden, sizes = kernels_for(loader.device), loader.config.hidden_size, delta_sizes(loader.config)
         outputs = {"qkv": sizes.channels, "z": sizes.values, "b": sizes.value_heads, "a": sizes.value_heads}
-        first, *rest = (loader.weight(f"{prefix}in_proj_{name}", count, hidden) for name, count in outputs.items())
-        self._kernels, self._input = kernels, kernels.prepare(first.join(*rest).operand)
-        self._output = kernels.prepare(loader.weight(f"{prefix}out_proj", hidden, sizes.values).operand)
+        first, *rest = (loader.adaptable(f"{prefix}in_proj_{name}", size, hidden) for name, size in outputs.items())
+        self._kernels, self._input = kernels, Projection(first.join(*rest), loader.device)
+        self._output = Projection(loader.adaptable(f"{prefix}out_proj", hidden, sizes.values), loader.device)
 
         def vector(name: str, *shape: int) -> Any:
             return loader.read(prefix + name, shape).to(loader.device).float()
@@ -36,5 +37,6 @@ class GatedDeltaNet:
         )
 
     def forward(self, stream: Stream, layout: Layout, cache: RecurrentCache | None, next_norm: Norm | None) -> Stream:
-        mixed = self._kernels.delta_net(self._kernels.project(stream, self._input), self._net, layout, cache)
-        return self._kernels.add_projection(stream, mixed, self._output, next_norm)
+        projected = self._kernels.project(stream, self._input.of(stream, layout.adapters))
+        mixed = self._kernels.delta_net(projected, self._net, layout, cache)
+        return self._kernels.add_projection(stream, mixed, self._output.of(mixed, layout.adapters), next_norm)

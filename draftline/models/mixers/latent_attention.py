@@ -11,6 +11,7 @@ import torch
 
 from draftline.kernels import kernels_for
 from draftline.kernels.records import LatentInputs, LayerCache, Layout, Norm, Stream
+from draftline.models.adapters.projection import Projection
 from draftline.models.rope import paired_order
 from draftline.models.weights.loader import WeightLoader
 
@@ -20,8 +21,7 @@ _INNER_EPS = 1e-6
 
 class LatentAttention:
     def __init__(self, loader: WeightLoader, prefix: str) -> None:
-        kernels = self._kernels = kernels_for(loader.device)
-        config = loader.config
+        self._kernels, config, device = kernels_for(loader.device), loader.config, loader.device
         hidden, heads, rank, latent = (
             config.hidden_size,
             config.num_attention_heads,
@@ -35,12 +35,12 @@ class LatentAttention:
             return loader.norm(prefix + name, width)._replace(eps=_INNER_EPS)
 
         query_size = heads * (still + turning)
-        queries = loader.weight(f"{prefix}q_a_proj" if rank else f"{prefix}q_proj", rank or query_size, hidden)
-        latents = loader.weight(f"{prefix}kv_a_proj_with_mqa", latent + turning, hidden)
+        queries = loader.adaptable(f"{prefix}q_a_proj" if rank else f"{prefix}q_proj", rank or query_size, hidden)
+        latents = loader.adaptable(f"{prefix}kv_a_proj_with_mqa", latent + turning, hidden)
         joined = queries.join(latents.reorder(torch.cat([torch.arange(latent), latent + pairs])))
-        query_norm = inner_norm("q_a_layernorm", rank) if rank else None
-        self._inputs = LatentInputs(kernels.prepare(joined.operand), query_norm, inner_norm("kv_a_layernorm", latent))
-        self._queries = kernels.prepare(loader.weight(f"{prefix}q_b_proj", query_size, rank).operand) if rank else None
+        self._input = Projection(joined, device)
+        self._norms = inner_norm("q_a_layernorm", rank) if rank else None, inner_norm("kv_a_layernorm", latent)
+        self._queries = Projection(loader.adaptable(f"{prefix}q_b_proj", query_size, rank), device) if rank else None
 
         expansion = loader.matrix(loader.read(f"{prefix}kv_b_proj.weight", (heads * (still + value), latent)))
         keys, values = expansion.unflatten(0, (heads, -1)).split([still, value], dim=1)
@@ -48,21 +48,25 @@ class LatentAttention:
         self._to_latent[:, :latent, :still] = keys.mT
         self._to_latent[:, latent + torch.arange(turning), still + pairs] = 1  # These pass through, to be turned.
         self._from_latent = values.contiguous()
-        self._output = kernels.prepare(loader.weight(f"{prefix}o_proj", hidden, heads * value).operand)
+        self._output = Projection(loader.adaptable(f"{prefix}o_proj", hidden, heads * value), device)
         self._scale = (still + turning) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2
 
     def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
         kernels, heads = self._kernels, len(self._to_latent)
-        queries = kernels.cache_latents(stream, self._inputs, layout, cache)
+        queries = self._cache_latents(stream, layout, cache)
         if self._queries:
-            queries = kernels.linear(queries, self._queries)
+            queries = kernels.linear(queries, self._queries.of(queries, layout.adapters))
         queries = kernels.project_heads(queries.unflatten(1, (heads, -1)), self._to_latent, layout)
         attended = kernels.attend(queries, cache, layout, self._scale)
-        values = kernels.project_heads(attended.unflatten(1, (heads, -1)), self._from_latent)
-        return kernels.add_projection(stream, values.flatten(1), self._output, next_norm)
+        values = kernels.project_heads(attended.unflatten(1, (heads, -1)), self._from_latent).flatten(1)
+        return kernels.add_projection(stream, values, self._output.of(values, layout.adapters), next_norm)
 
     def remember(self, stream: Stream, layout: Layout, cache: LayerCache) -> None:
-        self._kernels.cache_latents(stream, self._inputs, layout, cache)
+        self._cache_latents(stream, layout, cache)
+
+    def _cache_latents(self, stream: Stream, layout: Layout, cache: LayerCache) -> torch.Tensor:
+        inputs = LatentInputs(self._input.of(stream, layout.adapters), *self._norms)
+        return self._kernels.cache_latents(stream, inputs, layout, cache)
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:

@@ -2,9 +2,10 @@
 
 from typing import Protocol
 
+from draftline.kernels.adapters import Adapters
 from draftline.kernels.records import Norm, Stream
 
 
 class Mlp(Protocol):
-    def forward(self, stream: Stream, next_norm: Norm | None) -> Stream:
+    def forward(self, stream: Stream, next_norm: Norm | None, adapters: Adapters | None) -> Stream:
         """Adds its output to the residual stream."""

@@ -4,6 +4,7 @@ import torch
 
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
+from draftline.kernels.adapters import Adapters
 from draftline.kernels.records import Experts, Linear, Norm, SigmoidRouting, Stream
 from draftline.models.mlps.swiglu import gate_and_up_in_turn
 from draftline.models.weights import Weight
@@ -28,7 +29,7 @@ class _Mixture:
         router = _router(loader, f"{prefix}gate", count)
         self._experts = Experts(Linear(router), gate_up.operand, down.operand, top_k, True, count, bool(shared_width))
 
-    def forward(self, stream: Stream, next_norm: Norm | None) -> Stream:
+    def forward(self, stream: Stream, next_norm: Norm | None, adapters: Adapters | None) -> Stream:
         return self._kernels.add_experts(stream, self._experts, next_norm)
 
 

@@ -1,12 +1,13 @@
 """Puts a model's weights on its device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from draftline.kernels.records import Linear, Norm
+from draftline.models.adapters.projection import Module, TracedWeight
 from draftline.models.weights import Weight
 from draftline.models.weights.dense import DenseWeight
 from draftline.models.weights.tensors import WeightReader
@@ -23,6 +24,8 @@ class WeightLoader:
     """For tensors that are published in more than one layout."""
     gain_offset: float = 0
     """Some families store a norm's gain less 1."""
+    modules: list[Module] = field(default_factory=list)
+    """Those that `adaptable` has loaded."""
 
     def matrix(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype).contiguous()
@@ -37,6 +40,12 @@ class WeightLoader:
     def weight(self, name: str, outputs: int, inputs: int) -> Weight:
         """A layer's projection. Only this and `stack` pick a format."""
         return DenseWeight(self.dense(name, outputs, inputs))
+
+    def adaptable(self, name: str, outputs: int, inputs: int) -> TracedWeight:
+        """As `weight`, for a `Projection`."""
+        numbers = torch.full((outputs,), len(self.modules))
+        self.modules.append(Module(name, outputs, inputs))
+        return TracedWeight(self.weight(name, outputs, inputs), numbers, torch.arange(outputs))
 
     def stack(self, name: str, count: int, outputs: int, inputs: int, is_transposed: bool) -> Weight:
         """The projections in one tensor of three dimensions, joined."""

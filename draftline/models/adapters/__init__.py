@@ -1,0 +1,1 @@
+"""PEFT LoRA adapters: their files, and the projections that take them."""
