@@ -12,10 +12,11 @@ from draftline.config import Settings
 from draftline.config.settings import DRAFT_KEYWORDS
 from draftline.devices import dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice, choose_drafter
+from draftline.engine.adapter_store import check_adapter_settings
 from draftline.engine.kv_cache.sizing import batch_config
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
-from draftline.models.checkpoint import Checkpoint, Outline
+from draftline.models.checkpoint import Checkpoint, Outline, locate_adapter
 from draftline.models.decoder import context_bound
 from draftline.models.families import LLAMA, LanguageFamily, language_family, recurrent_shape
 from draftline.models.formats import config_tables
@@ -85,6 +86,7 @@ def require_supported(settings: Settings) -> Report:
     outline = Outline(settings.model)
     target = LanguageCheckpoint(outline, settings.engine.random_weights or not outline.has_tensors)
     weight_bytes, token_bytes = _memory(target, dtype)
+    check_adapter_settings(settings, target, locate_adapter(settings.model, with_weights=False))
     family = family_of(settings, outline)
     if outline.has_tensors or not _is_folder(outline):  # A folder may hold a config alone, to be inspected.
         tokenizer_file(outline.folder, outline.name)

@@ -75,6 +75,7 @@ class Options(PromptOptions, total=False):
     draft_logits: Array
     draft_acceptance_threshold: float | None
     use_draft_model: bool | None
+    lora: str | None
     request_id: str | None
     priority: int | None
     cache_salt: str | None

@@ -123,6 +123,7 @@ SPECULATION = (
     scalar("use_draft_logits", "BOOL", "With `draft_input_ids`: whether to use the ratio test"),
     scalar("draft_acceptance_threshold", "FP32", "Fixed bar for the ratio test; absent draws it"),
     scalar("use_draft_model", "BOOL", "Answer with the draft model instead of the target", False),
+    scalar("lora", "BYTES", "Answer with the adapter of this name in `lora.adapter_dir`"),
 )
 SCHEDULING = (
     scalar("priority", "INT32", "Lower is served sooner and preempted later", 0),
@@ -165,9 +166,9 @@ WITHOUT_EFFECT = (
 REFUSED = (
     scalar("decoder_text_input", "BYTES", "Encoder-decoder models are not served"),
     Tensor("video_bytes_input", "UINT8", "n h w 3", "Video is not read; send frames as images"),
-    scalar("lora_task_id", "UINT64", "LoRA is not served; merge the adapter into the checkpoint"),
-    Tensor("lora_weights", "FP16", "n m", "LoRA is not served; merge the adapter into the checkpoint"),
-    Tensor("lora_config", "INT32", "n 3", "LoRA is not served; merge the adapter into the checkpoint"),
+    scalar("lora_task_id", "UINT64", "Put the adapter in `lora.adapter_dir`, and name it in `lora`"),
+    Tensor("lora_weights", "FP16", "n m", "Put the adapter in `lora.adapter_dir`, and name it in `lora`"),
+    Tensor("lora_config", "INT32", "n 3", "Put the adapter in `lora.adapter_dir`, and name it in `lora`"),
 )
 DECODING = (*STOPPING, *SAMPLING, *SPECULATION, *SCHEDULING, *RETURNS, *WITHOUT_EFFECT, *REFUSED)
 INPUTS = {

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt, field_validator
 
 from draftline.config.decoding import EmbeddingSettings, EngineSettings, SpeculationSettings
 from draftline.config.limits import Limits
+from draftline.config.lora import LoraSettings
 from draftline.config.section import Location, Section, keywords_or_location
 from draftline.config.server import ServerSettings
 from draftline.config.vision import VisionSettings
@@ -18,7 +19,7 @@ Device = Annotated[str, Field(pattern=_DEVICE)]
 
 class Settings(Section):
     model: Annotated[Location, Field(min_length=1)] = "HuggingFaceTB/SmolVLM-500M-Instruct"
-    """The target: a hub id or a folder."""
+    """The target: a hub id or a folder, of a model or of a LoRA adapter."""
     draft: Annotated[Location, Field(min_length=1), keywords_or_location(DRAFT_KEYWORDS)] = "auto"
     """`mtp`, `ngram`, `none`, or a draft model or head. `auto` is `mtp` if there is a head, else `ngram`."""
     colocate: bool = False
@@ -37,6 +38,7 @@ class Settings(Section):
     speculation: SpeculationSettings = SpeculationSettings()
     engine: EngineSettings = EngineSettings()
     embeddings: EmbeddingSettings = EmbeddingSettings()
+    lora: LoraSettings = LoraSettings()
     vision: VisionSettings = VisionSettings()
     limits: Limits = Limits()
     server: ServerSettings = ServerSettings()

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from draftline.config import Settings
 from draftline.errors import SetupError
+from draftline.models.checkpoint import refuse_adapter
 from draftline.models.families import recurrent_shape
 from draftline.models.heads.spec import HeadSpec, describe_head, find_head
 from draftline.models.language import Checkpoint, LanguageCheckpoint
@@ -57,6 +58,7 @@ def _choose(settings: Settings, target: LanguageCheckpoint, draft: Checkpoint | 
                     "train one with `draftline train-head`, or use --draft ngram"
                 )
             return _with_head(head, settings) if head else DrafterChoice("ngram")
+    refuse_adapter(settings.draft, "a drafter")
     draft = draft or Checkpoint(settings.draft)
     if head := describe_head(draft, target):
         return _with_head(head, settings)

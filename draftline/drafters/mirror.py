@@ -25,7 +25,7 @@ class MirroredDrafter:
         return self._drafter.cache_cost()
 
     def attach(self, state: BatchState, blocks: int) -> None:
-        config = dataclasses.replace(state.config, dtype=str(self._dtype).removeprefix("torch."))
+        config = dataclasses.replace(state.config, dtype=str(self._dtype).removeprefix("torch."), max_adapters=0)
         self._source = state
         self._mirror = BatchState(config, torch.empty(config.nbytes, dtype=torch.uint8, device=self._device)).clear()
         self._drafter.attach(self._mirror, blocks)

@@ -8,6 +8,7 @@ import torch
 from draftline.config import Settings
 from draftline.devices import draft_device, target_device, use_device
 from draftline.drafters.choice import DrafterChoice, choose_drafter
+from draftline.engine.adapter_store import AdapterStore, check_adapter_settings
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_cache.blocks import BlockPool
 from draftline.engine.kv_cache.manager import KVCacheManager
@@ -30,6 +31,7 @@ from draftline.engine.scheduling.prefill_budget import attention_break_even
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Scheduler
 from draftline.kernels.records import PAGE
+from draftline.models.checkpoint import locate_adapter
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.rounds.batch_state import BatchState
@@ -56,7 +58,10 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
     choice = choose_drafter(settings, language)
     wanted = batch_config(settings, language, choice)
+    check_adapter_settings(settings, language, locate_adapter(settings.model))
     target, drafter = placement.load(language, choice, tokenizer.size)
+    adapters = AdapterStore(settings, language, target.adaptable_modules())
+    wanted = adapters.with_room(wanted)
     stages = [stage for stage in (target, drafter) if stage]
     # The tables of tokens, blocks and RoPE grow with the context, which for some models is far beyond any pool.
     config = within_pool(wanted, pool_blocks(settings, wanted, [stage.cache_cost() for stage in stages]))
@@ -78,12 +83,10 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
 
     rows = range(config.max_batch_size, config.max_batch_size + config.snapshots)
     cache = KVCacheManager(BlockPool(blocks), config.max_drafts, bool(drafter), Snapshots(rows) if rows else None)
-    edits = EditPool(config.max_edit_rows)
+    edits, break_even = EditPool(config.max_edit_rows), attention_break_even(config.hidden_size)
     is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
     loop = Loop(
-        Scheduler(
-            cache, edits, config.max_batch_size, config.max_batch_tokens, attention_break_even(config.hidden_size)
-        ),
+        Scheduler(cache, edits, config.max_batch_size, config.max_batch_tokens, break_even, config.max_adapters),
         RoundPlanner(config, choice, settings.speculation.num_draft_tokens, on_cpu=device.type == "cpu"),
         ModelRunner(
             state, InputUploader(state, scatter, edits), target, sampler, acceptor, drafter, placement, is_one_graph
@@ -96,11 +99,11 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     log.info("KV pool: %d tokens", blocks * PAGE)
     if max_context < wanted.max_context:
         log.warning("the KV pool cuts the context from %d to %d tokens", wanted.max_context, max_context)
-    input_processor = InputProcessor(settings, config, choice, tokenizer, guides, max_context)
+    input_processor = InputProcessor(settings, config, choice, tokenizer, guides, adapters, max_context)
     if device.type == "cuda":
         guides.warm_up()
         log.info("compiling kernels and capturing CUDA graphs; the first start takes longest")
-        loop.warm_up(draft_device(settings).type == "cuda", settings.engine.capture_all_graphs)
+        loop.warm_up(draft_device(settings).type == "cuda", settings.engine.capture_all_graphs, adapters.kinds_of_round)
         torch.cuda.current_stream(device).synchronize()
         log.info("CUDA ops library loaded; %d CUDA graphs captured in this process", len(state.graphs.captured))
     exactness = target.check_exactness()

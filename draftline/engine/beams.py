@@ -56,8 +56,9 @@ class BeamSearch:
             prompt = dataclasses.replace(request.prompt, ids=ids)
             step = Request(prompt, edits=request.edits, returns=returns, priority=request.priority)
             usage = Usage(arrival_ns=whole.usage.arrival_ns) if beam.tokens else whole.usage
+            listener = partial(self._receive, place)
             self._start(
-                Sequence(step, 0, partial(self._receive, place), 1, frozenset(), whole.block_hashes, usage=usage)
+                Sequence(step, 0, listener, 1, frozenset(), whole.block_hashes, usage=usage, adapter=whole.adapter)
             )
 
     def _receive(self, place: int, update: Update | Exception) -> None:

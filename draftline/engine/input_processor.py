@@ -8,6 +8,7 @@ import torch
 
 from draftline.config import Settings
 from draftline.drafters.choice import DrafterChoice
+from draftline.engine.adapter_store import AdapterStore
 from draftline.engine.kv_cache.prefix_hashes import PrefixHashes
 from draftline.engine.output import Listener, Usage
 from draftline.engine.request import Request
@@ -30,12 +31,13 @@ class InputProcessor:
         drafter: DrafterChoice,
         tokenizer: ChatTokenizer,
         guides: GuideCompiler,
+        adapters: AdapterStore,
         max_context: int,
     ) -> None:
         self._settings, self._config, self._drafter = settings, config, drafter
         self._end_ids = tuple(token for token in tokenizer.end_ids if token < config.vocab_size)
         self._validator = Validator(settings, config, max_context, tokenizer.size)
-        self._guides = guides
+        self._guides, self._adapters = guides, adapters
 
     def sequences(self, request: Request, listener: Listener) -> list[Sequence]:
         arrival_ns = time.monotonic_ns()
@@ -47,7 +49,9 @@ class InputProcessor:
         draft_limit, is_adaptive = self._draft_limit(request)
         # A drafter with a cache fills it only for requests that draft, so those cannot use others' blocks.
         fills_draft_cache = draft_limit > 0 and self._drafter.kind != "ngram"
-        salt = repr((fills_draft_cache, request.edits and request.edits.digest, request.cache_salt)).encode()
+        adapter = self._adapters.get(request.lora)
+        digests = request.edits and request.edits.digest, adapter and adapter.digest
+        salt = repr((fills_draft_cache, digests, request.cache_salt)).encode()
         block_hashes = PrefixHashes(request.prompt, salt).of if self._settings.engine.prefix_cache else lambda _: []
         processors = LogitsProcessors.of(request, end_ids, self._config.vocab_size)
         alike = listener, max_tokens, end_ids, block_hashes, draft_limit, is_adaptive, fills_draft_cache, processors
@@ -55,7 +59,9 @@ class InputProcessor:
         guides = [
             self._guides.compile(request.guide, request.cache_salt) if request.guide else None for _ in range(count)
         ]
-        return [Sequence(request, n, *alike, guide, Usage(arrival_ns=arrival_ns)) for n, guide in enumerate(guides)]
+        return [
+            Sequence(request, n, *alike, guide, Usage(arrival_ns=arrival_ns), adapter) for n, guide in enumerate(guides)
+        ]
 
     def _normalise(self, request: Request) -> Request:
         prompt, dtype = request.prompt, getattr(torch, self._config.dtype)

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, deque
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import takewhile
 
@@ -53,10 +54,11 @@ class Loop:
                 self._record_cost(launched)
         return True
 
-    def warm_up(self, with_drafter: bool, every_length: bool = False) -> None:
+    def warm_up(self, with_drafter: bool, every_length: bool = False, adapted: Collection[bool] = (False,)) -> None:
         """Runs rounds of padding, which touch no sequence's cache."""
         for spec in self.planner.warm_up_specs(every_length):
-            self.runner.run(spec if with_drafter else spec._replace(proposals=None))
+            for kind in adapted:
+                self.runner.run(spec._replace(adapted=kind, proposals=spec.proposals if with_drafter else None))
 
     def stats(self) -> EngineStats:
         """For any thread."""

@@ -65,6 +65,5 @@ def draft_model_settings(settings: Settings) -> Settings:
     )
     changes = {"model": settings.draft, "draft": "none", "target_device": device, "engine": engine}
     defaults = Settings()
-    return settings.model_copy(
-        update=changes | {"speculation": defaults.speculation, "embeddings": defaults.embeddings}
-    )
+    unset = {name: getattr(defaults, name) for name in ("speculation", "embeddings", "lora")}
+    return settings.model_copy(update=changes | unset)

@@ -97,3 +97,5 @@ class Request:
     """Lower is served sooner and preempted later."""
     cache_salt: str = ""
     """Only requests with the same salt share cached prefixes."""
+    lora: str = ""
+    """The name of an adapter in `lora.adapter_dir`."""

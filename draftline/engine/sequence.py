@@ -14,6 +14,7 @@ from draftline.kernels.records import PAGE
 if TYPE_CHECKING:
     from draftline.engine.sampling.guides import GuideState
     from draftline.engine.sampling.logits_processors import LogitsProcessors
+    from draftline.models.adapters.adapter import Adapter
 
 
 class Mark(NamedTuple):
@@ -38,6 +39,8 @@ class Sequence:
     processors: "LogitsProcessors | None" = None
     guide: "GuideState | None" = None
     usage: Usage = field(default_factory=Usage)
+    adapter: "Adapter | None" = None
+    """As it was when the request came, whatever becomes of its files."""
     tokens: list[int] = field(default_factory=list)
     """The answer so far. Rounds in flight are ahead of it."""
     is_done: bool = False
@@ -69,7 +72,7 @@ class Sequence:
         self.prefill_length = len(self.prefill_ids) - (self.request.client_drafts is not None)
         """A client's drafts are verified together with the prompt's last token."""
         self.prefill_hashes = self.block_hashes(self.prefill_ids)
-        self.slot, self.edit_set = -1, 0
+        self.slot, self.edit_set, self.adapter_number = -1, 0, 0
         self.blocks: list[int] = []
         self.draft_pages: list[int] = []
         """Which of `blocks` the drafter uses: all but the reused ones that it did not fill."""

@@ -38,11 +38,10 @@ def create_app(
     tokens = TokenRoutes(model, admission)
 
     async def list_models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [await model.card()]})
+        return JSONResponse({"object": "list", "data": await model.cards()})
 
     async def get_model(http: Request) -> Response:
-        model.check_name(http.path_params["name"])
-        return JSONResponse(await model.card())
+        return JSONResponse(await model.card(http.path_params["name"]))
 
     async def get_health(_: Request) -> Response:
         await health.check()

@@ -50,7 +50,7 @@ class GenerationRoute:
 
     async def _job(self, body: Body) -> Job:
         request = await body.parse(self._kind.model_validate_json)
-        self._model.check_name(request.model)
+        self._model.resolve(request.model)  # Before any other complaint.
         return await request.job(self._model)
 
     async def _whole(self, job: Job) -> JSONResponse:

@@ -71,7 +71,7 @@ class TokenRoutes:
         data = await read_body(http, self._model.settings.limits)
         async with self._admission.admit():
             body = await data.parse(validate)
-            self._model.check_name(body.model)
+            self._model.resolve(body.model)
             yield body
 
 

@@ -1,7 +1,7 @@
 """Finds a checkpoint and reads its tensors one at a time."""
 
 import logging
-from collections.abc import KeysView
+from collections.abc import Callable, KeysView
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 
 from draftline.errors import SetupError
+from draftline.models.adapters.folders import OTHER_TRAINED_FILE, WEIGHT_FILES, base_of, is_adapter
 from draftline.models.downloads import has_weights
 from draftline.models.formats import read_table, require_known_format
 from draftline.models.weight_files import indexed_names, model_files, open_tensors
@@ -79,25 +80,67 @@ class Outline(Checkpoint):
 
 
 def locate(name: str) -> Path:
-    """The folder for a path or a hub id, downloading with a progress bar if it is not cached."""
-    return _own_folder(name) or _download_weights(name)
+    """The folder for a path or a hub id, downloading with a progress bar if it is not cached. For an adapter it is
+    the base's."""
+    return _with_base(name, _named_folder)
 
 
 def locate_configs(name: str) -> Path:
     """As `locate`, but downloads no weights."""
-    return _own_folder(name) or _download(name, is_quiet=True)
+    return _with_base(name, _named_configs)
+
+
+def locate_adapter(name: str, with_weights: bool = True) -> Path | None:
+    """None if the name is a plain model's."""
+    folder = _named_folder(name) if with_weights else _named_configs(name)
+    return folder if is_adapter(folder) else None
+
+
+def refuse_adapter(name: str, role: str) -> None:
+    """For callers that would take the base and leave the adapter out."""
+    if locate_adapter(name, with_weights=False):
+        raise SetupError(f"{name} is a LoRA adapter, which cannot be {role}; merge it with peft's merge_and_unload()")
+
+
+def _with_base(name: str, find: Callable[[str], Path]) -> Path:
+    folder = find(name)
+    if base := base_of(folder, name):
+        try:
+            refuse_adapter(base, "a base")
+            return find(base)
+        except SetupError as error:
+            raise SetupError(f"the base of the adapter {name} cannot be used: {error}") from error
+    return folder
+
+
+def _named_folder(name: str) -> Path:
+    return _own_folder(name) or _download_weights(name)
+
+
+def _named_configs(name: str) -> Path:
+    return _own_folder(name) or _download_configs(name)
 
 
 def _own_folder(name: str) -> Path | None:
     path = Path(name).expanduser()
     if path.is_dir():
-        require_known_format(path, name)
-        return path
+        return _checked(path, name)
     if path.is_file():
         raise SetupError(f"model {name} is a file; give the folder that holds config.json, or a Hugging Face id")
     if path.is_absolute() or name.startswith("."):
         raise SetupError(f"model folder {name} does not exist; give a folder or a Hugging Face id")
     return None
+
+
+def _checked(folder: Path, name: str) -> Path:
+    if not base_of(folder, name):  # Trainers leave a config.json beside an adapter, of the base as they held it.
+        require_known_format(folder, name)
+    return folder
+
+
+@cache
+def _download_configs(repo_id: str) -> Path:
+    return _download(repo_id, is_quiet=True)
 
 
 @cache
@@ -106,6 +149,9 @@ def _download_weights(repo_id: str) -> Path:
     if not (is_cached := has_weights(repo_id)):
         locate_configs(repo_id)  # Refuses a format while that costs nothing.
     folder = _download(repo_id, "*.safetensors", is_quiet=is_cached)
+    if is_adapter(folder):
+        older = [] if (folder / WEIGHT_FILES[0]).exists() else WEIGHT_FILES
+        folder = _download(repo_id, *older, OTHER_TRAINED_FILE, is_quiet=is_cached)
     return folder if model_files(folder) else _download(repo_id, "pytorch_model*.bin", is_quiet=is_cached)
 
 
@@ -119,8 +165,7 @@ def _download(repo_id: str, *weights: str, is_quiet: bool) -> Path:
             f"model {repo_id} is neither a folder nor a Hugging Face id that can be downloaded; "
             f"check the name, the network and HF_TOKEN ({reason})"
         ) from error
-    require_known_format(Path(folder), repo_id)
-    return Path(folder)
+    return _checked(Path(folder), repo_id)
 
 
 class _Silent(tqdm):

@@ -11,7 +11,6 @@ NO_QUANTISATION = "quantised weights are not read, so use the 16- or 32-bit chec
 _QUANTISATION_KEYS = {"quantization_config": None, "compression_config": "compressed-tensors", "quantization": "mlx"}
 _QUANTISATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Both map to the method of a table that does not name its own."""
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 def config_tables(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -31,24 +30,11 @@ def optional_table(path: Path) -> dict[str, Any]:
 
 
 def require_known_format(folder: Path, name: str) -> None:
-    _refuse_adapter(folder, name)
     for place, method, table in _quantisation_tables(folder):
         if not _is_for_the_cache_alone(table):
             raise SetupError(f"{name} is quantised with {_describe(method, table)}, says {place}; {NO_QUANTISATION}")
     if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
         raise SetupError(f"{name} holds GGUF files, which are not read; use the checkpoint in safetensors")
-
-
-def _refuse_adapter(folder: Path, name: str) -> None:
-    files = ", ".join(file for file in _ADAPTER_FILES if (folder / file).exists())
-    if not files:
-        return
-    adapter = optional_table(folder / "adapter_config.json")
-    kind = " ".join(filter(None, ["a PEFT", adapter.get("peft_type"), "adapter"]))
-    remedy = "adapters are not applied, so merge it with peft's merge_and_unload() and serve the result"
-    if (folder / "config.json").exists():
-        raise SetupError(f"{name} holds {kind}; {remedy}. To serve the weights without it, move {files} away")
-    raise SetupError(f"{name} is {kind} for {adapter.get('base_model_name_or_path') or 'another model'}; {remedy}")
 
 
 def _quantisation_tables(folder: Path) -> Iterator[tuple[str, str | None, dict[str, Any]]]:

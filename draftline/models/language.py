@@ -40,7 +40,7 @@ class LanguageCheckpoint:
     @cached_property
     def vocab_size(self) -> int:
         """The table's length, which fine-tunes often grow without telling the config."""
-        if self.is_native and self.checkpoint.has_tensors and self._prefix is not None:
+        if self.is_native and self.checkpoint.has_tensors and self.prefix is not None:
             return len(self._stored(_TABLE))
         return self.config.vocab_size
 
@@ -80,7 +80,7 @@ class LanguageCheckpoint:
     def has(self, name: str) -> bool:
         if self.random_weights and name.endswith(("q_norm.weight", "k_norm.weight")):
             return self.config.model_type.startswith("qwen3")  # A shape's timing must include them.
-        return f"{self._prefix}{self._naming.stored_name(name)}" in self.checkpoint
+        return f"{self.prefix}{self.naming.stored_name(name)}" in self.checkpoint
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         return tuple(self._stored(name).shape) if self.has(name) and not self.random_weights else None
@@ -90,7 +90,7 @@ class LanguageCheckpoint:
         if self.random_weights:
             return
         unread = self.checkpoint.keys() - self.checkpoint.read_names
-        is_ours = re.compile(rf"{re.escape(self._prefix or '')}|.*lm_head\.").match
+        is_ours = re.compile(rf"{re.escape(self.prefix or '')}|.*lm_head\.").match
         self.require_spare(name for name in unread if is_ours(name) or not has_unknown_parts)
 
     def require_spare(self, unread: Iterable[str]) -> None:
@@ -101,11 +101,11 @@ class LanguageCheckpoint:
         require_all_read(own, self.checkpoint.name, f"a {self.config.model_type} model")
 
     @cached_property
-    def _naming(self) -> Naming:
+    def naming(self) -> Naming:
         return naming_of(str(config_tables(self.checkpoint.config)[-1].get("model_type")), self.checkpoint.keys())
 
     @cached_property
-    def _prefix(self) -> str | None:
+    def prefix(self) -> str | None:
         prefixes = self._prefixes_of(_TABLE)
         if not prefixes and self.config.tie_word_embeddings and self._head_name():
             # The table may be stored as the head alone.
@@ -115,14 +115,14 @@ class LanguageCheckpoint:
 
     def _prefixes_of(self, name: str) -> list[str]:
         names = self.checkpoint.keys()
-        ending, final_norm = map(self._naming.stored_name, (name, "norm.weight"))
+        ending, final_norm = map(self.naming.stored_name, (name, "norm.weight"))
         prefixes = [key.removesuffix(ending) for key in names if key.endswith(ending)]
         # Draft modules and vision towers may hold tables of their own, but no final norm beside them.
         return [prefix for prefix in prefixes if prefix + final_norm in names]
 
     @property
     def _head_is_table(self) -> bool:
-        return bool(self._head_name()) and self._prefix is not None and not self.has(_TABLE)
+        return bool(self._head_name()) and self.prefix is not None and not self.has(_TABLE)
 
     def _head_name(self) -> str | None:
         if self.random_weights:
@@ -133,11 +133,11 @@ class LanguageCheckpoint:
         return min(found, key=len, default=None)
 
     def _stored(self, name: str) -> torch.Tensor:
-        if self._prefix is None:
+        if self.prefix is None:
             raise SetupError(f"{self.checkpoint.name} holds no language model weights (no embed_tokens)")
         if name == _TABLE and self._head_is_table and (head := self._head_name()):
             return self.checkpoint[head]
-        return self._naming.part(name, self.checkpoint[self._prefix + self._naming.stored_name(name)], self.config)
+        return self.naming.part(name, self.checkpoint[self.prefix + self.naming.stored_name(name)], self.config)
 
 
 def _read_configs(checkpoint: Checkpoint) -> tuple[Any, Any]:

@@ -22,14 +22,15 @@ MTP_OR_VISION = re.compile(r"mtp|vision|visual|projector|connector|image_newline
 
 def open_tensors(folder: Path) -> dict[str, Any]:
     """The open file that holds each tensor. Other files may add to the model's own, but never override them."""
-    own = model_files(folder) or sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    safetensors = set(folder.glob("*.safetensors")) - {folder / "adapter_model.safetensors"}
+    own = model_files(folder) or sorted(safetensors) or sorted(folder.glob("pytorch_model*.bin"))
     held: dict[str, Any] = {}
     for path in own:
         file = _open(path)
         if twice := held.keys() & file.keys():
             _warn(f"{path} overrides {len(twice)} tensors of the files before it, such as {min(twice)}")
         held |= dict.fromkeys(file.keys(), file)
-    for path in sorted({*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")} - set(own)):
+    for path in sorted({*safetensors, *folder.glob("pytorch_model*.bin")} - set(own)):
         if path.suffix == ".bin" and own[0].suffix != ".bin":  # A second copy, and costly to open.
             _warn(f"skipped {path}: the weights are read from {own[0].name}")
         else:

@@ -9,6 +9,7 @@ import torch
 
 from draftline.compat import former_name
 from draftline.kernels import kernels_for
+from draftline.kernels.adapters import RANK_STEP, Adapters, group_rows
 from draftline.kernels.records import PAGE, History, Recurrence, RowIndex, Rows, SamplingState
 from draftline.rounds.graphs import Graphs
 from draftline.rounds.index import RoundIndex
@@ -28,7 +29,7 @@ OVERFLOWED = -1
 """Stands in the report for a token whose logits were not finite."""
 SLOT_FIELDS = (
     "lengths", "previous_lengths", "rope_shift", "draft_limit", "top_k", "temperature", "top_p", "min_p",
-    "edit_set", "first_position", "given_length", "skipped", "held", "source_row", "mark", "mark_row",
+    "edit_set", "first_position", "given_length", "skipped", "held", "source_row", "mark", "mark_row", "adapter",
 )  # fmt: skip
 CONTROL_FIELDS = ("flags", "repetition", "presence", "frequency", "top_count", "guide", "ban_count", "ban_width")
 
@@ -53,6 +54,11 @@ class BatchConfig:
     """The most rounds that the loop may launch at once."""
     snapshots: int = 0
     """Copies of a hybrid's recurrent state that the prefix cache may keep."""
+    max_adapters: int = 0
+    adapter_modules: int = 0
+    adapter_width: int = 0
+    """The inputs and outputs of all those modules."""
+    adapter_rank_steps: int = 0
 
     @property
     def overrun(self) -> int:
@@ -106,6 +112,8 @@ class BatchConfig:
             "features": ((tokens, len(self.feature_layers) * hidden), dtype),
             "logits": ((batch * width, self.vocab_size), torch.float32),
             "context_logits": ((SCORED_TOKENS, self.vocab_size), torch.float32),
+            "adapter_places": ((1 + self.max_adapters, self.adapter_modules, 2), torch.int32),
+            "adapter_weights": ((self.max_adapters, self.adapter_rank_steps * RANK_STEP * self.adapter_width), dtype),
         }
 
     @property
@@ -148,6 +156,9 @@ class BatchState:
     features: torch.Tensor
     logits: torch.Tensor
     context_logits: torch.Tensor
+    adapter_places: torch.Tensor
+    """By the adapter's number, as in `Adapters`. Number 0 is none, and has no weights."""
+    adapter_weights: torch.Tensor
     spec = former_name("config")
 
     def __init__(self, config: BatchConfig, buffer: torch.Tensor) -> None:
@@ -178,6 +189,7 @@ class BatchState:
         self.recurrence = Recurrence(field["held"], field["lengths"], field["mark"], field["mark_row"])
         self.source_row = field["source_row"]
         """The snapshot that a newcomer's recurrent state starts from, or 0."""
+        self._adapter_numbers = field["adapter"]
 
     def clear(self) -> "BatchState":
         for tensor in (self.inbox, self.slot_fields, self.control_fields, self.tables, self.entries, self.report):
@@ -187,6 +199,7 @@ class BatchState:
         self.batch.fill_(self.padding_slot)
         self.run_table.slots.fill_(self.padding_slot)
         self.paths.zero_()
+        self.adapter_places.zero_()
         self.given_index.fill_(-1)
         self.edit_keys.fill_(NO_EDIT)
         return self
@@ -222,6 +235,10 @@ class BatchState:
             return Packing(spec, RunTable(slots, ones * spec.width, -ones, ones), index.nodes)
 
         return index.once(("packing", after_commit), decoding)
+
+    def adapters(self, rows: Rows) -> Adapters:
+        numbers, weights = self._adapter_numbers[rows.slots], self.adapter_weights.view(-1)
+        return group_rows(numbers, self.adapter_places, weights, self.config.adapter_rank_steps)
 
     def locate(
         self, index: RowIndex, before_commit: bool = False, id_shift: int = 0, for_drafter: bool = False

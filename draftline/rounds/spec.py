@@ -46,6 +46,8 @@ class RoundSpec(NamedTuple):
     """The range of tokens that all need logits."""
     unfinished: int = 0
     """Leading entries whose prefill goes on, and which a drafter may skip. A graph cannot, so there it is 0."""
+    adapted: bool = False
+    """Whether the target runs the kernels for LoRA adapters. They leave other requests alone."""
 
     @property
     def is_static(self) -> bool:

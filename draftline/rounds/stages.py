@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from draftline.models.adapters.projection import Module
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.exactness import Exactness
 from draftline.rounds.graphs import undisturbed
@@ -32,6 +33,8 @@ class Stage(Protocol):
 
 
 class Target(Stage, Protocol):
+    def adaptable_modules(self) -> list[Module]: ...
+
     def forward(self, spec: RoundSpec) -> None:
         """Applies the inbox and reads the round's tokens; writes `logits`, and `features` if the round drafts."""
 

@@ -3,6 +3,7 @@
 import torch
 
 from draftline.kernels.records import cache_cells
+from draftline.models.adapters.projection import Module
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
 from draftline.rounds import recurrence
@@ -19,6 +20,9 @@ class TargetModel:
 
     def cache_cost(self) -> CacheCost:
         return CacheCost.on(self.decoder.table.device, self.decoder.cache_shape.block_bytes)
+
+    def adaptable_modules(self) -> list[Module]:
+        return self.decoder.modules
 
     def attach(self, state: BatchState, blocks: int) -> None:
         self._state = state
@@ -49,6 +53,8 @@ class TargetModel:
         given = state.given_index[0, : spec.num_tokens] if spec.given else None
         layout = inputs.layout(spec, rows, packing.chain_runs, given, packing.tree_rows)
         added = inputs.layer_rows(given)
+        if spec.adapted:
+            layout = layout._replace(adapters=state.adapters(rows))
         if self.states:
             layout = recurrence.begin_pass(state, self.states, spec, layout)
         output_tokens = packing.logit_tokens.flatten() if spec.has_prefill and not spec.scored else None

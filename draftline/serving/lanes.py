@@ -13,7 +13,8 @@ LONG_TEXT_BYTES = 2**16
 """About 16,000 tokens, which take some tens of milliseconds."""
 _LARGE_ARRAY_BYTES = 2**26
 _PICTURES = frozenset(tensor.name for tensor in IMAGES)
-_SLOW = _PICTURES | {tensor.name for tensor in FUSING} | {"guided_decoding_guide_type", "tools", "use_draft_model"}
+_MAY_WAIT = {"guided_decoding_guide_type", "tools", "use_draft_model", "lora"}
+_SLOW = _PICTURES | {tensor.name for tensor in FUSING} | _MAY_WAIT
 _SCALARS = frozenset(name for name, tensor in INPUTS.items() if tensor.dims == "1" and tensor.datatype != "BYTES")
 _NOT_WEIGHED = _PICTURES | _SCALARS
 

@@ -8,6 +8,7 @@ import torch
 from draftline.config import Settings, load_settings
 from draftline.devices import target_device, use_device
 from draftline.errors import SetupError
+from draftline.models.checkpoint import refuse_adapter
 from draftline.models.heads.spec import HEAD_FORMAT
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family
@@ -22,6 +23,7 @@ from draftline.training.trainer import Trainer
 
 def train_head(args: Namespace) -> None:
     settings = _settings(args)
+    refuse_adapter(settings.model, "a head's target")
     language, device = LanguageCheckpoint(settings.model), target_device(settings)
     if not language.is_native:
         raise SetupError(f"draft heads need a target on Draftline's own decoder, not {language.config.model_type!r}")

@@ -9,8 +9,10 @@ from draftline.engine.runner.scatter import Scatter, words, write
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.scheduling.scheduler import Plan, PrefillChunk
 from draftline.engine.sequence import Mark, Sequence
+from draftline.kernels.adapters import RANK_STEP
 from draftline.kernels.noise import noise_key
 from draftline.kernels.records import PAGE
+from draftline.models.adapters.adapter import Adapter
 from draftline.rounds.batch_state import NO_EDIT, PADDING_LENGTH, SLOT_FIELDS, BatchState
 from draftline.rounds.spec import RoundSpec
 
@@ -27,6 +29,7 @@ class InputUploader:
         self._entry_table, self._patience = scatter.table(state.entries), scatter.table(state.guide_patience[None])
         self._entries: list[tuple[int, int, int, int, int]] = []
         self._edit_sets: set[int] = set()
+        self._adapter_digests: dict[int, bytes] = {}
         self._table_lengths = [0] * state.config.max_batch_size
         self._marks = [Mark()] * state.config.max_batch_size
         self._given_tokens = 0
@@ -86,6 +89,7 @@ class InputUploader:
             "source_row": sequence.source_row,
             "mark": sequence.mark.position,
             "mark_row": sequence.mark.row,
+            "adapter": sequence.adapter_number,
         }
         self._marks[slot] = sequence.mark
         self._fields.put(slot, [fields[name] for name in SLOT_FIELDS])
@@ -102,6 +106,15 @@ class InputUploader:
             self._noise_keys.put(slot, words("q", noise_key(sampling.seed, sequence.index)))
         if sequence.edit_set and sequence.edit_set not in self._edit_sets:
             self._write_edits()
+        if sequence.adapter and self._adapter_digests.get(sequence.adapter_number) != sequence.adapter.digest:
+            self._write_adapter(sequence.adapter_number, sequence.adapter)
+
+    def _write_adapter(self, number: int, adapter: Adapter) -> None:
+        """In the stream's order, so rounds in flight still find the one that was there."""
+        self._adapter_digests[number], room = adapter.digest, self._state.adapter_weights[number - 1]
+        room[: len(adapter.weights)].copy_(adapter.weights, non_blocking=True)
+        start = (number - 1) * len(room) // RANK_STEP
+        write(self._state.adapter_places[number], adapter.places + torch.tensor([start, 0]))
 
     def _write_edits(self) -> None:
         state, sets = self._state, self._edits.sets()

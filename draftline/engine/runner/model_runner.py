@@ -74,7 +74,7 @@ class ModelRunner:
 
     def _run_stages(self, spec: RoundSpec) -> None:
         self._target.forward(spec)
-        spec = spec._replace(scored=None)
+        spec = spec._replace(scored=None, adapted=False)
         self._acceptor.accept(spec)
         if spec.tree:
             self._target.keep_paths(spec)

@@ -48,7 +48,8 @@ class RoundPlanner:
             controlled = controlled or sampled
         tree = self._drafter.tree is not None and bool(proposals)
         kind = tree, controlled, sampled, bool(client_drafts), scored[0] if scored else None
-        return RoundSpec(count, tokens, drafts, proposals, *kind, unfinished)
+        adapted = self._config.max_adapters > 0 and any(sequence.adapter for sequence in plan.sequences)
+        return RoundSpec(count, tokens, drafts, proposals, *kind, unfinished, adapted)
 
     def warm_up_specs(self, every_length: bool = False) -> Iterator[RoundSpec]:
         """Those of requests that leave the draft length to the server, or of any. The largest come first, so

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from draftline.engine.kv_cache.manager import KVCacheManager
+from draftline.engine.scheduling.adapter_pool import AdapterPool
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.scheduling.prefill_budget import PrefillBudget
 from draftline.engine.sequence import Sequence
@@ -50,9 +51,15 @@ class Scheduler:
     up its blocks, waits again, and later prefills its prompt and its answer so far."""
 
     def __init__(
-        self, cache: KVCacheManager, edits: EditPool, slots: int, token_budget: int, break_even: float = math.inf
+        self,
+        cache: KVCacheManager,
+        edits: EditPool,
+        slots: int,
+        token_budget: int,
+        break_even: float = math.inf,
+        max_adapters: int = 0,
     ) -> None:
-        self.cache, self.edits = cache, edits
+        self.cache, self.edits, self.adapters = cache, edits, AdapterPool(max_adapters)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -150,6 +157,8 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         if sequence.request.edits:
             self.edits.release(sequence.request.edits)
+        if sequence.adapter:
+            self.adapters.release(sequence.adapter)
 
     def _schedule_prefills(self, admitted: list[Sequence], decode_tokens: int) -> list[PrefillChunk]:
         # A few tokens past a round number would cost the matrix products a whole wave of tiles.
@@ -203,6 +212,8 @@ class Scheduler:
         edits = sequence.request.edits
         if not self._free_slots or (edits and not self.edits.fits(edits)):
             return False
+        if sequence.adapter and not self.adapters.fits(sequence.adapter):
+            return False
         spare = self.cache.pool.free - self.cache.blocks_to_admit(sequence)
         return spare >= 0 and (not self.running or _lasts([*self.running, sequence], spare * PAGE))
 
@@ -211,6 +222,8 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.cache.admit(sequence)
         sequence.slot, sequence.edit_set = self._free_slots.pop(), self.edits.acquire(edits) if edits else 0
+        if sequence.adapter:
+            sequence.adapter_number = self.adapters.acquire(sequence.adapter)
         sequence.usage.first_scheduled_ns = sequence.usage.first_scheduled_ns or time.monotonic_ns()
         self.running.append(sequence)
         return sequence

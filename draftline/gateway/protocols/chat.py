@@ -99,7 +99,7 @@ class ChatRequest(ChoicesRequest, ChatFields):
             parse_reasoning=parses or None,
             **self.choice_options(),
         )
-        return Job([self.chat_prompt], options, self.stream, ChatReply(self, model.name))
+        return Job([self.chat_prompt], options, self.stream, ChatReply(self, model.name_in_reply(options)))
 
 
 class ChatReply(ChoicesReply):

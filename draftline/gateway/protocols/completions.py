@@ -45,7 +45,7 @@ class CompletionRequest(ChoicesRequest):
             alternatives = max(self.logprobs or 0, self.prompt_logprobs or 0)
             options |= {"prompt_logprobs": alternatives, "return_end_token": True}
         echoes = await asyncio.gather(*(_text_of(prompt, model) for prompt in prompts)) if self.echo else []
-        return Job(prompts, options, self.stream, CompletionReply(self, model.name, echoes))
+        return Job(prompts, options, self.stream, CompletionReply(self, model.name_in_reply(options), echoes))
 
     async def _prompts(self, settings: Settings) -> list[Keywords]:
         given: Any = self.prompt_embeds or self.prompt

@@ -85,7 +85,7 @@ class GenerationRequest(GuideFields):
         if self.takes_model_defaults or model.settings.server.generation_defaults:
             options |= (await model.info())["sampling_defaults"]
         options |= {name: getattr(self, name) for name in _SAME_NAME & self.model_fields_set}
-        options |= self.guide() | given(**own)
+        options |= self.guide() | given(lora=model.resolve(self.model), **own)
         # On the wire, a top_p of 0 keeps every token.
         options["top_k"] = 1 if options.get("top_p") == 0 else max(options.get("top_k", 0), 0) or None
         if self.seed not in (None, _RANDOM_SEED):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from draftline.config.vision import VisionSettings
 from draftline.errors import SetupError
-from draftline.models.checkpoint import Checkpoint, locate
+from draftline.models.checkpoint import Checkpoint, locate, refuse_adapter
 from draftline.models.unread import require_layers_whole
 from draftline.models.vision.family import Family, ImageLayout, Tower
 from draftline.models.vision.onnx_part import OnnxPart
@@ -27,6 +27,7 @@ def is_transformers_tower(vision: VisionSettings) -> bool:
 def tower_folder(vision: VisionSettings) -> Path:
     assert vision.tower
     try:
+        refuse_adapter(vision.tower, "a vision tower")
         return locate(vision.tower)
     except SetupError as error:
         raise SetupError(f"cannot find the vision tower; set vision.tower: {error}") from error

@@ -18,11 +18,12 @@ class ChatTokenizer:
     """Thread-safe. Importing it loads no torch; constructing it does, through `AutoTokenizer`."""
 
     def __init__(self, settings: Settings) -> None:
-        from draftline.models.checkpoint import locate
-        from draftline.prompts.text.tokenizer_files import load_tokenizer
+        from draftline.models.checkpoint import locate, locate_adapter
+        from draftline.prompts.text.tokenizer_files import has_tokenizer, load_tokenizer
 
-        folder = locate(settings.model)
-        loaded = load_tokenizer(folder, settings.model)
+        folder, adapter = locate(settings.model), locate_adapter(settings.model)
+        own = adapter if adapter and has_tokenizer(adapter) else folder  # A fine-tune may bring its own template.
+        loaded = load_tokenizer(own, settings.model)
         self.backend: Tokenizer = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -31,7 +32,8 @@ class ChatTokenizer:
         self.token_bytes = TokenBytes(self.backend, self.size)
         self.special_tokens: dict[str, Any] = loaded.special_tokens_map
         self.class_name = type(loaded).__name__
-        self.template_source = find_template(settings, folder, loaded.chat_template)
+        template = loaded.chat_template
+        self.template_source = find_template(settings, own, template) or find_template(settings, folder, template)
         self.template = ChatTemplate(self.template_source, self.special_tokens) if self.template_source else None
         added = {token.content: id_ for id_, token in self.backend.get_added_tokens_decoder().items()}
         self.chat = ChatModel(self.template, added_tokens=added, decode=self.decode, tool_format=settings.tool_format)

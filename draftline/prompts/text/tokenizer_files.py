@@ -14,6 +14,10 @@ _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "qwen.tiktoken")
 _QWEN_CONTROLS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205)))
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in _FILES)
+
+
 def tokenizer_file(folder: Path, name: str) -> str:
     for file in _FILES:
         if (folder / file).exists():

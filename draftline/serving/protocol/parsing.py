@@ -59,6 +59,7 @@ class RequestParser:
             "length_penalty": entry.scalar("length_penalty"),
             "priority": entry.scalar("priority"),
             "cache_salt": _cache_salt(entry),
+            "lora": entry.text("lora") or "",
             "returns": Returns(
                 log_probs=entry.scalar("return_log_probs"),
                 top_log_probs=entry.scalar("num_top_log_probs"),

@@ -11,6 +11,7 @@ import torch
 from draftline.config import Settings
 from draftline.drafters.choice import DrafterChoice
 from draftline.engine.placement import draft_model_settings
+from draftline.models.adapters.projection import Module
 from draftline.models.language import LanguageCheckpoint
 from draftline.rounds.batch_state import BatchConfig, BatchState
 from draftline.rounds.exactness import Exactness
@@ -67,6 +68,9 @@ class RemoteStage:
 
     def cache_cost(self) -> CacheCost:
         return CacheCost(*self._ask("cache_cost", None))
+
+    def adaptable_modules(self) -> list[Module]:
+        return [Module(*values) for values in self._ask("adaptable_modules", None)]
 
     def attach(self, state: BatchState, blocks: int) -> None:
         counters = state.config.nbytes + self._number * COUNTER_BYTES

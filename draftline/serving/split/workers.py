@@ -66,8 +66,8 @@ class WorkerHost:
             stage, link = self._stages[order.stage], self._links.get(order.stage)
         except (ValueError, TypeError, KeyError) as error:
             raise InvalidRequest(_NOT_PUBLIC) from error
-        if link is None and order.method == "cache_cost":
-            return pack(stage.cache_cost())
+        if link is None and order.method in ("cache_cost", "adaptable_modules"):
+            return pack(getattr(stage, order.method)())
         if link is None and order.method == "attach":
             self._attach(order.stage, order.secret, Attachment(*order.argument))
         # Triton lets any client call any model, and a stray round would corrupt every answer in the batch.

@@ -175,7 +175,9 @@ class CountRequest(BlocksRequest, TemplateFields):
 
     async def job(self, model: ServedModel) -> Job:
         options = await self.options(model, parse_reasoning=True)
-        reply = MessagesReply(model.name, opens_turn=not self.chat_prompt.get("continue_final_message"))
+        reply = MessagesReply(
+            model.name_in_reply(options), opens_turn=not self.chat_prompt.get("continue_final_message")
+        )
         return Job([self.chat_prompt], options, self.stream, reply)
 
     def _functions(self) -> list[Json]:

@@ -162,7 +162,7 @@ class ResponsesRequest(BlocksRequest, TemplateFields):
         if _LOG_PROBS in self.include:
             raise ApiError(f"include: {_LOG_PROBS} is not supported; chat completions give logprobs", "include")
         options = await self.options(model, max_tokens=self.max_output_tokens, parse_reasoning=True)
-        echoed = {"model": model.name, **self._echoed(options)}
+        echoed = {"model": model.name_in_reply(options), **self._echoed(options)}
         reply = ResponsesReply(echoed, self.toolbox.origins, opens_turn=not self.continue_final_message)
         return Job([self.chat_prompt], options, self.stream, reply)
 
