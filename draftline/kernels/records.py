@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from draftline.kernels.adapters import Adapters
+
 PAGE = 16
 """Positions in a block of the KV cache."""
 
@@ -267,6 +269,7 @@ class Layout(NamedTuple):
     memo: dict[Hashable, Any] | None = None
     """Starts empty. The first layer notes there what attention works out from the rest, for the others."""
     recurrence: Recurrence | None = None
+    adapters: Adapters | None = None
     window: int | None = None
     """A row sees no key that stands so many places or more before it, and those need not be in the cache."""
     last_keys: torch.Tensor | None = None

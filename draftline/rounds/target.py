@@ -3,6 +3,7 @@
 import torch
 
 from draftline.kernels.records import cache_cells
+from draftline.models.adapters.projection import Module
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
 from draftline.rounds import recurrence
@@ -20,6 +21,9 @@ class TargetModel:
     def cache_cost(self) -> CacheCost:
         shape = self.decoder.cache_shape
         return CacheCost.on(self.decoder.table.device, shape.block_bytes, shape.of_sliding.block_bytes)
+
+    def adaptable_modules(self) -> list[Module]:
+        return self.decoder.modules
 
     def attach(self, state: BatchState, blocks: int, sliding_blocks: int = 0) -> None:
         self._state = state
@@ -50,6 +54,8 @@ class TargetModel:
         given = state.given_index[0, : spec.num_tokens] if spec.given else None
         layout = inputs.layout(spec, rows, packing.chain_runs, given, packing.tree_rows)
         added = inputs.layer_rows(given)
+        if spec.adapted:
+            layout = layout._replace(adapters=state.adapters(rows))
         if self.states:
             layout = recurrence.begin_pass(state, self.states, spec, layout)
         output_tokens = packing.logit_tokens.flatten() if spec.has_prefill and not spec.scored else None
