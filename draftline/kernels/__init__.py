@@ -30,6 +30,7 @@ class Kernels:
         self.add_projection = gpu.projections.add_projection if on_gpu else cpu.projections.add_projection
         self.project_pair = gpu.projections.project_pair if on_gpu else cpu.projections.project_pair
         self.project_qkv = gpu.qkv.project_qkv if on_gpu else cpu.projections.project_qkv
+        self.prepare_experts = gpu.experts.prepare_experts if on_gpu else cpu.experts.prepare_experts
         self.add_experts = gpu.experts.add_experts if on_gpu else cpu.experts.add_experts
         self.mix_experts = gpu.experts.mix_experts if on_gpu else cpu.experts.mix_experts
         self.attend = gpu.attention.attend if on_gpu else cpu.attention.attend

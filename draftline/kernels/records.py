@@ -23,18 +23,39 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Packing(NamedTuple):
+    """What turns a quantised weight's codes into numbers. `kernels/packing.py` has the layout."""
+
+    scales: torch.Tensor
+    """[groups, outputs, 1 or 2], in the model's dtype: the scale, and perhaps the zero point."""
+    bits: int
+    group: int
+    """How many inputs share a scale."""
+    inputs: int
+
+    @property
+    def has_zeros(self) -> bool:
+        return self.scales.shape[2] == 2
+
+
 class Linear(NamedTuple):
-    """A dense weight, as the products take it."""
+    """A weight, as the products take it."""
 
     weight: torch.Tensor
-    """[outputs, inputs]."""
+    """[outputs, inputs]; or with a `packing`, each output's codes in int32 words."""
     bias: torch.Tensor | None = None
     addend: torch.Tensor | None = None
     """float32 [N, outputs], for one call: added after the bias, before whatever is fused in. -0.0 changes no bit."""
+    packing: Packing | None = None
 
     @property
     def outputs(self) -> int:
         return len(self.weight)
+
+    @property
+    def bits(self) -> int:
+        """Of each weight."""
+        return self.packing.bits if self.packing else 8 * self.weight.element_size()
 
 
 class SigmoidRouting(NamedTuple):
@@ -65,6 +86,8 @@ class Experts(NamedTuple):
     is_gelu: bool = False
     gains: torch.Tensor | None = None
     """float32: a factor for each expert's output."""
+    shared_apart: tuple[Linear, Linear] | None = None
+    """The shared expert's two layers, if their format is not the others'. Otherwise they end the two stacks."""
 
 
 class DeltaSizes(NamedTuple):

@@ -1,13 +1,13 @@
-"""Refuses, from a checkpoint's small files, the formats that are not read. Loads no torch."""
+"""Tells a checkpoint's format from its small files, and refuses those that are not read. Loads no torch."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from draftline.errors import SetupError
+from draftline.models.schemes import Scheme, Unbuilt, read_scheme
 from draftline.textfiles import read_json
 
-NO_QUANTISATION = "quantised weights are not read, so use the 16- or 32-bit checkpoint"
 _QUANTISATION_KEYS = {"quantization_config": None, "compression_config": "compressed-tensors", "quantization": "mlx"}
 _QUANTISATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Both map to the method of a table that does not name its own."""
@@ -32,9 +32,7 @@ def optional_table(path: Path) -> dict[str, Any]:
 
 def require_known_format(folder: Path, name: str) -> None:
     _refuse_adapter(folder, name)
-    for place, method, table in _quantisation_tables(folder):
-        if not _is_for_the_cache_alone(table):
-            raise SetupError(f"{name} is quantised with {_describe(method, table)}, says {place}; {NO_QUANTISATION}")
+    quantisation_of(folder, name)
     if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
         raise SetupError(f"{name} holds GGUF files, which are not read; use the checkpoint in safetensors")
 
@@ -49,6 +47,23 @@ def _refuse_adapter(folder: Path, name: str) -> None:
     if (folder / "config.json").exists():
         raise SetupError(f"{name} holds {kind}; {remedy}. To serve the weights without it, move {files} away")
     raise SetupError(f"{name} is {kind} for {adapter.get('base_model_name_or_path') or 'another model'}; {remedy}")
+
+
+def quantisation_of(folder: Path, name: str) -> Scheme | None:
+    """Some libraries write their table twice. Each must be of a known format, and the first holds."""
+    schemes = []
+    for place, default, table in _quantisation_tables(folder):
+        is_bitsandbytes = table.get("load_in_4bit") or table.get("load_in_8bit")
+        default = "modelopt" if "quant_algo" in table else "bitsandbytes" if is_bitsandbytes else default
+        method = str(table.get("quant_method") or default or "an unnamed method")
+        try:
+            schemes += [] if _is_for_the_cache_alone(table) else [read_scheme(method.lower(), table)]
+        except Unbuilt as unbuilt:
+            raise SetupError(
+                f"{name} is quantised with {_describe(method, table)}, says {place}, and {unbuilt} not built; "
+                "use a checkpoint in 16 bits, FP8 or INT4"
+            ) from None
+    return schemes[0] if schemes else None
 
 
 def _quantisation_tables(folder: Path) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
@@ -68,15 +83,13 @@ def _is_for_the_cache_alone(table: dict[str, Any]) -> bool:
     return bool(has_cache_scales) and not any(map(table.get, of_weights))
 
 
-def _describe(method: str | None, table: dict[str, Any]) -> str:
+def _describe(method: str, table: dict[str, Any]) -> str:
     """Such as `awq (4 bits)` or `modelopt (FP8, NVFP4)`."""
-    is_bitsandbytes = table.get("load_in_4bit") or table.get("load_in_8bit")
-    method = table.get("quant_method") or method or ("bitsandbytes" if is_bitsandbytes else "an unnamed method")
     groups = [group for key in ("config_groups", "quantized_layers") for group in _tables_in(table.get(key))]
     parts = [table, *groups, *(weights for group in groups for weights in _tables_in(group, "weights"))]
     details = [part[key] for part in parts for key in ("quant_algo", "format", "fmt") if part.get(key)]
     details += [f"{part[key]} bits" for part in parts for key in ("bits", "w_bit", "num_bits") if part.get(key)]
-    return f"{method} ({', '.join(dict.fromkeys(map(str, details)))})" if details else str(method)
+    return f"{method} ({', '.join(dict.fromkeys(map(str, details)))})" if details else method
 
 
 def _tables_in(table: object, only: str | None = None) -> list[dict[str, Any]]:

@@ -5,7 +5,16 @@ from torch.nn import functional
 
 from draftline.kernels.cpu.projections import activate, linear
 from draftline.kernels.cpu.rows import enter
+from draftline.kernels.packing import expand
 from draftline.kernels.records import Experts, Linear, Norm, Stream
+
+
+def prepare_experts(experts: Experts) -> Experts:
+    """Makes two dense stacks of them."""
+    stacks = [expand(experts.gate_up), expand(experts.down)]
+    if shared := experts.shared_apart:
+        stacks = [Linear(torch.cat([most.weight, expand(one).weight])) for most, one in zip(stacks, shared, strict=True)]
+    return experts._replace(gate_up=stacks[0], down=stacks[1], shared_apart=None)
 
 
 def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:

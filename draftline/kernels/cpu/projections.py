@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from draftline.kernels.cpu.rows import enter, norm_pair, rms_norm
+from draftline.kernels.packing import expand
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Linear, Norm, Stream, cache_cells
 
 _TYPICAL_ROWS = 6
@@ -18,6 +19,7 @@ _ONEDNN_SUPPORTS = {
 
 def prepare(layer: Linear) -> Linear:
     """Packs the weight for oneDNN, where a few rows cost about what one does. With BLAS they cost twice that."""
+    layer = expand(layer)
     if not torch.backends.mkldnn.is_available() or not _ONEDNN_SUPPORTS[layer.weight.dtype]():
         return layer
     # oneDNN keeps compiled code for each row count, by default until that takes most of a gigabyte.

@@ -17,6 +17,10 @@ from draftline.kernels.gpu.stacked_tiles import choose_stacked_tile
 from draftline.kernels.records import Experts, Norm, Stream
 
 
+def prepare_experts(experts: Experts) -> Experts:
+    return experts
+
+
 def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:
     return _add(stream, linear_of_stream(stream, experts.router), experts, next_norm, stream.residual)
 

@@ -21,12 +21,18 @@ class _Mixture:
         if shared_width not in (0, width):
             raise SetupError(f"a shared expert must be as wide as the others, {width}; this one has {shared_width}")
         gate_up, down = _load_experts(loader, f"{prefix}experts.", count, width)
+        gate_up, apart = gate_up.reorder(gate_and_up_in_turn(width, count)), None
         if shared_width:
             shared_gate_up, shared_down = _load_apart(loader, [f"{prefix}{shared}."], width)
-            gate_up, down = gate_up.join(shared_gate_up), down.join(shared_down)
-        gate_up = gate_up.reorder(gate_and_up_in_turn(width, count + bool(shared_width)))
-        router = _router(loader, f"{prefix}gate", count)
-        self._experts = Experts(Linear(router), gate_up.operand, down.operand, top_k, True, count, bool(shared_width))
+            shared_gate_up = shared_gate_up.reorder(gate_and_up_in_turn(width))
+            if (shared_gate_up.operand.bits, shared_down.operand.bits) == (gate_up.operand.bits, down.operand.bits):
+                gate_up, down = gate_up.join(shared_gate_up), down.join(shared_down)
+            else:
+                apart = shared_gate_up.operand, shared_down.operand
+        router = Linear(_router(loader, f"{prefix}gate", count))
+        self._experts = self._kernels.prepare_experts(
+            Experts(router, gate_up.operand, down.operand, top_k, True, count, bool(shared_width), shared_apart=apart)
+        )
 
     def forward(self, stream: Stream, next_norm: Norm | None) -> Stream:
         return self._kernels.add_experts(stream, self._experts, next_norm)

@@ -1,6 +1,6 @@
 """Weights in their formats, and how they are read."""
 
-from typing import Protocol, Self
+from typing import Protocol
 
 import torch
 
@@ -17,8 +17,8 @@ class Weight(Protocol):
     def operand(self) -> Linear:
         """The record that the product kernels take."""
 
-    def join(self, *others: Self) -> Self:
+    def join(self, *others: "Weight") -> "Weight":
         """One projection with these outputs, then those of the others."""
 
-    def reorder(self, order: torch.Tensor) -> Self:
+    def reorder(self, order: torch.Tensor) -> "Weight":
         """Output i becomes what output `order[i]` was. Those that it does not name are dropped."""

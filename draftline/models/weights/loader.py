@@ -6,10 +6,15 @@ from typing import Any
 
 import torch
 
+from draftline.kernels.packing import Codes, pack
 from draftline.kernels.records import Linear, Norm
+from draftline.models.schemes import Scheme
 from draftline.models.weights import Weight
 from draftline.models.weights.dense import DenseWeight
-from draftline.models.weights.tensors import WeightReader
+from draftline.models.weights.packed import PackedWeight
+from draftline.models.weights.rounding import quantise
+from draftline.models.weights.stored import StoredModule
+from draftline.models.weights.tensors import WeightReader, require_shape
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,10 @@ class WeightLoader:
     """For tensors that are published in more than one layout."""
     gain_offset: float = 0
     """Some families store a norm's gain less 1."""
+    quantised: Callable[[str], StoredModule | None] = lambda _: None
+    """A tensor that is stored so. `read` would expand it."""
+    rounding: Scheme | None = None
+    """How to quantise the others."""
 
     def matrix(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype).contiguous()
@@ -36,16 +45,31 @@ class WeightLoader:
 
     def weight(self, name: str, outputs: int, inputs: int) -> Weight:
         """A layer's projection. Only this and `stack` pick a format."""
-        return DenseWeight(self.dense(name, outputs, inputs))
+        if not (codes := self._codes(f"{name}.weight", (outputs, inputs))):
+            return DenseWeight(self.dense(name, outputs, inputs))
+        bias = self._bias(name, outputs)  # AutoGPTQ writes zeros for a module that has none.
+        return PackedWeight(pack(codes, self.dtype, bias if bias is not None and bias.any() else None))
 
     def stack(self, name: str, count: int, outputs: int, inputs: int, is_transposed: bool) -> Weight:
         """The projections in one tensor of three dimensions, joined."""
-        stored = self.read(name, (count, inputs, outputs) if is_transposed else (count, outputs, inputs))
-        stored = stored.to(self.device)  # A GPU transposes far quicker.
+        shape = (count, inputs, outputs) if is_transposed else (count, outputs, inputs)
+        if codes := self._codes(name, shape, is_transposed):
+            return PackedWeight(pack(codes, self.dtype))
+        stored = self.read(name, shape).to(self.device)  # A GPU transposes far quicker.
         return DenseWeight(Linear(self.matrix(stored.mT if is_transposed else stored).flatten(0, 1)))
 
     def dense(self, name: str, outputs: int, inputs: int) -> Linear:
         """A projection whose user needs the plain matrix."""
-        weight = self.matrix(self.read(f"{name}.weight", (outputs, inputs)))
-        has_bias = self.has(f"{name}.bias")
-        return Linear(weight, self.vector(self.read(f"{name}.bias", (outputs,))) if has_bias else None)
+        return Linear(self.matrix(self.read(f"{name}.weight", (outputs, inputs))), self._bias(name, outputs))
+
+    def _bias(self, name: str, outputs: int) -> torch.Tensor | None:
+        return self.vector(self.read(f"{name}.bias", (outputs,))) if self.has(f"{name}.bias") else None
+
+    def _codes(self, name: str, shape: tuple[int, ...], is_transposed: bool = False) -> Codes | None:
+        if module := self.quantised(name):
+            require_shape(module.shape, shape, module.label)
+            return module.codes(self.device, is_transposed)
+        if self.rounding and (form := self.rounding.format_of(name.removesuffix(".weight"))):
+            plain = self.read(name, shape)
+            return quantise((plain.to(self.device).mT if is_transposed else plain).flatten(0, -2), form, self.device)
+        return None

@@ -6,7 +6,6 @@ import torch
 import xxhash
 
 from draftline.errors import SetupError
-from draftline.models.formats import NO_QUANTISATION
 
 WeightReader = Callable[[str, tuple[int, ...]], torch.Tensor]
 """Gives the tensor with a name, which must have the shape."""
@@ -14,10 +13,15 @@ WeightReader = Callable[[str, tuple[int, ...]], torch.Tensor]
 
 def checked(tensor: torch.Tensor, shape: tuple[int, ...], label: str) -> torch.Tensor:
     if not tensor.is_floating_point() or tensor.element_size() < 2:  # Without their scales they would be noise.
-        raise SetupError(f"{label} is {str(tensor.dtype).removeprefix('torch.')}; {NO_QUANTISATION}")
-    if tuple(tensor.shape) != shape:
-        raise SetupError(f"{label} has shape {list(tensor.shape)}, expected {list(shape)}")
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        raise SetupError(f"{label} is {dtype}, but lacks its scales or a quantization_config that describes it")
+    require_shape(tuple(tensor.shape), shape, label)
     return tensor
+
+
+def require_shape(actual: tuple[int, ...], shape: tuple[int, ...], label: str) -> None:
+    if actual != shape:
+        raise SetupError(f"{label} has shape {list(actual)}, expected {list(shape)}")
 
 
 def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
