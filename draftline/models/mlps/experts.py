@@ -4,6 +4,7 @@ import torch
 
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
+from draftline.kernels.adapters import Adapters
 from draftline.kernels.records import Experts, Linear, Norm, SigmoidRouting, Stream
 from draftline.models.mlps.swiglu import gate_and_up_in_turn
 from draftline.models.weights import Weight
@@ -34,7 +35,7 @@ class _Mixture:
             Experts(router, gate_up.operand, down.operand, top_k, True, count, bool(shared_width), shared_apart=apart)
         )
 
-    def forward(self, stream: Stream, next_norm: Norm | None) -> Stream:
+    def forward(self, stream: Stream, next_norm: Norm | None, adapters: Adapters | None) -> Stream:
         return self._kernels.add_experts(stream, self._experts, next_norm)
 
 

@@ -1,13 +1,14 @@
 """Puts a model's weights on its device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from draftline.kernels.packing import Codes, pack
 from draftline.kernels.records import Linear, Norm
+from draftline.models.adapters.projection import Module, TracedWeight
 from draftline.models.schemes import Scheme
 from draftline.models.weights import Weight
 from draftline.models.weights.dense import DenseWeight
@@ -32,6 +33,8 @@ class WeightLoader:
     """A tensor that is stored so. `read` would expand it."""
     rounding: Scheme | None = None
     """How to quantise the others."""
+    modules: list[Module] = field(default_factory=list)
+    """Those that `adaptable` has loaded."""
 
     def matrix(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype).contiguous()
@@ -49,6 +52,12 @@ class WeightLoader:
             return DenseWeight(self.dense(name, outputs, inputs))
         bias = self._bias(name, outputs)  # AutoGPTQ writes zeros for a module that has none.
         return PackedWeight(pack(codes, self.dtype, bias if bias is not None and bias.any() else None))
+
+    def adaptable(self, name: str, outputs: int, inputs: int) -> TracedWeight:
+        """As `weight`, for a `Projection`."""
+        numbers = torch.full((outputs,), len(self.modules))
+        self.modules.append(Module(name, outputs, inputs))
+        return TracedWeight(self.weight(name, outputs, inputs), numbers, torch.arange(outputs))
 
     def stack(self, name: str, count: int, outputs: int, inputs: int, is_transposed: bool) -> Weight:
         """The projections in one tensor of three dimensions, joined."""
