@@ -16,16 +16,15 @@ from draftline.engine.adapter_store import check_adapter_settings
 from draftline.engine.kv_cache.sizing import batch_config
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
+from draftline.models.cache import CacheShape
 from draftline.models.checkpoint import Checkpoint, Outline, locate_adapter
-from draftline.models.decoder import context_bound
+from draftline.models.decoder import context_bound, make_rope
 from draftline.models.families import LLAMA, LanguageFamily, language_family, recurrent_shape
 from draftline.models.formats import config_tables
 from draftline.models.heads.eagle_config import read_eagle_config
 from draftline.models.heads.spec import find_head
 from draftline.models.heads.unbuilt import refuse_unbuilt_design
 from draftline.models.language import LanguageCheckpoint
-from draftline.models.mixers.attention import head_size_of
-from draftline.models.rope import rope_frequencies, rotary_size_of
 from draftline.models.transformers_model import skeleton
 from draftline.models.transformers_survey import survey
 from draftline.models.vision.composed import Composed
@@ -55,6 +54,9 @@ class Report:
     weight_bytes: int | None = None
     vision_weight_bytes: int | None = None
     kv_bytes_per_token: int | None = None
+    sliding_window: int | None = None
+    sliding_kv_bytes_per_token: int | None = None
+    """Of the sliding layers, for each token within the window. `kv_bytes_per_token` leaves them out."""
     state_bytes_per_sequence: int | None = None
     """Of a hybrid's recurrent layers, for each place in the batch."""
     drafter: Literal["none", "ngram", "head", "model"] | None = None
@@ -85,7 +87,7 @@ def require_supported(settings: Settings) -> Report:
     settings = settings.model_copy(update={"target_device": "cpu", "draft_device": "auto"})
     outline = Outline(settings.model)
     target = LanguageCheckpoint(outline, settings.engine.random_weights or not outline.has_tensors)
-    weight_bytes, token_bytes = _memory(target, dtype)
+    weight_bytes, shape = _memory(target, dtype)
     check_adapter_settings(settings, target, locate_adapter(settings.model, with_weights=False))
     family = family_of(settings, outline)
     if outline.has_tensors or not _is_folder(outline):  # A folder may hold a config alone, to be inspected.
@@ -111,7 +113,9 @@ def require_supported(settings: Settings) -> Report:
         dtype=str(dtype).removeprefix("torch."),
         weight_bytes=weight_bytes,
         vision_weight_bytes=_vision_bytes(family, target, dtype),
-        kv_bytes_per_token=token_bytes,
+        kv_bytes_per_token=shape.block_bytes // PAGE,
+        sliding_window=shape.sliding.window if shape.sliding else None,
+        sliding_kv_bytes_per_token=shape.of_sliding.block_bytes // PAGE,
         state_bytes_per_sequence=states.nbytes(1, 0, settings.speculation.max_draft_tokens, dtype) if states else 0,
         drafter=drafter.kind,
         draft_source=drafter.source,
@@ -120,16 +124,15 @@ def require_supported(settings: Settings) -> Report:
     )
 
 
-def _memory(language: LanguageCheckpoint, dtype: torch.dtype) -> tuple[int, int]:
-    """Bytes for the weights, and for each token in the KV cache."""
+def _memory(language: LanguageCheckpoint, dtype: torch.dtype) -> tuple[int, CacheShape]:
+    """Bytes for the weights, and the KV cache's shape."""
     config = language.config
     if not (family := language_family(config)):
-        token_bytes = survey(language, dtype).block_bytes // PAGE
-        return skeleton(language).num_parameters() * dtype.itemsize, token_bytes
-    rope_frequencies(config, rotary_size_of(config, head_size_of(config)))
+        shape = survey(language, dtype)
+        return skeleton(language).num_parameters() * dtype.itemsize, shape
+    make_rope(family, config, 1, torch.device("cpu"))
     head = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    token_bytes = family.cache_shape(config, dtype).block_bytes // PAGE
-    return (_parameters(config) + head) * dtype.itemsize, token_bytes
+    return (_parameters(config) + head) * dtype.itemsize, family.cache_shape(config, dtype)
 
 
 def _token_bytes(config: Any, layers: int, dtype: torch.dtype, family: LanguageFamily | None = None) -> int:
@@ -171,7 +174,11 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype)
         )
     choice = choose_drafter(settings, target, draft)
     if choice.model:
-        return _Drafter("model", settings.draft, *_memory(choice.model, dtype))
+        model_bytes, shape = _memory(choice.model, dtype)
+        return _Drafter("model", settings.draft, model_bytes, shape.all_block_bytes // PAGE)
+    if assistant := choice.assistant:
+        projections = 3 * assistant.config.hidden_size * target.hidden_size
+        return _Drafter("head", settings.draft, (_parameters(assistant.config) + projections) * dtype.itemsize, 0)
     if not (head := choice.head):
         return _Drafter("ngram" if choice.kind == "ngram" else "none", None, 0, 0)
     stored = head.checkpoint

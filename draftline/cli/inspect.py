@@ -37,8 +37,10 @@ def _as_text(report: "Report") -> str:
         "Context": f"{report.max_context:,} tokens"
         + (f"; more would need what is not built: {unbuilt}" if unbuilt else ""),
         "Weights": f"{_sizes(weights)}; in {report.dtype}",
-        "Each token": _sizes(cache),
+        "Each token": _sizes(cache) or "nothing",
     }
+    if report.sliding_window:
+        rows["Window"] = f"{report.sliding_window:,} tokens, of {_size(report.sliding_kv_bytes_per_token)} more each"
     if report.state_bytes_per_sequence:
         rows["Each slot"] = f"recurrent state {_size(report.state_bytes_per_sequence)}"
     return "\n".join([f"{report.model} is supported: {report.reason}", *(f"  {k:<12}{v}" for k, v in rows.items())])

@@ -6,9 +6,11 @@ from typing import Literal
 from tokenizers import Tokenizer
 
 from draftline.config import Settings
+from draftline.devices import draft_device, target_device
 from draftline.errors import SetupError
 from draftline.models.checkpoint import refuse_adapter
 from draftline.models.families import recurrent_shape
+from draftline.models.heads.assistant import AssistantSpec, describe_assistant
 from draftline.models.heads.spec import HeadSpec, describe_head, find_head
 from draftline.models.language import Checkpoint, LanguageCheckpoint
 from draftline_ops.tree import DraftTree
@@ -18,12 +20,23 @@ _MAX_TREE_NODES = 127
 
 @dataclass(frozen=True)
 class DrafterChoice:
-    kind: Literal["none", "ngram", "model", "eagle", "vanilla"]
+    kind: Literal["none", "ngram", "model", "eagle", "vanilla", "assistant"]
     head: HeadSpec | None = None
     model: LanguageCheckpoint | None = None
     tree: DraftTree | None = None
     window: int = 0
     """Vanilla MTP drafts this many tokens in every round."""
+    assistant: AssistantSpec | None = None
+
+    @property
+    def has_cache(self) -> bool:
+        return bool(self.head or self.model)
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        if self.assistant:
+            return (self.assistant.target.config.num_hidden_layers,)
+        return self.head.feature_layers if self.head else ()
 
 
 def choose_drafter(settings: Settings, target: LanguageCheckpoint, draft: Checkpoint | None = None) -> DrafterChoice:
@@ -60,6 +73,12 @@ def _choose(settings: Settings, target: LanguageCheckpoint, draft: Checkpoint | 
             return _with_head(head, settings) if head else DrafterChoice("ngram")
     refuse_adapter(settings.draft, "a drafter")
     draft = draft or Checkpoint(settings.draft)
+    if assistant := describe_assistant(draft, target):
+        if draft_device(settings) != target_device(settings):
+            raise SetupError(
+                f"{draft.name} reads the target's cache, and so needs its device; leave draft_device unset"
+            )
+        return DrafterChoice("assistant", assistant=assistant)
     if head := describe_head(draft, target):
         return _with_head(head, settings)
     model = LanguageCheckpoint(draft, settings.engine.random_weights)

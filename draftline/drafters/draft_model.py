@@ -24,7 +24,8 @@ class ModelDrafter(NetworkDrafter):
     def attach(self, state: BatchState, blocks: int) -> None:
         super().attach(state, blocks)
         if not self._is_twin:
-            self._inputs = Inputs(state, self._table, self._rope, None, for_drafter=True, with_edits=False)
+            scale = self._decoder.embedding_scale
+            self._inputs = Inputs(state, self._table, self._rope, None, for_drafter=True, with_edits=False, scale=scale)
         self._visible = torch.ones_like(state.tokens, dtype=torch.uint8)
         self._ranks = torch.zeros_like(state.tokens)
 

@@ -19,7 +19,8 @@ from draftline.rounds.stages import Drafter
 def load_drafter(
     settings: Settings, choice: DrafterChoice, target: LanguageCheckpoint, live_vocab: int, beside: Decoder | None
 ) -> tuple[Drafter | None, Decoder | None]:
-    """Returns the drafter and, if it is a whole model, its decoder. `beside` is the target, if in this process."""
+    """Returns the drafter and, if it is a whole model, its decoder. `beside` is the target, if in this process.
+    An assistant is not built here, but with its target."""
     device, hook = draft_device(settings), settings.embeddings.hook
     dtype, is_apart = dtype_on(device, settings), device != target_device(settings)
     drafter: Drafter

@@ -23,9 +23,7 @@ class NetworkDrafter(ABC):
         self._table, self._cache_shape, self._make_rope, self._hook = table, cache_shape, make_rope, hook
 
     def cache_cost(self) -> CacheCost:
-        """Its sliding layers only mask, and keep a block for every position."""
-        shape = self._cache_shape
-        return CacheCost.on(self._table.device, shape.block_bytes + shape.of_sliding.block_bytes)
+        return CacheCost.on(self._table.device, self._cache_shape.all_block_bytes)
 
     def attach(self, state: BatchState, blocks: int) -> None:
         self._state = state
@@ -40,9 +38,14 @@ class NetworkDrafter(ABC):
     def _propose(self, spec: RoundSpec) -> None: ...
 
     def _pick(self, spec: RoundSpec, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int) -> torch.Tensor:
-        """Writes draft number `step`, chosen with the very noise that the target will add at its position."""
-        state = self._state
-        if spec.sampled:
-            places = state.locate(state.index(spec).drafting_index([step]))
-            state.kernels.perturb(logits, state.sampling, places.slots, places.positions, token_ids)
-        return state.kernels.pick_drafts(state.history, state.batch[: spec.batch_size], logits, token_ids, step)
+        return pick_draft(self._state, spec, logits, token_ids, step)
+
+
+def pick_draft(
+    state: BatchState, spec: RoundSpec, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
+) -> torch.Tensor:
+    """Writes draft number `step`, chosen with the very noise that the target will add at its position."""
+    if spec.sampled:
+        places = state.locate(state.index(spec).drafting_index([step]))
+        state.kernels.perturb(logits, state.sampling, places.slots, places.positions, token_ids)
+    return state.kernels.pick_drafts(state.history, state.batch[: spec.batch_size], logits, token_ids, step)

@@ -48,7 +48,7 @@ class InputProcessor:
             end_ids |= set(self._end_ids)
         draft_limit, is_adaptive = self._draft_limit(request)
         # A drafter with a cache fills it only for requests that draft, so those cannot use others' blocks.
-        fills_draft_cache = draft_limit > 0 and self._drafter.kind != "ngram"
+        fills_draft_cache = draft_limit > 0 and self._drafter.has_cache
         adapter = self._adapters.get(request.lora)
         digests = request.edits and request.edits.digest, adapter and adapter.digest
         salt = repr((fills_draft_cache, digests, request.cache_salt)).encode()
@@ -72,7 +72,7 @@ class InputProcessor:
             prompt = dataclasses.replace(
                 prompt, ids=np.asarray(prompt.ids, dtype=np.int32), rows=rows, layer_rows=layer_rows
             )
-            request = dataclasses.replace(request, prompt=prompt)
+            request = dataclasses.replace(request, prompt=prompt.with_spans(self._config.span_token))
         if 0 < request.sampling.temperature < _COLDEST:
             request = dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, temperature=0.0))
         drafts = request.client_drafts

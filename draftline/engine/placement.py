@@ -6,6 +6,7 @@ import torch
 
 from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
+from draftline.drafters.assistant import AssistantDrafter
 from draftline.drafters.choice import DrafterChoice
 from draftline.drafters.loading import load_drafter
 from draftline.models.decoder import Decoder
@@ -44,8 +45,11 @@ class Colocated:
     def load(self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int) -> tuple[Target, Drafter | None]:
         settings, device = self._settings, target_device(self._settings)
         self.decoder = self.decoder or load_decoder(target, live_vocab, device, dtype_on(device, settings))
+        model = TargetModel(self.decoder, settings.embeddings.hook)
+        if choice.assistant:
+            return model, AssistantDrafter(choice.assistant, model, live_vocab, settings.embeddings.hook)
         drafter, self._draft_decoder = load_drafter(settings, choice, target, live_vocab, self.decoder)
-        return TargetModel(self.decoder, settings.embeddings.hook), drafter
+        return model, drafter
 
     def make_state(self, config: BatchConfig, device: torch.device) -> BatchState:
         return BatchState(config, torch.empty(config.nbytes, dtype=torch.uint8, device=device)).clear()

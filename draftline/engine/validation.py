@@ -10,7 +10,7 @@ from draftline.engine.request import Request
 from draftline.errors import InvalidRequest
 from draftline.kernels.controls import MAX_TOP_LOG_PROBS
 from draftline.prompts.prompt import NO_ID, Prompt
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_state import SCORED_TOKENS, BatchConfig
 
 _LARGEST = 1e9
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -27,6 +27,7 @@ class Validator:
     def answer_length(self, request: Request) -> int:
         """`max_tokens`, cut to the room that the context has. Raises if anything is wrong."""
         self._check_prompt(request.prompt)
+        self._check_spans(request)
         self._check_numbers(request)
         self._check_words(request)
         self._check_combination(request)
@@ -75,6 +76,19 @@ class Validator:
                 _require(math.isfinite(peak), name, f"finite in the model's {config.dtype}", peak)
         if prompt.position_ids is not None:
             _require(prompt.position_ids.min() >= 0, "position_ids", "0 or more", prompt.position_ids.min())
+
+    def _check_spans(self, request: Request) -> None:
+        """Tokens that see each other are read in one round."""
+        if not (spans := request.prompt.spans):
+            return
+        longest, returns = max(map(len, spans)), request.returns
+        problem = f"an image's {longest} tokens see each other, and so are read in one round"
+        if longest > self._config.max_batch_tokens:
+            raise InvalidRequest(f"{problem}, but engine.max_batch_tokens is {self._config.max_batch_tokens}")
+        if longest > SCORED_TOKENS and (returns.context_logits or returns.prompt_log_probs is not None):
+            raise InvalidRequest(f"{problem}, but one that returns the prompt's scores holds {SCORED_TOKENS}")
+        if request.client_drafts and spans[-1].stop == len(request.prompt):
+            raise InvalidRequest("a prompt that comes with draft tokens must not end with an image's tokens")
 
     def _check_numbers(self, request: Request) -> None:
         sampling, penalties, sequences = request.sampling, request.penalties, self._limits.max_sequences

@@ -22,6 +22,8 @@ class Kernels:
         self.enter = gpu.rows.enter if on_gpu else cpu.rows.enter
         self.rms_norm = gpu.rows.rms_norm if on_gpu else cpu.rows.rms_norm
         self.norm_pair = gpu.rows.norm_pair if on_gpu else cpu.rows.norm_pair
+        self.add_normed = gpu.post_norm.add_normed if on_gpu else cpu.post_norm.add_normed
+        self.cap_logits = gpu.post_norm.cap_logits if on_gpu else cpu.post_norm.cap_logits
 
         self.prepare = gpu.projections.prepare if on_gpu else cpu.projections.prepare
         self.linear = gpu.projections.linear if on_gpu else cpu.projections.linear

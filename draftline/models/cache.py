@@ -64,6 +64,11 @@ class CacheShape(NamedTuple):
         layers, _, kv_heads, head_size = self.sliding or SlidingShape((), 0, 0, 0)
         return CacheShape(len(layers), kv_heads, head_size, self.dtype)
 
+    @property
+    def all_block_bytes(self) -> int:
+        """Where the sliding layers have the same blocks as the others, as a draft model's do."""
+        return self.block_bytes + self.of_sliding.block_bytes
+
     def for_head(self, layers: int) -> "CacheShape":
         """So many layers, none of them recurrent, with a block for every position."""
         return self._replace(layers=layers, recurrent=None, sliding=None)

@@ -9,8 +9,9 @@ from draftline.kernels import kernels_for
 from draftline.kernels.records import Layout, Linear
 from draftline.models.adapters.projection import Module
 from draftline.models.cache import CacheShape, KVCache
-from draftline.models.families import language_family, sliding_shape
+from draftline.models.families import LanguageFamily, sliding_shape
 from draftline.models.language import LanguageCheckpoint
+from draftline.models.layer import FULL, SLIDING
 from draftline.models.mixers.attention import head_size_of
 from draftline.models.rope import Rope, rope_bound, rotary_size_of
 from draftline.models.weights.loader import WeightLoader
@@ -18,6 +19,7 @@ from draftline.models.weights.loader import WeightLoader
 
 class Decoder(Protocol):
     table: torch.Tensor
+    embedding_scale: float
     cache_shape: CacheShape
     modules: list[Module]
     """Those that adapters may add to."""
@@ -41,19 +43,19 @@ class Decoder(Protocol):
 
 class NativeDecoder:
     def __init__(self, language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> None:
-        config = self._config = language.config
-        family = language_family(config)
+        config, family = language.config, language.family
         assert family, "only a native model comes here"
+        self._config, self._family = config, family
+        self.embedding_scale, self.span_token = language.embedding_scale(dtype), language.span_token
         self.table, self.output = load_table_and_output(language, live_vocab, device, dtype)
         loader = WeightLoader(language.reader(device), language.has, config, device, dtype, language.shape_of)
         stack, self.modules = family.load_stack(loader), loader.modules
-        self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale = stack
+        self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale, self._logit_cap = stack
         self._kernels = kernels_for(device)
         self._prepared_output = self._kernels.prepare(self.output)
 
     def make_rope(self, positions: int) -> Rope:
-        size = head_size_of(self._config)
-        return Rope(self._config, size, positions, self.table.device, rotary_size_of(self._config, size))
+        return make_rope(self._family, self._config, positions, self.table.device)
 
     def forward(
         self,
@@ -79,13 +81,27 @@ class NativeDecoder:
             stream = layer.forward(stream, layout, cache.by_layer[index], next_norm, tokens)
             if index < len(layer_rows):
                 stream = self._kernels.enter(stream.residual + layer_rows[index], next_norm, rows.dtype)
-        final = states[numbers[-1]] = self._kernels.rms_norm(stream.residual, self._final_norm, rows.dtype)
+        final = states[numbers[-1]] = self._kernels.rms_norm(
+            stream.residual, self._final_norm, rows.dtype, self._family.is_vast
+        )
         if output_tokens is not None and not selects_early:
             final = final.index_select(0, output_tokens)
         return [*(states[index] for index in kept), final]
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        return self._kernels.linear(hidden, self._prepared_output, out)
+        logits = self._kernels.linear(hidden, self._prepared_output, out)
+        return self._kernels.cap_logits(logits, self._logit_cap) if self._logit_cap else logits
+
+
+def make_rope(family: LanguageFamily, config: Any, positions: int, device: torch.device) -> Rope:
+    def rope_of(plain: Any) -> Rope:
+        size = head_size_of(plain)
+        return Rope(plain, size, positions, device, rotary_size_of(plain, size))
+
+    full, sliding = (family.plain_config(config, kind) for kind in (FULL, SLIDING))
+    rope = rope_of(full)
+    rope.sliding_table = None if sliding is full else rope_of(sliding).table
+    return rope
 
 
 def load_table_and_output(

@@ -15,6 +15,7 @@ from draftline.models.checkpoint import Checkpoint
 from draftline.models.families import language_family, naming_of, phi3, qwen
 from draftline.models.families.naming import Naming
 from draftline.models.formats import config_tables
+from draftline.models.layer import SLIDING
 from draftline.models.unread import require_all_read
 from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.tensors import WeightReader, checked, random_weight
@@ -31,11 +32,27 @@ class LanguageCheckpoint:
         self.random_weights = random_weights
         self.whole_config, self.config = _read_configs(self.checkpoint)
         self.hidden_size: int = self.config.hidden_size
+        self.family = language_family(self.config)
 
     @property
     def is_native(self) -> bool:
         """Whether our own decoder runs it."""
-        return language_family(self.config) is not None
+        return self.family is not None
+
+    @property
+    def span_token(self) -> int | None:
+        """Given embeddings in a run of this id see each other."""
+        return self.family.span_token(self.whole_config) if self.family else None
+
+    @property
+    def head_config(self) -> Any:
+        """Of the layer that a head trained for it has."""
+        return self.family.plain_config(self.config, SLIDING) if self.family else self.config
+
+    def embedding_scale(self, dtype: torch.dtype) -> float:
+        """What a row of `embedding_table` is still to be multiplied by. The published code rounds it."""
+        is_due = self.family and self.family.scales_embeddings
+        return float(torch.tensor(self.hidden_size**0.5).to(dtype)) if is_due else 1.0
 
     @cached_property
     def vocab_size(self) -> int:
@@ -78,8 +95,8 @@ class LanguageCheckpoint:
         return lambda name, shape: checked(self._stored(name), shape, f"{name} in {self.checkpoint.name}")
 
     def has(self, name: str) -> bool:
-        if self.random_weights and name.endswith(("q_norm.weight", "k_norm.weight")):
-            return self.config.model_type.startswith("qwen3")  # A shape's timing must include them.
+        if name.endswith(("q_norm.weight", "k_norm.weight")) and self.family and self.family.norms_heads(self.config):
+            return True  # With random weights too, since a shape's timing must include them.
         return f"{self.prefix}{self.naming.stored_name(name)}" in self.checkpoint
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:

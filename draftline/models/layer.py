@@ -9,6 +9,9 @@ from draftline.models.cache import CacheShape
 from draftline.models.mixers import Mixer
 from draftline.models.mlps import Mlp
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+"""Kinds of layer, as a config's `layer_types` names them."""
+
 
 class Layer(NamedTuple):
     """The mixer's norm is not here: a norm is fused into whatever comes before it."""
@@ -43,3 +46,4 @@ class Stack(NamedTuple):
     cache_shape: CacheShape
     input_scale: float = 1.0
     """From embeddings, looked up or given, to the residual stream."""
+    logit_cap: float | None = None

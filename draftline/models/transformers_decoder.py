@@ -30,6 +30,8 @@ class _NoRope(NamedTuple):
 
 
 class TransformersDecoder:
+    embedding_scale = 1.0  # Its table is scaled already.
+
     def __init__(self, language: LanguageCheckpoint, live_vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         self._config = language.config
         self.cache_shape = survey(language, dtype)

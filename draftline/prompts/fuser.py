@@ -54,7 +54,8 @@ class Fuser:
         language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
         family = find_family(settings)
         self._checks = InputChecks(settings, language)
-        self._table = language.embedding_table()
+        self._table, self._scale = language.embedding_table(), language.embedding_scale(self._checks.dtype)
+        self._span_token = language.span_token
         self._placeholder_id = family.placeholder_id if family else NO_ID
 
     def __call__(self, given: FuserInput) -> Prompt:
@@ -96,6 +97,8 @@ class Fuser:
             return ids, torch.arange(len(ids)), features
         ids = self._widen_markers(ids, len(features), name)
         slots = self._slots(ids).nonzero().flatten()
+        if self._span_token is not None and name == "image_features":  # The engine finds an image by its ids.
+            ids = ids.index_fill(0, slots, self._span_token)
         from_table = (ids >= checks.vocab_size).nonzero().flatten()
         if len(from_table):
             features = torch.cat([features, table[ids[from_table] - checks.vocab_size]])
@@ -128,6 +131,7 @@ class Fuser:
     def _token_rows(self, ids: torch.Tensor, edits: EmbeddingEdits | None) -> torch.Tensor:
         """Zero where there is no token."""
         rows = self._table.index_select(0, ids.clamp(min=0)).to(self._checks.dtype)
+        rows = rows if self._scale == 1 else rows * self._scale
         if edits:
             rows = edit_rows(rows, ids, edits.ids, edits.rows, edits.keep)
         return rows.index_fill_(0, (ids == NO_ID).nonzero().flatten(), 0)

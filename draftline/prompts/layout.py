@@ -54,6 +54,8 @@ class PromptLayout:
         add_special_tokens = self._adds_special_tokens(text, is_chat, given.add_special_tokens)
         if self._family is None:
             return [text], add_special_tokens
+        if self._family.template_marker:
+            text = text.replace(self._family.template_marker, IMAGE_MARKER)
         texts = text.replace(IMAGE_MARKER, self._family.marker(self._placeholder)).split(self._placeholder)
         if image_count and len(texts) - 1 != image_count:
             raise InvalidRequest(f"the prompt has {len(texts) - 1} image markers, but {image_count} images came")

@@ -1,6 +1,6 @@
 """A prompt as the engine takes it. Nothing from here down knows about images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,9 +20,25 @@ class Prompt:
     """int32 [3, R]: multimodal RoPE positions. Later tokens count on from the largest."""
     layer_rows: torch.Tensor | None = None
     """[n, R, H] on the CPU: added to the outputs of the first n layers."""
+    spans: tuple[range, ...] = ()
+    """Positions of `rows` that see each other. The engine finds them, by `with_spans`."""
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def with_spans(self, token: int | None) -> "Prompt":
+        """Each run of `token` among the given rows becomes one."""
+        if token is None or self.rows is None:
+            return self
+        edges = np.flatnonzero(np.diff(self.ids[: len(self.rows)] == token, prepend=False, append=False))
+        return replace(self, spans=tuple(range(*pair) for pair in edges.reshape(-1, 2).tolist()))
+
+    def last_keys(self, start: int, end: int) -> np.ndarray:
+        """How far each of these positions sees."""
+        keys = np.arange(start, end, dtype=np.int32)
+        for span in self.spans:
+            keys[max(span.start - start, 0) : max(span.stop - start, 0)] = span[-1]
+        return keys
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,6 +61,9 @@ class BatchConfig:
     adapter_rank_steps: int = 0
     window: int = 0
     """Of the target's sliding layers, if it has any."""
+    embedding_scale: float = 1.0
+    span_token: int | None = None
+    """Given embeddings in a run of this id see each other."""
 
     @property
     def overrun(self) -> int:
@@ -107,6 +110,7 @@ class BatchConfig:
             "drafter_ids": ((tokens,), torch.int32),
             "given_index": ((2, tokens), torch.int32),
             "given_positions": ((tokens, 3), torch.int32),
+            "given_last_keys": ((tokens * (self.span_token is not None),), torch.int32),
             "edit_keys": ((self.max_edit_rows,), torch.int64),
             "edit_keep": ((self.max_edit_rows,), torch.float32),
             "edit_rows": ((self.max_edit_rows, hidden), torch.float32),
@@ -152,6 +156,7 @@ class BatchState:
     """Per token, and for the position after it: its place in the `given_` tensors, or -1. That place is the
     token's number plus its entry's."""
     given_positions: torch.Tensor
+    given_last_keys: torch.Tensor
     given_rows: torch.Tensor
     given_layer_rows: torch.Tensor
     edit_keys: torch.Tensor

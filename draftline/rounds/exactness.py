@@ -62,7 +62,7 @@ def differing_passes(decoder: Decoder, cache: KVCache, capacity: int) -> list[st
         if is_hybrid:
             layout.runs.whole_starts()
             layout = layout._replace(recurrence=Recurrence(*(upload([n], device) for n in (start, length + 1, 0, 0))))
-        embedded = kernels_for(device).lookup(decoder.table, rows.ids)
+        embedded = kernels_for(device).lookup(decoder.table, rows.ids, scale=decoder.embedding_scale)
         hidden = decoder.forward(embedded, layout, cache, feature_layers=())[-1][-most_rows:]
         out = hidden.new_empty(len(hidden), len(decoder.table), dtype=torch.float32)
         return decoder.logits(hidden, out).view(torch.int32)

@@ -23,10 +23,12 @@ class Inputs:
         hook: str | None,
         for_drafter: bool = False,
         with_edits: bool = True,
+        scale: float | None = None,
     ) -> None:
+        """The table's `scale` is the target's, unless it is given."""
         self._state, self._table, self._rope, self._for_drafter = state, table, rope, for_drafter
         self._hook: Hook | None = load_plugin(hook) if hook else None
-        self._with_edits = with_edits
+        self._with_edits, self._scale = with_edits, scale or state.config.embedding_scale
 
     def locate(self, index: RowIndex, before_commit: bool = False, id_shift: int = 0) -> Rows:
         return self._state.locate(index, before_commit, id_shift, self._for_drafter)
@@ -42,6 +44,7 @@ class Inputs:
             rows.ids,
             edits if self._with_edits else None,
             None if given is None else Given(given, state.given_rows),
+            self._scale,
         )
         if self._hook is None:
             return embedded
@@ -66,8 +69,11 @@ class Inputs:
             rows = rows._replace(rope_rows=torch.where(given >= 0, state.given_positions[:, 0][given], rows.rope_rows))
         block_table = state.draft_block_table if self._for_drafter else state.block_table
         layout = Layout(rows, runs, rope_table, block_table, tree, memo={}, sliding_rope=self._rope.sliding_table)
-        has_own_blocks = state.config.window and not self._for_drafter
-        return layout._replace(sliding_blocks=state.sliding_table) if has_own_blocks else layout
+        if self._for_drafter:  # Its runs may end inside a span, so it stays causal.
+            return layout
+        if given is not None and state.config.span_token is not None:
+            layout = layout._replace(last_keys=torch.where(given >= 0, state.given_last_keys[given], rows.positions))
+        return layout._replace(sliding_blocks=state.sliding_table) if state.config.window else layout
 
     def layer_rows(self, given: torch.Tensor | None) -> list[torch.Tensor]:
         if given is None or not self._state.config.added_layers:

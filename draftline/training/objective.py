@@ -65,6 +65,4 @@ class Objective:
 
     def _unroll(self, target: TargetFeatures, steps: int) -> Iterator[torch.Tensor]:
         batch, teacher = target.batch, self._teacher
-        return self._student.unroll(
-            batch, target.features(), teacher.embed(batch), teacher.rope.at(batch.positions), steps
-        )
+        return self._student.unroll(batch, target.features(), teacher.embed(batch), teacher.head_turns(batch), steps)

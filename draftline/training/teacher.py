@@ -24,16 +24,21 @@ class Teacher:
         self.decoder, self.device = decoder, decoder.table.device
         self.prefix = lru_cache(maxsize=256)(ImagePrefixStore(data_folder).read)
         self._uploaded = FeatureCache[torch.Tensor](_PREFIX_BYTES_ON_DEVICE)
-        self.rope = decoder.make_rope(2 * max(int(pack.entries["length"].max()) for pack in packs))
+        self._rope = decoder.make_rope(2 * max(int(pack.entries["length"].max()) for pack in packs))
         blocks = max(pack.num_tokens // PAGE + len(pack.entries) for pack in packs)
         self._cache = KVCache(decoder.cache_shape, blocks + 1, self.device)
 
     def embed(self, batch: Batch) -> torch.Tensor:
-        embedded = kernels_for(self.device).lookup(self.decoder.table, batch.ids)
+        embedded = kernels_for(self.device).lookup(self.decoder.table, batch.ids, scale=self.decoder.embedding_scale)
         for start, number in batch.prefixes:
             given = self._prefix_embeddings(number)
             embedded[start : start + len(given)] = given
         return embedded
+
+    def head_turns(self, batch: Batch) -> torch.Tensor:
+        """Each token's row of RoPE. A head turns as the sliding layers do."""
+        table = self._rope.sliding_table
+        return self._rope.at(batch.positions) if table is None else table[batch.positions[:, 0]]
 
     def read(self, batch: Batch, layers: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
         """The features as float32 [tokens, layers, H], and the greedy token at each anchor."""
@@ -56,7 +61,15 @@ class Teacher:
             numbers - (np.cumsum(lengths) - lengths).repeat(lengths),
         )
         rows = Rows(upload(slots, device), upload(positions, device), upload(numbers, device), batch.ids)
-        return Layout(rows, Runs(lengths.tolist(), device), self.rope.at(batch.positions), upload(block_table, device))
+        layout = Layout(
+            rows, Runs(lengths.tolist(), device), self._rope.at(batch.positions), upload(block_table, device)
+        )
+        if self.decoder.span_token is not None:
+            for start, number in batch.prefixes:
+                prefix = self.prefix(number).start.with_spans(self.decoder.span_token)
+                positions[start : start + len(prefix)] = prefix.last_keys(0, len(prefix))
+            layout = layout._replace(last_keys=upload(positions, device))
+        return layout if self._rope.sliding_table is None else layout._replace(sliding_rope=self.head_turns(batch))
 
     def _layer_rows(self, batch: Batch) -> list[torch.Tensor]:
         added = None

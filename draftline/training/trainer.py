@@ -51,7 +51,7 @@ class Trainer:
         self._language, self._head, self._options = language, head, options
         self._initial, self._initial_scores = initial, dict[str, float]()
         self._state_file = options.output / "checkpoint.pt"
-        device, tokenizer, config = target_device(settings), ChatTokenizer(settings), language.config
+        device, tokenizer, config = target_device(settings), ChatTokenizer(settings), language.head_config
         self._corpus = corpus = Corpus(data, options.batch_tokens, head.modules, options.seed)
         teacher = Teacher(
             NativeDecoder(language, tokenizer.size, device, dtype_on(device, settings)), data, corpus.packs

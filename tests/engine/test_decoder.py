@@ -30,11 +30,12 @@ MODELS = {
     "qwen3 with experts, sliding": ("qwen3_moe", SLIDING | {"num_experts": 8, "moe_intermediate_size": 8}),
     "phi3, sliding": ("phi3", {"sliding_window": 20}),
     "phi3, tied": ("phi3", {"tie_word_embeddings": True}),
+    "gemma 3": ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}),
+    "gemma 4": ("gemma4_text", {"hidden_size_per_layer_input": 0, "global_head_dim": 32, "sliding_window": 20}),
     # These run through transformers' own forward.
     "gpt2": ("gpt2", {}),
     "granite": ("granite", {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.2}),
     "gemma": ("gemma", {}),
-    "gemma 3": ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"]}),
     "mixtral": ("mixtral", {}),
 }
 

@@ -110,7 +110,7 @@ REFUSED = {
     "z-lab--Qwen3.8-27B-DFlash2": "a DFlash 2 block drafter",
     "deepseek-ai--dspark_qwen3_8b_block7": "a DSpark block drafter",
     "shadowpa0327--Qwen3.8-Flash-Next-DSpark": "a DSpark block drafter",
-    "google--gemma-4-E2B-it-assistant": "a Gemma 4 assistant",
+    "google--gemma-4-E2B-it-assistant": "a Gemma 4 assistant with use_ordered_embeddings",
 }
 READ = {
     # hidden size, taps in 48 layers, head size, features turned, RoPE's base, window, flags

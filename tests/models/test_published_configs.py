@@ -26,8 +26,10 @@ SUPPORTED = {
     "Qwen--Qwen3.5-27B": ("native", 27.36, 64),
     "Qwen--Qwen3.5-35B-A3B": ("native", 35.11, 20),
     "Qwen--Qwen3.6-27B": ("native", 27.36, 64),
-    "google--gemma-3-4b-it": ("transformers", 4.30, 136),
-    "google--gemma-3-27b-it": ("transformers", 27.43, 496),
+    "google--gemma-3-4b-it": ("native", 4.30, 136),
+    "google--gemma-3-27b-it": ("native", 27.43, 496),
+    "google--gemma-4-26B-A4B": ("native", 25.81, 220),
+    "google--gemma-4-31B-it": ("native", 31.27, 880),
     "ibm-granite--granite-3.1-1b-a400m-instruct": ("native", 1.33, 48),
     "zai-org--GLM-4.7-Flash": ("native", 29.94, 52.875),
 }
@@ -37,7 +39,7 @@ REFUSED = {
     "AWQ": r"quantised with awq \(4 bits\)",
     "NVFP4": "quantised with modelopt .*NVFP4",
     "Kimi": r"quantised with compressed-tensors \(pack-quantized, 4 bits\)",
-    "gemma-4": "'gemma4_text'.*its layers (differ|look up)",
+    "gemma-4-E2B": "'gemma4_text'.*its layers look up",
 }
 
 
@@ -48,8 +50,7 @@ def folder_with(config, folder):
 
 
 def inspect(folder):
-    vision = {"enabled": "gemma" not in folder.name}
-    return inspect_model(Settings(model=str(folder), dtype="bfloat16", vision=vision))
+    return inspect_model(Settings(model=str(folder), dtype="bfloat16"))
 
 
 @pytest.mark.slow
@@ -73,7 +74,8 @@ def test_a_supported_one_has_its_published_size_and_starts(shared, tmp_path, nam
     config = read_json(shared / "data/configs" / f"{name}.json")
     report = inspect(folder_with(config, tmp_path / name))
     billions = round((report.weight_bytes + report.vision_weight_bytes) / 2e9, 2)
-    assert (report.path, billions, report.kv_bytes_per_token / 1024) == SUPPORTED[name]
+    token_kib = (report.kv_bytes_per_token + report.sliding_kv_bytes_per_token) / 1024
+    assert (report.path, billions, token_kib) == SUPPORTED[name]
     assert report.exact == (report.path == "native")
 
     folder = folder_with(cut(config), tmp_path / f"{name}-cut")
@@ -103,9 +105,9 @@ def cut(config):
     most["shared_expert_intermediate_size"] = 32
     if "linear_attention" in text.get("layer_types", ()):
         text["layer_types"] = ["linear_attention", "full_attention"]
+    elif config["model_type"].startswith("gemma"):
+        text["layer_types"] = ["sliding_attention", "full_attention"]
     most |= {"mtp_num_hidden_layers": 0, "num_nextn_predict_layers": 0}  # Random weights have no MTP layer.
     most |= dict.fromkeys(("num_experts", "n_routed_experts", "num_local_experts"), 8)
     text |= {key: size for key, size in most.items() if key in text} | {"vocab_size": 512, "pad_token_id": 0}
-    if config["model_type"] == "gemma3":
-        config["vision_config"]["num_hidden_layers"] = 1
     return config

@@ -32,7 +32,8 @@ class Recorded:
         settings |= {"target_device": device, "dtype": "float32", "engine__cuda_graphs": False}
         with start_engine(tmp_path / "target", draft, **settings) as engine:
             for stage in (engine.parts.target, engine.parts.drafter):
-                stage.cache.entries.fill_(float("nan"))
+                if hasattr(stage, "cache"):
+                    stage.cache.entries.fill_(float("nan"))
             self._watch(engine.parts.drafter, engine.parts.state, drafts)
             answer = run(engine, prompt, tokens, sampling=Sampling(TEMPERATURE), num_draft_tokens=DRAFTS)
         self.embedded = torch.cat([rows, head.embed(answer.ids)])

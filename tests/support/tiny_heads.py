@@ -1,7 +1,9 @@
 """Random draft heads in every format, and their forward passes written out plainly, with no cache."""
 
+import copy
 import json
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,6 +11,7 @@ from torch.nn import functional
 
 from draftline.models.heads.spec import HeadConfig, HeadTarget
 from draftline.models.language import LanguageCheckpoint
+from draftline.models.mixers.attention import head_size_of
 
 MTP_NAMES = {
     # prefix, embedding norm, hidden norm, projection, output norm
@@ -158,3 +161,11 @@ class TinyHead:
             f"{prefix}mlp.up_proj", normed
         )
         return residual + self._linear(f"{prefix}mlp.down_proj", gated)
+
+
+def write_own_head(target_folder, folder, modules=1):
+    """For a target of any family, whose own forward `TinyHead` could not use."""
+    language = LanguageCheckpoint(str(target_folder))
+    config = copy.copy(language.head_config)
+    config.head_dim, config.vocab_size = head_size_of(config), language.vocab_size
+    TinyHead("draftline", SimpleNamespace(config=config), modules).save(target_folder, folder)

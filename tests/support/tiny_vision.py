@@ -20,6 +20,7 @@ from draftline.config import Settings
 from draftline.models.checkpoint import locate
 from draftline.textfiles import read_json
 from tests.support.expert_layouts import as_in_memory, publish, transposed
+from tests.support.tiny_gemmas import GEMMAS, write_gemma
 from tests.support.tiny_hybrids import DELTA_NET, EXPERTS, ROPE
 from tests.support.tiny_models import longrope
 from tests.support.tiny_tokenizers import byte_level_tokenizer, parts_template, sentencepiece_tokenizer
@@ -106,6 +107,8 @@ def new_folder(name):
 @cache
 def tiny(name):
     """One of `FAMILIES`, or a text model: `byte_level` or `sentencepiece`. Built once for each test run."""
+    if name in GEMMAS:
+        return _gemma(name)
     model_class, config, processor = _BUILDERS[name]()
     model = randomised(lambda: model_class(config))
     model.generation_config = tf.GenerationConfig(pad_token_id=0)
@@ -158,6 +161,16 @@ def _processor(processor_class, tokenizer, **arguments):
             return None
 
     return WithoutVideo(tokenizer=copy.deepcopy(tokenizer), chat_template=tokenizer.chat_template, **arguments)
+
+
+def _gemma(name):
+    model, tokenizer, images = write_gemma(folder := new_folder(name), name)
+    if name == "gemma3":
+        return Tiny(
+            folder, model, _processor(tf.Gemma3Processor, tokenizer, image_processor=images, image_seq_length=36)
+        )
+    parts = {"image_processor": images, "feature_extractor": None, "video_processor": None}
+    return Tiny(folder, model, _processor(tf.Gemma4Processor, tokenizer, **parts))
 
 
 def _idefics3(config_class, model_class, image_processor_class):
@@ -279,4 +292,4 @@ _BUILDERS = _VISION_BUILDERS | {
     "byte_level": lambda: (tf.LlamaForCausalLM, tf.LlamaConfig(**_text()), byte_level_tokenizer()),
     "sentencepiece": lambda: (tf.LlamaForCausalLM, tf.LlamaConfig(**_text()), sentencepiece_tokenizer()),
 }
-FAMILIES = tuple(_VISION_BUILDERS)
+FAMILIES = (*_VISION_BUILDERS, *GEMMAS)

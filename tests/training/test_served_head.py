@@ -65,7 +65,7 @@ def test_training_raises_acceptance_as_reported(train, target, data, tmp_path, m
     torch.testing.assert_close(after, before, atol=1e-3, rtol=0.01)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", pytest.param("gemma4", marks=pytest.mark.slow)])
 def test_images_train_and_are_scored_apart(train, tmp_path, family):
     model = tiny(family).folder
     for seed in range(3):

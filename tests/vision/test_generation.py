@@ -49,7 +49,7 @@ def assert_answers(folder, given, expected_for, **settings):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_families(name):
     expected = generate(tiny(name), LENGTH, **tiny(name).inputs(CHAT, IMAGES))
-    answer = assert_answers(tiny(name).folder, GIVEN, lambda _: expected, engine__max_batch_tokens=64)
+    answer = assert_answers(tiny(name).folder, GIVEN, lambda _: expected, engine__max_batch_tokens=72)
     assert answer.usage.draft_tokens > 0
 
 

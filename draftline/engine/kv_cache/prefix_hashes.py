@@ -38,9 +38,10 @@ def _given_digests(prompt: Prompt) -> list[bytes]:
         return []
     positions = None if prompt.position_ids is None else np.ascontiguousarray(prompt.position_ids.T)
     arrays = [_bytes_by_position(prompt.rows), _bytes_by_position(prompt.layer_rows, position_axis=1), positions]
-    digests = []
+    # A block's entries depend on all of a span that starts in it. The blocks after it are chained to its key.
+    digests, ends = [], {span.start // PAGE * PAGE: span.stop for span in prompt.spans}
     for start in range(0, len(prompt.rows), PAGE):
-        parts = [array[start : start + PAGE] for array in arrays if array is not None]
+        parts = [array[start : max(start + PAGE, ends.get(start, 0))] for array in arrays if array is not None]
         # The shapes tell embeddings from positions, and say how many positions have each.
         digest = xxhash.xxh3_128(repr([part.shape for part in parts]).encode(), _SEED)
         for part in parts:

@@ -51,7 +51,7 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         max_drafts=max(settings.speculation.max_draft_tokens, drafter.tree.size if drafter.tree else 0),
         hidden_size=target.hidden_size,
         vocab_size=target.vocab_size,
-        feature_layers=drafter.head.feature_layers if drafter.head else (),
+        feature_layers=drafter.feature_layers,
         added_layers=len(vision.get("deepstack_visual_indexes", ())),
         max_edit_rows=settings.embeddings.max_edit_rows,
         tree_choices=drafter.tree.choices if drafter.tree else (),
@@ -60,6 +60,8 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         rounds_per_launch=most_rounds_per_launch(settings, target, drafter),
         snapshots=_snapshots(settings, target),
         window=sliding.window if (sliding := sliding_shape(target.config)) else 0,
+        embedding_scale=target.embedding_scale(dtype_on(device, settings)),
+        span_token=target.span_token,
     )
 
 

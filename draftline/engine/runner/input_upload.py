@@ -160,6 +160,8 @@ class InputUploader:
         plain = np.arange(given.start, given.stop)[:, None].repeat(3, axis=1)
         positions = plain if prompt.position_ids is None else prompt.position_ids.T[given]
         write(state.given_positions[place:], torch.tensor(positions))
+        if state.config.span_token is not None:
+            write(state.given_last_keys[place:], torch.from_numpy(prompt.last_keys(given.start, given.stop)))
         if state.config.added_layers:
             state.given_layer_rows[place : place + len(positions)].zero_()
         if prompt.layer_rows is not None:

@@ -1,5 +1,7 @@
 """Shares a round's tokens among the prompts that wait to be read."""
 
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _LONGEST_ROUND = 1.5
@@ -22,18 +24,25 @@ class PrefillBudget:
     break_even: float
     rows: int
     """The round's tokens so far, those of decoding included."""
+    room: int = sys.maxsize
+    """The tokens that the round can still hold. Only a span goes beyond the budget, and then up to this."""
 
     def fits(self, position: int, count: int) -> bool:
         return count * self._weight(position) <= self.left
 
-    def take(self, position: int, wanted: int, keep: int = 0) -> int:
-        """How many tokens from `position` on may be read, if `keep` of the budget must stay."""
-        weight, available = self._weight(position), self.left - keep
+    def take(self, position: int, wanted: int, keep: int = 0, spans: Iterable[range] = ()) -> int:
+        """How many tokens from `position` on may be read, if `keep` of the budget must stay. No span is cut."""
+        weight, before, available = self._weight(position), self.left, self.left - keep
         count = min(wanted, -(-available // weight))
         self.left -= min(count * weight, available)
         if weight > 1 and _TILE_ROWS <= count < wanted:
             count -= (self.rows + count) % _TILE_ROWS
-        self.rows += count
+        for span in spans:
+            if span.start < position + count < span.stop:
+                whole = span.stop - position
+                count = span.start - position if span.start > position else whole * (whole <= self.room)
+                self.left = min(before - min(count * weight, available), max(self.room - count, 0))
+        self.rows, self.room = self.rows + count, self.room - count
         return count
 
     def _weight(self, position: int) -> int:

@@ -154,14 +154,15 @@ class Scheduler:
     def _schedule_prefills(self, admitted: list[Sequence], decode_tokens: int) -> list[PrefillChunk]:
         # A few tokens past a round number would cost the matrix products a whole wave of tiles.
         tokens = self._token_budget - min(decode_tokens, self._token_budget // 2)
-        budget, prefills = PrefillBudget(tokens, self._break_even, decode_tokens), []
+        budget, prefills = PrefillBudget(tokens, self._break_even, decode_tokens, self._token_budget), []
 
         def read(sequence: Sequence, keep: int = 0) -> None:
             if sequence.slot < 0:
                 admitted.append(self._admit(sequence))
             start, is_scored = sequence.num_computed_tokens, sequence.needs_context_logits
             wanted = self.cache.chunk_end(sequence) - start
-            if count := budget.take(start, min(wanted, SCORED_TOKENS) if is_scored else wanted, keep):
+            wanted = min(wanted, SCORED_TOKENS) if is_scored else wanted
+            if count := budget.take(start, wanted, keep, sequence.request.prompt.spans):
                 prefills.append(self._next_chunk(sequence, count))
             if is_scored:  # The batch state has room for one chunk's logits.
                 budget.left = 0

@@ -7,11 +7,12 @@ from draftline.kernels.records import Edits, Given, Norm, Stream
 
 
 def lookup(
-    table: torch.Tensor, ids: torch.Tensor, edits: Edits | None = None, given: Given | None = None
+    table: torch.Tensor, ids: torch.Tensor, edits: Edits | None = None, given: Given | None = None, scale: float = 1.0
 ) -> torch.Tensor:
-    """An id outside the table gives zeros."""
+    """An id outside the table gives zeros. `scale` is for the table's rows alone."""
     inside = (ids >= 0) & (ids < len(table))
     rows = table[ids * inside] * inside[:, None]
+    rows = rows if scale == 1 else rows * scale
     if edits and (sets := edits.sets[edits.slots]).any():
         rows = edit_rows(rows, sets.long() * edits.vocab_size + ids.clamp(min=0), edits.keys, edits.rows, edits.keep)
     return rows if given is None else torch.where(given.places[:, None] >= 0, given.rows[given.places], rows)
@@ -26,7 +27,8 @@ def edit_rows(
     return torch.where((edit_ids[index] == ids)[:, None], edited, rows)
 
 
-def rms_norm(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> torch.Tensor:
+def rms_norm(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype, is_vast: bool = False) -> torch.Tensor:
+    """`is_vast` says that a row's length may pass 700,000, which the GPU's usual sum does not hold."""
     if norm is None:
         return rows.to(dtype)
     return functional.rms_norm(rows.float(), norm.gain.shape, norm.gain, norm.eps).to(dtype)

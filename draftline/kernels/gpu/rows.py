@@ -23,6 +23,12 @@ def inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def levelled(row: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """For rows of any size. Floats will do only where a program has one whole row, and so always the same order."""
+    return row * tl.rsqrt(tl.sum(row * row) * (1.0 / WIDTH) + eps)
+
+
+@triton.jit
 def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rows that are not yet divided by their root mean square can pass float16's range."""
     if dtype == tl.float16:
@@ -45,13 +51,15 @@ def _first_at_least(keys: tl.tensor, count: tl.tensor, key: tl.tensor) -> tl.ten
 def _lookup(
     table: tl.tensor, ids: tl.tensor, slots: tl.tensor, edit_sets: tl.tensor, edit_keys: tl.tensor,
     edit_rows: tl.tensor, edit_keep: tl.tensor, key_stride: tl.tensor, edit_count: tl.tensor, given_places: tl.tensor,
-    given_rows: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    given_rows: tl.tensor, out: tl.tensor, SCALE: tl.constexpr, VOCAB: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     wait_for_inputs(OVERLAP)
     token = tl.load(ids + row).to(tl.int64)
     embedded = tl.load(table + token * WIDTH + columns, (columns < WIDTH) & (token >= 0) & (token < VOCAB), 0.0)
+    if SCALE != 1:
+        embedded = (embedded.to(tl.float32) * SCALE).to(out.dtype.element_ty)
     if slots is not None:
         edit_set = tl.load(edit_sets + tl.load(slots + row))
         if edit_set != 0:
@@ -68,7 +76,7 @@ def _lookup(
 
 
 def lookup(
-    table: torch.Tensor, ids: torch.Tensor, edits: Edits | None = None, given: Given | None = None
+    table: torch.Tensor, ids: torch.Tensor, edits: Edits | None = None, given: Given | None = None, scale: float = 1.0
 ) -> torch.Tensor:
     vocab, width = table.shape
     out = table.new_empty(len(ids), width)
@@ -76,7 +84,16 @@ def lookup(
     # Every pass starts here, after its layout is written: this barrier lets later kernels read it early.
     options = launch_options(table.device, overlap=False)
     _lookup[(len(ids),)](
-        table, ids, *editing, *(given or (None, None)), out, vocab, width, triton.next_power_of_2(width), **options
+        table,
+        ids,
+        *editing,
+        *(given or (None, None)),
+        out,
+        scale,
+        vocab,
+        width,
+        triton.next_power_of_2(width),
+        **options,
     )
     return out
 
@@ -84,33 +101,36 @@ def lookup(
 @triton.jit
 def store_normed(
     source: tl.tensor, gain: tl.tensor, eps: tl.tensor, destination: tl.tensor, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, IS_VAST: tl.constexpr = False,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     values = tl.load(source + columns, columns < WIDTH, 0.0).to(tl.float32)
     if gain is not None:
         weights = tl.load(gain + columns, columns < WIDTH, 0.0)
-        values = values * inverse_rms(tl.sum(fixed_point_squares(values)), eps, WIDTH) * weights
+        if IS_VAST:
+            values = levelled(values, eps, WIDTH) * weights
+        else:
+            values = values * inverse_rms(tl.sum(fixed_point_squares(values)), eps, WIDTH) * weights
     tl.store(destination + columns, values, columns < WIDTH)
 
 
 @triton.jit
 def _rms_norm(
     rows: tl.tensor, gain: tl.tensor, eps: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    IS_VAST: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     start = tl.program_id(0).to(tl.int64) * WIDTH
     wait_for_inputs(OVERLAP)
-    store_normed(rows + start, gain, eps, out + start, WIDTH, BLOCK)
+    store_normed(rows + start, gain, eps, out + start, WIDTH, BLOCK, IS_VAST)
 
 
-def rms_norm(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> torch.Tensor:
+def rms_norm(rows: torch.Tensor, norm: Norm | None, dtype: torch.dtype, is_vast: bool = False) -> torch.Tensor:
     if norm is None:
         return rows.to(dtype)
     width = rows.shape[-1]
     out = torch.empty_like(rows, dtype=dtype)
     block = triton.next_power_of_2(width)
-    _rms_norm[(rows.numel() // width,)](rows, *norm, out, width, block, **launch_options(rows.device))
+    _rms_norm[(rows.numel() // width,)](rows, *norm, out, width, block, is_vast, **launch_options(rows.device))
     return out
 
 

@@ -6,7 +6,18 @@ from typing import Any, NamedTuple
 import torch
 
 from draftline.models.cache import CacheShape, RecurrentShape, SlidingShape
-from draftline.models.families import deepseek_v3, granite_moe, internlm2, llama, phi3, qwen, qwen3_5, qwen3_moe
+from draftline.models.families import (
+    deepseek_v3,
+    gemma3,
+    gemma4,
+    granite_moe,
+    internlm2,
+    llama,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen3_moe,
+)
 from draftline.models.families.naming import Naming
 from draftline.models.layer import Layer, Stack
 from draftline.models.weights.loader import WeightLoader
@@ -20,9 +31,29 @@ class LanguageFamily(NamedTuple):
     cache_shape: Callable[[Any, torch.dtype], CacheShape] = llama.cache_shape
     load_mtp_layer: Callable[[WeightLoader, str], Layer] = llama.load_layer
     """For the model's own MTP modules, whose cache is that of one attending layer."""
+    norms_heads: Callable[[Any], bool] = llama.norms_heads
+    """Whether its checkpoints must have `q_norm` and `k_norm`."""
+    plain_config: Callable[[Any, str], Any] = lambda config, _: config
+    """The sizes and the RoPE of a kind of layer, where Llama's config has them."""
+    span_token: Callable[[Any], int | None] = lambda _: None
+    """From the whole model's config: given embeddings in a run of this id see each other."""
+    scales_embeddings: bool = False
+    """By the root of the hidden size. Given embeddings are scaled already."""
+    is_vast: bool = False
+    """Whether its residual stream needs `rms_norm`'s flag of this name."""
 
 
 LLAMA = LanguageFamily(llama.covers, llama.load_stack)
+_GEMMA_3 = LanguageFamily(
+    gemma3.covers,
+    gemma3.load_stack,
+    gemma3.cache_shape,
+    norms_heads=lambda _: True,
+    plain_config=gemma3.plain_config,
+    span_token=gemma3.span_token,
+    scales_embeddings=True,
+    is_vast=True,
+)
 _FAMILIES = (
     LLAMA,
     LanguageFamily(phi3.covers, llama.load_stack),
@@ -30,6 +61,8 @@ _FAMILIES = (
     LanguageFamily(qwen3_moe.covers, qwen3_moe.load_stack),
     LanguageFamily(qwen3_5.covers, qwen3_5.load_stack, qwen3_5.cache_shape, qwen3_5.load_mtp_layer),
     LanguageFamily(deepseek_v3.covers, deepseek_v3.load_stack, deepseek_v3.cache_shape, deepseek_v3.load_mtp_layer),
+    _GEMMA_3,
+    _GEMMA_3._replace(covers=gemma4.covers, load_stack=gemma4.load_stack, span_token=gemma4.span_token),
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from draftline.models.cache import CacheShape, SlidingShape
-from draftline.models.layer import Layer, Stack
+from draftline.models.layer import SLIDING, Layer, Stack
 from draftline.models.mixers.attention import Attention, head_size_of
 from draftline.models.mlps.swiglu import SwiGlu
 from draftline.models.rope import rope_bound
@@ -21,10 +21,14 @@ def covers(config: Any) -> bool:
     return config.model_type in _MODEL_TYPES and config.hidden_act == "silu"
 
 
+def norms_heads(config: Any) -> bool:
+    return config.model_type.startswith("qwen3")
+
+
 def window_of(config: Any, index: int) -> int | None:
     """Of a layer. One that holds the whole context is none."""
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-    slides = config.model_type in _MAY_SLIDE and (not kinds or kinds[index] == "sliding_attention")
+    slides = config.model_type in _MAY_SLIDE and (not kinds or kinds[index] == SLIDING)
     return window if slides and window and window < rope_bound(config)[0] else None
 
 

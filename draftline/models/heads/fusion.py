@@ -12,6 +12,7 @@ class Fusion:
     def __init__(self, spec: HeadSpec, loader: WeightLoader) -> None:
         self._kernels, self._width = kernels_for(loader.device), spec.config.hidden_size
         width, taps, eagle = self._width, len(spec.feature_layers), spec.eagle
+        self._is_vast = spec.has_vast_features
         name = "fc" if spec.format == "eagle3" else "fuse"
         self._projection = loader.dense(name, width, taps * width) if taps > 1 or loader.has(f"{name}.weight") else None
         self._joint_norm = loader.norm("input_norm", taps * width) if eagle and eagle.norm_before_fc else None
@@ -26,6 +27,6 @@ class Fusion:
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
         if self._projection is None:
             return features
-        features = self._kernels.rms_norm(features, self._joint_norm, features.dtype)
-        levelled = self._kernels.rms_norm(features.view(-1, self._width), self._tap_norm, features.dtype)
+        features = self._kernels.rms_norm(features, self._joint_norm, features.dtype, self._is_vast)
+        levelled = self._kernels.rms_norm(features.view(-1, self._width), self._tap_norm, features.dtype, self._is_vast)
         return self._kernels.linear(levelled.view(features.shape), self._projection)

@@ -73,6 +73,7 @@ class HeadSpec:
     eagle: EagleConfig | None = None
     own_prefixes: tuple[str, ...] = ("",)
     """The tensors under these are the head's. Any others are the target's, whose checkpoint it shares."""
+    has_vast_features: bool = False
 
     @property
     def family(self) -> LanguageFamily:
@@ -106,9 +107,11 @@ def describe_head(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadS
         return None
     else:
         spec = _mtp_spec(checkpoint, language)
-    if spec and not language.is_native:
+    if spec is None:
+        return None
+    if language.family is None:
         raise SetupError(f"draft heads need a target on Draftline's own decoder, not {language.config.model_type!r}")
-    return spec
+    return replace(spec, has_vast_features=language.family.is_vast)
 
 
 def _own_config(checkpoint: Checkpoint) -> HeadConfig:
@@ -149,7 +152,7 @@ def _own_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec:
             head.target.name,
             language.checkpoint.name,
         )
-    config = copy.copy(language.config)
+    config = copy.copy(language.head_config)
     config.intermediate_size = head.intermediate_size
     prefixes = tuple(f"modules.{index}." for index in range(head.num_modules))
     return HeadSpec(checkpoint, "draftline", prefixes, config, tuple(head.feature_layers))
@@ -161,7 +164,7 @@ def _mtp_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec 
         if prefixes:
             prefixes.sort(key=lambda prefix: int(prefix.split(".")[-2]))
             final = (language.config.num_hidden_layers,)
-            spec = HeadSpec(checkpoint, head_format, tuple(prefixes), language.config, final)
+            spec = HeadSpec(checkpoint, head_format, tuple(prefixes), language.head_config, final)
             if checkpoint is not language.checkpoint:
                 return spec
             return replace(spec, own_prefixes=("mtp.",) if head_format == "qwen" else spec.prefixes)

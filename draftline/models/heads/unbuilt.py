@@ -56,8 +56,10 @@ def _design_in(config: dict[str, Any]) -> str | None:
         return "a DSpark block drafter"
     if "dflash" in names or "dspark" in names or "dflash_config" in config:
         return "a DFlash block drafter"
-    if config.get("model_type") == "gemma4_assistant":
-        return "a Gemma 4 assistant"
+    if config.get("model_type") == "gemma4_unified_assistant":
+        return "the assistant of a unified Gemma 4"
+    if config.get("use_ordered_embeddings"):
+        return "a Gemma 4 assistant with use_ordered_embeddings"
     return None if algorithm in (None, "eagle3") else f"a speculators drafter of type {algorithm!r}"
 
 

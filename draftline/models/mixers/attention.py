@@ -17,6 +17,9 @@ def head_size_of(config: Any) -> int:
 
 class Attention:
     rotary_size: int | None = None
+    norms_values = False
+    shares_keys = False
+    """Whether the values come from `k_proj` too."""
 
     def __init__(
         self,
@@ -41,8 +44,9 @@ class Attention:
             return Norm(gain[paired(head_size)], eps)
 
         queries = self._load_queries(loader, f"{prefix}q_proj", query_size, inputs).reorder(paired(query_size))
-        keys = loader.adaptable(f"{prefix}k_proj", kv_size, inputs).reorder(paired(kv_size))
-        self._qkv = Projection(queries.join(keys, loader.adaptable(f"{prefix}v_proj", kv_size, inputs)), loader.device)
+        keys = loader.adaptable(f"{prefix}k_proj", kv_size, inputs)
+        values = keys if self.shares_keys else loader.adaptable(f"{prefix}v_proj", kv_size, inputs)
+        self._qkv = Projection(queries.join(keys.reorder(paired(kv_size)), values), loader.device)
         self._head_norms = head_norm("q_norm"), head_norm("k_norm")
         self._output = Projection(loader.adaptable(f"{prefix}o_proj", config.hidden_size, query_size), loader.device)
         self._scale, self._window = head_size**-0.5 if scale is None else scale, window
@@ -57,7 +61,7 @@ class Attention:
         self._project_qkv(stream, layout, cache)
 
     def _project_qkv(self, stream: Stream, layout: Layout, cache: LayerCache) -> torch.Tensor:
-        inputs = AttentionInputs(self._qkv.of(stream, layout.adapters), *self._head_norms)
+        inputs = AttentionInputs(self._qkv.of(stream, layout.adapters), *self._head_norms, self.norms_values)
         return self._kernels.project_qkv(stream, inputs, layout, cache)
 
     def _load_queries(self, loader: WeightLoader, name: str, outputs: int, inputs: int) -> TracedWeight:

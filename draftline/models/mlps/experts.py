@@ -21,7 +21,7 @@ class _Mixture:
             raise SetupError(f"num_experts_per_tok is {top_k}, but the model has {count} experts")
         if shared_width not in (0, width):
             raise SetupError(f"a shared expert must be as wide as the others, {width}; this one has {shared_width}")
-        gate_up, down = _load_experts(loader, f"{prefix}experts.", count, width)
+        gate_up, down = load_experts(loader, f"{prefix}experts.", count, width)
         gate_up, apart = gate_up.reorder(gate_and_up_in_turn(width, count)), None
         if shared_width:
             shared_gate_up, shared_down = _load_apart(loader, [f"{prefix}{shared}."], width)
@@ -30,7 +30,7 @@ class _Mixture:
                 gate_up, down = gate_up.join(shared_gate_up), down.join(shared_down)
             else:
                 apart = shared_gate_up.operand, shared_down.operand
-        router = Linear(_router(loader, f"{prefix}gate", count))
+        router = Linear(load_router(loader, f"{prefix}gate", count))
         self._experts = self._kernels.prepare_experts(
             Experts(router, gate_up.operand, down.operand, top_k, True, count, bool(shared_width), shared_apart=apart)
         )
@@ -48,7 +48,7 @@ class SoftmaxExperts(_Mixture):
         super().__init__(loader, prefix, count, width, "shared_expert", shared_width)
         router = self._experts.router.weight
         if shared_width:  # Twice, since the quickest products take an even number of outputs.
-            router = torch.cat([router, _router(loader, f"{prefix}shared_expert_gate", 1).expand(2, -1)])
+            router = torch.cat([router, load_router(loader, f"{prefix}shared_expert_gate", 1).expand(2, -1)])
         self._experts = self._experts._replace(router=Linear(router), renormalises=renormalises)
 
 
@@ -66,11 +66,11 @@ class SigmoidExperts(_Mixture):
         self._experts = self._experts._replace(renormalises=config.norm_topk_prob, sigmoid=sigmoid)
 
 
-def _router(loader: WeightLoader, name: str, outputs: int) -> torch.Tensor:
+def load_router(loader: WeightLoader, name: str, outputs: int) -> torch.Tensor:
     return loader.matrix(loader.read(f"{name}.weight", (outputs, loader.config.hidden_size)))
 
 
-def _load_experts(loader: WeightLoader, prefix: str, count: int, width: int) -> tuple[Weight, Weight]:
+def load_experts(loader: WeightLoader, prefix: str, count: int, width: int) -> tuple[Weight, Weight]:
     """Each expert's gate and then its up; each expert's down. A checkpoint has them apart, or in two stacks."""
     hidden = loader.config.hidden_size
     if loader.has(f"{prefix}0.gate_proj.weight"):

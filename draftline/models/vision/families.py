@@ -7,6 +7,7 @@ from draftline.errors import InvalidRequest, SetupError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.vision.composed import Composed
 from draftline.models.vision.family import Family
+from draftline.models.vision.gemma import Gemma3, Gemma4
 from draftline.models.vision.idefics3 import Idefics3
 from draftline.models.vision.internvl import InternVL
 from draftline.models.vision.internvl_original import OriginalInternVL
@@ -29,6 +30,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_vl_moe": QwenVL,
     "qwen3_5": QwenVL,
     "qwen3_5_moe": QwenVL,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
 }
 """By `model_type` in `config.json`."""
 

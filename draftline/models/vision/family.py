@@ -46,6 +46,8 @@ class Family(ABC):
     """Whether a rendered chat gets the tokenizer's special tokens, as from transformers' processors."""
     is_tiled = True
     """Whether the tower needs nothing but the slices, so that any other tower can take its place."""
+    template_marker: str | None = None
+    """What its chat template writes for an image, if that is not the placeholder."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self.settings = settings

@@ -11,6 +11,8 @@ from draftline.rounds.spec import RoundSpec
 MAIN = "main"
 DRAFT_MODEL_ALONE = "draft model alone"
 """The stage in `draft_model` that serves the draft model as a target of its own."""
+ASSISTANT = "assistant"
+"""The stage in `target_model` of a drafter that reads the target's cache."""
 LISTENING = b"+"
 
 

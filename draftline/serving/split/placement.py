@@ -18,7 +18,7 @@ from draftline.rounds.exactness import Exactness
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost, Drafter, Target
 from draftline.serving.split.calls import Calls
-from draftline.serving.split.messages import DRAFT_MODEL_ALONE, MAIN, Attachment, Order
+from draftline.serving.split.messages import ASSISTANT, DRAFT_MODEL_ALONE, MAIN, Attachment, Order
 from draftline.serving.split.semaphore import COUNTER_BYTES, GpuSemaphore
 from draftline.serving.split.shared_state import create_buffer
 
@@ -39,7 +39,8 @@ class SplitPlacement:
         return cls(settings, Calls("target_model", on_failure), Calls("draft_model", on_failure))
 
     def load(self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int) -> tuple[Target, Drafter | None]:
-        drafter = None if choice.kind == "none" else RemoteStage(self, self._to_drafter, MAIN, number=1)
+        where = (self._to_target, ASSISTANT) if choice.assistant else (self._to_drafter, MAIN)
+        drafter = None if choice.kind == "none" else RemoteStage(self, *where, number=1)
         return RemoteStage(self, self._to_target, self._stage), drafter
 
     def make_state(self, config: BatchConfig, device: torch.device) -> BatchState:

@@ -10,6 +10,7 @@ import torch
 
 from draftline.config import Settings
 from draftline.devices import dtype_on, target_device, use_device
+from draftline.drafters.assistant import AssistantDrafter
 from draftline.drafters.choice import choose_drafter
 from draftline.drafters.loading import load_drafter
 from draftline.errors import InvalidRequest
@@ -19,6 +20,7 @@ from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.target import TargetModel
 from draftline.serving.split.messages import (
+    ASSISTANT,
     DRAFT_MODEL_ALONE,
     LISTENING,
     MAIN,
@@ -50,11 +52,14 @@ class WorkerHost:
         live_vocab = ChatTokenizer(settings).size
         self._links: dict[str, _Link] = {}
         self._stages: dict[str, Any] = {}
+        choice, hook = choose_drafter(settings, language), settings.embeddings.hook
         if role == "target":
             decoder = load_decoder(language, live_vocab, device, dtype_on(device, settings))
-            self._stages[MAIN] = TargetModel(decoder, settings.embeddings.hook)
+            target = self._stages[MAIN] = TargetModel(decoder, hook)
+            if choice.assistant:
+                self._stages[ASSISTANT] = AssistantDrafter(choice.assistant, target, live_vocab, hook)
             return
-        drafter, draft_decoder = load_drafter(settings, choose_drafter(settings, language), language, live_vocab, None)
+        drafter, draft_decoder = load_drafter(settings, choice, language, live_vocab, None)
         if drafter:
             self._stages[MAIN] = drafter
         if draft_decoder:

@@ -26,12 +26,12 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(wanted_queries: int, group: int, features: int, itemsize: int, is_roomy: bool) -> Tile:
-    """`is_roomy` says that a block's shared memory holds 64 keys of a large head."""
+def choose_tile(wanted_queries: int, group: int, features: int, itemsize: int, roomy_keys: int) -> Tile:
+    """Where a block has much shared memory, it takes `roomy_keys` keys of a large head at once."""
     line, wanted = features * itemsize, max(triton.next_power_of_2(wanted_queries), 16)
-    if is_roomy and itemsize == 2 and features >= 256:
+    if roomy_keys and itemsize == 2 and features >= 256:
         queries = min(wanted, 65536 // line)
-        return Tile(queries, 64, 8, 3 if queries == 16 and features == 256 else 2)
+        return Tile(queries, roomy_keys, 8, 3 if queries == 16 and features == 256 else 2)
     queries = max(min(wanted, 64, 16384 // line), triton.next_power_of_2(group), 16)
     keys = min(max(16384 // line, 64 // itemsize), SPAN.value)
     return Tile(queries, keys, 8 if queries * features > 8192 else 4, 2 if queries > 32 or line > 512 else 3)
@@ -53,8 +53,9 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     most_heads = min(max(16384 // features, 16), 64)
     group = max(size for size in range(1, most_heads + 1) if heads // kv_heads % size == 0)
     processors, has_room = _processors_and_room(queries.device)
-    is_roomy = has_room and key_size + (value_size == key_size) * value_size <= 576
-    tile = choose_tile(layout.runs.longest * group, group, features, queries.itemsize, is_roomy)
+    cached = key_size + (value_size == key_size) * value_size
+    roomy_keys = has_room * (64 if cached <= 576 else 32 if cached <= 1024 else 0)
+    tile = choose_tile(layout.runs.longest * group, group, features, queries.itemsize, roomy_keys)
     resident = 8 // tile.warps * processors
     blocks = plan.Blocks(features, tile.queries // group, resident)
     work, _ = plan.plan_for(layout, cache.scratch, heads, heads // group, blocks)
