@@ -26,11 +26,13 @@ from draftline.models.heads.unbuilt import refuse_unbuilt_design
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.mixers.attention import head_size_of
 from draftline.models.rope import rope_frequencies, rotary_size_of
+from draftline.models.schemes import Scheme
 from draftline.models.transformers_model import skeleton
 from draftline.models.transformers_survey import survey
 from draftline.models.vision.composed import Composed
 from draftline.models.vision.families import family_of
 from draftline.models.vision.family import Family
+from draftline.models.weights.footprint import weight_bytes
 from draftline.prompts.text.tokenizer_files import tokenizer_file
 
 _MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
@@ -61,6 +63,10 @@ class Report:
     draft_source: str | None = None
     draft_weight_bytes: int | None = None
     draft_kv_bytes_per_token: int | None = None
+    quantisation: str | None = None
+    """Of the model's layers: `FP8`, `INT4`, or both."""
+    stays_packed: bool | None = None
+    """Whether they stay so in memory. A CPU and transformers' forward expand them to `dtype`."""
 
 
 class _Drafter(NamedTuple):
@@ -84,13 +90,13 @@ def require_supported(settings: Settings) -> Report:
     dtype = dtype_on(device, settings)
     settings = settings.model_copy(update={"target_device": "cpu", "draft_device": "auto"})
     outline = Outline(settings.model)
-    target = LanguageCheckpoint(outline, settings.engine.random_weights or not outline.has_tensors)
-    weight_bytes, token_bytes = _memory(target, dtype)
+    target = LanguageCheckpoint(outline, settings.engine.random_weights or not outline.has_tensors, settings.quantize)
+    model_bytes, token_bytes = _memory(target, dtype, device)
     check_adapter_settings(settings, target, locate_adapter(settings.model, with_weights=False))
     family = family_of(settings, outline)
     if outline.has_tensors or not _is_folder(outline):  # A folder may hold a config alone, to be inspected.
         tokenizer_file(outline.folder, outline.name)
-    drafter = _drafter(settings, target, dtype)
+    drafter = _drafter(settings, target, dtype, device)
     runs_on = (
         "Draftline's own decoder: on a GPU with CUDA graphs, and bit-exact"
         if target.is_native
@@ -109,7 +115,9 @@ def require_supported(settings: Settings) -> Report:
         max_context=max_context,
         longer_context_needs=unbuilt if max_context == limit else None,
         dtype=str(dtype).removeprefix("torch."),
-        weight_bytes=weight_bytes,
+        quantisation=str(target.scheme) if target.scheme else None,
+        stays_packed=bool(_packed_as(target, device)) if target.scheme else None,
+        weight_bytes=model_bytes,
         vision_weight_bytes=_vision_bytes(family, target, dtype),
         kv_bytes_per_token=token_bytes,
         state_bytes_per_sequence=states.nbytes(1, 0, settings.speculation.max_draft_tokens, dtype) if states else 0,
@@ -120,7 +128,7 @@ def require_supported(settings: Settings) -> Report:
     )
 
 
-def _memory(language: LanguageCheckpoint, dtype: torch.dtype) -> tuple[int, int]:
+def _memory(language: LanguageCheckpoint, dtype: torch.dtype, device: torch.device) -> tuple[int, int]:
     """Bytes for the weights, and for each token in the KV cache."""
     config = language.config
     if not (family := language_family(config)):
@@ -129,21 +137,26 @@ def _memory(language: LanguageCheckpoint, dtype: torch.dtype) -> tuple[int, int]
     rope_frequencies(config, rotary_size_of(config, head_size_of(config)))
     head = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
     token_bytes = family.cache_shape(config, dtype).block_bytes // PAGE
-    return (_parameters(config) + head) * dtype.itemsize, token_bytes
+    shapes = ((name, parameter.shape) for name, parameter in _headless(config).named_parameters())
+    return weight_bytes(shapes, _packed_as(language, device), dtype) + head * dtype.itemsize, token_bytes
+
+
+def _packed_as(language: LanguageCheckpoint, device: torch.device) -> Scheme | None:
+    return language.scheme if language.is_native and device.type != "cpu" else None
 
 
 def _token_bytes(config: Any, layers: int, dtype: torch.dtype, family: LanguageFamily | None = None) -> int:
     return (family or LLAMA).cache_shape(config, dtype)._replace(layers=layers).block_bytes // PAGE
 
 
-def _parameters(config: Any) -> int:
-    """Without an output head."""
+def _headless(config: Any) -> Any:
+    """The model on the meta device, without an output head."""
     try:
         with torch.device("meta"):
             model = AutoModel.from_config(copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False)
     except Exception as error:  # A config that makes no model fails wherever its first bad value is used.
         raise SetupError(f"cannot run model type {config.model_type!r}: {type(error).__name__}: {error}") from error
-    return model.num_parameters()
+    return model
 
 
 def _vision_bytes(family: Family | None, target: LanguageCheckpoint, dtype: torch.dtype) -> int | None:
@@ -158,10 +171,10 @@ def _vision_bytes(family: Family | None, target: LanguageCheckpoint, dtype: torc
         or vision.projector_model
     ):
         return None
-    return (_parameters(family.config) - _parameters(target.config)) * dtype.itemsize
+    return (_headless(family.config).num_parameters() - _headless(target.config).num_parameters()) * dtype.itemsize
 
 
-def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype) -> _Drafter:
+def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype, device: torch.device) -> _Drafter:
     draft = None if settings.draft in DRAFT_KEYWORDS else Outline(settings.draft)
     if draft and not draft.keys() and _is_eagle(draft, target):
         return _unseen_eagle(draft, target, dtype)
@@ -171,14 +184,15 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype)
         )
     choice = choose_drafter(settings, target, draft)
     if choice.model:
-        return _Drafter("model", settings.draft, *_memory(choice.model, dtype))
+        return _Drafter("model", settings.draft, *_memory(choice.model, dtype, device))
     if not (head := choice.head):
         return _Drafter("ngram" if choice.kind == "ngram" else "none", None, 0, 0)
     stored = head.checkpoint
     names = [name for name in stored.keys() if name.startswith(head.own_prefixes)]  # noqa: SIM118
-    weight_bytes = sum(stored[name].numel() for name in names) * dtype.itemsize if stored.has_tensors else None
+    scheme = _packed_as(target, device) if stored.folder == target.checkpoint.folder else None
+    size = weight_bytes(((name, stored.shape(name)) for name in names), scheme, dtype) if stored.has_tensors else None
     layers = choice.window or (head.eagle.num_hidden_layers if head.eagle else 1)
-    return _Drafter("head", stored.name, weight_bytes, _token_bytes(head.config, layers, dtype, head.family))
+    return _Drafter("head", stored.name, size, _token_bytes(head.config, layers, dtype, head.family))
 
 
 def _is_eagle(draft: Outline, target: LanguageCheckpoint) -> bool:

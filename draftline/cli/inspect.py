@@ -36,12 +36,20 @@ def _as_text(report: "Report") -> str:
         "Drafter": f"{report.drafter}" + (f", from {report.draft_source}" if report.draft_source else ""),
         "Context": f"{report.max_context:,} tokens"
         + (f"; more would need what is not built: {unbuilt}" if unbuilt else ""),
-        "Weights": f"{_sizes(weights)}; in {report.dtype}",
+        "Weights": f"{_sizes(weights)}; in {_formats(report)}",
         "Each token": _sizes(cache),
     }
     if report.state_bytes_per_sequence:
         rows["Each slot"] = f"recurrent state {_size(report.state_bytes_per_sequence)}"
     return "\n".join([f"{report.model} is supported: {report.reason}", *(f"  {k:<12}{v}" for k, v in rows.items())])
+
+
+def _formats(report: "Report") -> str:
+    if not report.quantisation:
+        return str(report.dtype)
+    if report.stays_packed:
+        return f"{report.quantisation} and {report.dtype}"
+    return f"{report.dtype}, expanded from {report.quantisation}"
 
 
 def _sizes(parts: dict[str, int | None]) -> str:

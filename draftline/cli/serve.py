@@ -21,6 +21,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "target_device": (str, "DEVICE", "cpu, cuda or cuda:N; auto takes a GPU if there is one"),
     "draft_device": (str, "DEVICE", "auto is the target's"),
     "dtype": (str, "DTYPE", "float32, bfloat16 or float16; auto is bfloat16 on a GPU, else float32"),
+    "quantize": (str, "fp8", "round a 16-bit model's layers to FP8 as they load, which changes its answers"),
     "image_size": (int, "PIXELS", "longest edge that images are resized to"),
     "speculation.num_draft_tokens": (int, "N", "draft length for requests that do not say"),
     "server.host": (str, "ADDRESS", "address to listen on"),
@@ -36,8 +37,12 @@ _SWITCHES = {
     "colocate": "run the target and the drafter in the orchestrator's process",
     "server.access_log": "log each request, without its content",
 }
-_ALIASES = {"server.openai_port": ["--port"]}
-_WHEN_UNSET = {"image_size": "the model's own", "speculation.num_draft_tokens": "chosen each round"}
+_ALIASES = {"quantize": ["--quantization"], "server.openai_port": ["--port"]}
+_WHEN_UNSET = {
+    "quantize": "as stored",
+    "image_size": "the model's own",
+    "speculation.num_draft_tokens": "chosen each round",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

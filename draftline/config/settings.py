@@ -30,6 +30,8 @@ class Settings(Section):
     """`auto` is the target's device."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is bfloat16 on a GPU and float32 on a CPU."""
+    quantize: Literal["fp8"] | None = None
+    """Round a 16-bit target's layers to FP8 as they load, which changes its answers."""
     image_size: PositiveInt | None = None
     """Longest edge that images are resized to before tiling. Unset keeps the model's own."""
     tool_format: str = "auto"

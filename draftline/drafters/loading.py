@@ -34,7 +34,10 @@ def load_drafter(
             table, output = beside.table, beside.output
         else:
             table, output = load_table_and_output(target, live_vocab, device, dtype)
-        head = DraftHead(choice.head, table, output, live_vocab, target.random_weights)
+        is_own = choice.head.checkpoint.folder == target.checkpoint.folder
+        head = DraftHead(
+            choice.head, table, output, live_vocab, target.random_weights, target.rounding if is_own else None
+        )
         if choice.kind == "vanilla":
             drafter = VanillaDrafter(head, hook, choice.window)
         else:

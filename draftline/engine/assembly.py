@@ -55,7 +55,7 @@ class Parts(NamedTuple):
 def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer) -> Parts:
     device = target_device(settings)
     use_device(device)
-    language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
+    language = LanguageCheckpoint(settings.model, settings.engine.random_weights, settings.quantize)
     choice = choose_drafter(settings, language)
     wanted = batch_config(settings, language, choice)
     check_adapter_settings(settings, language, locate_adapter(settings.model))

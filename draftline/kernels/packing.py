@@ -21,7 +21,7 @@ GROUPS = (WHOLE_ROW, 128, 32)
 FP8_SCALE_GAIN = 256
 """Shifted into a float16, an FP8 code is so much too small. Its scale makes that up, and so stays a normal number."""
 SYMMETRIC_ZERO = 8
-_LINE_BITS = 1024
+LINE_BITS = 1024
 
 
 class Codes(NamedTuple):
@@ -51,7 +51,7 @@ class Codes(NamedTuple):
 
 def pack(matrix: Codes, dtype: torch.dtype, bias: torch.Tensor | None = None) -> Linear:
     (outputs, inputs), bits = matrix.codes.shape, matrix.bits
-    padded = functional.pad(matrix.codes, (0, -inputs % (_LINE_BITS // bits)))
+    padded = functional.pad(matrix.codes, (0, -inputs % (LINE_BITS // bits)))
     ordered = padded.reshape(outputs, -1, 16 // bits, 8).mT.reshape(outputs, -1)
     if bits == 4:
         ordered = ordered[:, 0::2] | ordered[:, 1::2] << 4
@@ -92,4 +92,4 @@ def expand(layer: Linear) -> Linear:
 
 def packed_bytes(outputs: int, inputs: int, bits: int, group: int, has_zeros: bool, dtype: torch.dtype) -> int:
     groups = -(-inputs // kernel_group(group)) if group < inputs else 1
-    return outputs * (-(-inputs * bits // _LINE_BITS) * _LINE_BITS // 8 + groups * (1 + has_zeros) * dtype.itemsize)
+    return outputs * (-(-inputs * bits // LINE_BITS) * LINE_BITS // 8 + groups * (1 + has_zeros) * dtype.itemsize)

@@ -13,8 +13,10 @@ from huggingface_hub.utils import tqdm
 from draftline.errors import SetupError
 from draftline.models.adapters.folders import OTHER_TRAINED_FILE, WEIGHT_FILES, base_of, is_adapter
 from draftline.models.downloads import has_weights
-from draftline.models.formats import read_table, require_known_format
+from draftline.models.formats import quantisation_of, read_table, require_known_format
+from draftline.models.schemes import Scheme
 from draftline.models.weight_files import indexed_names, model_files, open_tensors
+from draftline.models.weights.stored import StoredModule
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
@@ -43,6 +45,10 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         return read_table(self.folder / "config.json")
 
+    @cached_property
+    def scheme(self) -> Scheme | None:
+        return quantisation_of(self.folder, self.name)
+
     def keys(self) -> KeysView[str]:
         return self._files.keys()
 
@@ -57,6 +63,17 @@ class Checkpoint:
         self.read_names.add(key)
         file = self._files[key]
         return file[key] if isinstance(file, dict) else file.get_tensor(key)
+
+    def quantised(self, key: str) -> StoredModule | None:
+        """The weight as it is stored, if that is quantised. Indexing gives it expanded."""
+        if not isinstance(module := self._files.get(key), StoredModule):
+            return None
+        self.read_names.add(key)
+        return module
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        module = self.quantised(key)
+        return module.shape if module else tuple(self[key].shape)
 
     def under(self, prefix: str) -> dict[str, torch.Tensor]:
         """The tensors whose names start with `prefix`, with it removed."""

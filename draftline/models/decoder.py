@@ -1,6 +1,7 @@
 """Our own decoder: any family's layers, over packed tokens and a paged KV cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -46,6 +47,7 @@ class NativeDecoder:
         assert family, "only a native model comes here"
         self.table, self.output = load_table_and_output(language, live_vocab, device, dtype)
         loader = WeightLoader(language.reader(device), language.has, config, device, dtype, language.shape_of)
+        loader = replace(loader, quantised=language.quantised, rounding=language.rounding)
         stack, self.modules = family.load_stack(loader), loader.modules
         self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale = stack
         self._kernels = kernels_for(device)

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,8 +16,10 @@ from draftline.models.checkpoint import Checkpoint
 from draftline.models.families import language_family, naming_of, phi3, qwen
 from draftline.models.families.naming import Naming
 from draftline.models.formats import config_tables
+from draftline.models.schemes import FP8_AT_LOAD
 from draftline.models.unread import require_all_read
 from draftline.models.weight_files import MTP_OR_VISION
+from draftline.models.weights.stored import StoredModule
 from draftline.models.weights.tensors import WeightReader, checked, random_weight
 
 _TIE = "tie_word_embeddings"
@@ -26,11 +29,18 @@ _TABLE = "embed_tokens.weight"
 class LanguageCheckpoint:
     """Presents a language model's tensors under Llama's names, wherever its checkpoint keeps them."""
 
-    def __init__(self, name: str | Checkpoint, random_weights: bool = False) -> None:
+    def __init__(self, name: str | Checkpoint, random_weights: bool = False, quantize: str | None = None) -> None:
         self.checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
         self.random_weights = random_weights
         self.whole_config, self.config = _read_configs(self.checkpoint)
         self.hidden_size: int = self.config.hidden_size
+        self.scheme = self.checkpoint.scheme or (FP8_AT_LOAD if quantize else None)
+        self.rounding = self.scheme if random_weights or not self.checkpoint.scheme else None
+        """How to quantise what is stored plain, or drawn."""
+        if quantize and str(self.scheme) != "FP8":
+            raise SetupError(f"{self.checkpoint.name} is in {self.scheme} already, so leave --quantize out")
+        if quantize and not self.checkpoint.scheme and not self.is_native:
+            raise SetupError(f"--quantize needs Draftline's own decoder, which does not run {self.config.model_type!r}")
 
     @property
     def is_native(self) -> bool:
@@ -80,10 +90,19 @@ class LanguageCheckpoint:
     def has(self, name: str) -> bool:
         if self.random_weights and name.endswith(("q_norm.weight", "k_norm.weight")):
             return self.config.model_type.startswith("qwen3")  # A shape's timing must include them.
-        return f"{self.prefix}{self.naming.stored_name(name)}" in self.checkpoint
+        return self._key(name) in self.checkpoint
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
-        return tuple(self._stored(name).shape) if self.has(name) and not self.random_weights else None
+        if self.random_weights or not self.has(name):
+            return None
+        return module.shape if (module := self.quantised(name)) else tuple(self._stored(name).shape)
+
+    def quantised(self, name: str) -> StoredModule | None:
+        if self.random_weights or not (module := self.checkpoint.quantised(self._key(name))):
+            return None
+        every = torch.arange(module.shape[0])
+        rows = self.naming.part(name, every, self.config)
+        return module if rows is every else replace(module, rows=rows)
 
     def require_all_read(self, has_unknown_parts: bool) -> None:
         """After our decoder has loaded. Parts that we do not know, such as an audio tower, lie outside its prefix."""
@@ -137,7 +156,10 @@ class LanguageCheckpoint:
             raise SetupError(f"{self.checkpoint.name} holds no language model weights (no embed_tokens)")
         if name == _TABLE and self._head_is_table and (head := self._head_name()):
             return self.checkpoint[head]
-        return self.naming.part(name, self.checkpoint[self.prefix + self.naming.stored_name(name)], self.config)
+        return self.naming.part(name, self.checkpoint[self._key(name)], self.config)
+
+    def _key(self, name: str) -> str:
+        return f"{self.prefix}{self.naming.stored_name(name)}"
 
 
 def _read_configs(checkpoint: Checkpoint) -> tuple[Any, Any]:

@@ -22,8 +22,9 @@ def load_decoder(language: LanguageCheckpoint, live_vocab: int, device: torch.de
         from draftline.models.transformers_decoder import TransformersDecoder  # Slow to import.
 
         logging.getLogger(__name__).warning(
-            "%s runs through transformers' forward: slower, without CUDA graphs, and not bit-exact",
+            "%s runs through transformers' forward: slower, without CUDA graphs, and not bit-exact%s",
             language.checkpoint.name,
+            f"; its {language.scheme} weights are expanded" if language.scheme else "",
         )
         return TransformersDecoder(language, live_vocab, device, dtype)
     except torch.OutOfMemoryError as error:

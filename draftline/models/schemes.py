@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-_ALWAYS_PLAIN = re.compile(r"(embed_tokens|lm_head|kv_b_proj|\.gate|_gate|router(\.layer)?|conv1d)$")
+_ALWAYS_PLAIN = re.compile(r"(embed_tokens|head|(eh|input|kv_b)_proj|fc|[._]gate|router(\.\w+)?|conv1d)$")
+"""Our decoder takes these as plain matrices, and expands any that a checkpoint has quantised."""
 _MODEL_PREFIX = re.compile(r"^((model|language_model)\.)+")
 _SMALLEST_GROUP = 32
 

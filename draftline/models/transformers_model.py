@@ -86,14 +86,14 @@ def _build(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
 
 
 def _stored_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager", "output_loading_info": True}
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            language.checkpoint.folder,
-            dtype=dtype,
-            attn_implementation="eager",
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        if language.scheme:
+            loaded = _expanded_model(language, options)
+        else:
+            loaded = AutoModelForCausalLM.from_pretrained(
+                language.checkpoint.folder, trust_remote_code=False, **options
+            )
     except (ValueError, OSError) as error:
         reason = str(error).splitlines()[0]
         raise SetupError(f"cannot run {language.config.model_type} as a causal model: {reason}") from error
@@ -102,6 +102,22 @@ def _stored_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
         raise SetupError(f"{language.checkpoint.name} lacks {len(missing)} tensors, such as {missing[0]}")
     language.require_spare(report["unexpected_keys"])
     return model
+
+
+def _expanded_model(language: LanguageCheckpoint, options: dict[str, Any]) -> Any:
+    """transformers would need each format's library, and drops modelopt's scales."""
+    checkpoint, model = language.checkpoint, skeleton(language)
+    for config in (model.config, model.config.get_text_config()):
+        vars(config).pop("quantization_config", None)
+    tensors = {name: _plain(language, name, options["dtype"]) for name in checkpoint.keys()}  # noqa: SIM118
+    return type(model).from_pretrained(None, config=model.config, state_dict=tensors, **options)
+
+
+def _plain(language: LanguageCheckpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
+    tensor = language.checkpoint[name]
+    if language.checkpoint.quantised(name):
+        return tensor.to(dtype)
+    return checked(tensor, tuple(tensor.shape), name) if tensor.ndim > 1 and name.endswith(".weight") else tensor
 
 
 def _random_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import safe_open
 
 from draftline.errors import SetupError
-from draftline.models.formats import optional_table
+from draftline.models.formats import optional_table, quantisation_of
 from draftline.textfiles import read_json
 
 _INDEX = "model.safetensors.index.json"
@@ -37,6 +37,10 @@ def open_tensors(folder: Path) -> dict[str, Any]:
             held |= _additions(path, held)
     if (folder / _INDEX).exists() and own == [folder / "model.safetensors"]:
         _warn(f"skipped {folder / _INDEX}: the weights are read from model.safetensors")
+    if scheme := quantisation_of(folder, str(folder)):
+        from draftline.models.weights.stored import with_stored_modules
+
+        return with_stored_modules(held, scheme)
     return held
 
 

@@ -85,6 +85,14 @@ __device__ inline Floats<2> bias_at(const Product& product, int column) {
   return load_floats<2>(product.bias, column, -0.0f);
 }
 
+__device__ inline Floats<2> addend_at(const Product& product, Cell cell) {
+  return load_floats<2>(product.addend, cell.offset(), -0.0f);
+}
+
+__device__ inline Floats<2> added(Floats<2> sums, Floats<2> terms) {
+  return {__fadd_rn(sums[0], terms[0]), __fadd_rn(sums[1], terms[1])};
+}
+
 template <typename Output>
 __device__ Nothing place_of(const Output&, int) {
   return {};

@@ -1,4 +1,5 @@
-// x @ weight.T on Hopper: a thin kernel for the few rows of a decoding round, and a wide one for more.
+// x @ weight.T on Hopper: a thin kernel for the few rows of a decoding round, a wide one for more, and one
+// for quantised weights.
 // Each epilogue is the twin, bit for bit, of a kernel in draftline/kernels/gpu, which serves all other cases.
 #pragma once
 
@@ -11,6 +12,8 @@ namespace draftline {
 
 constexpr int kThinMaxRows = 32;
 constexpr int kThinMaxWarps = 4;
+constexpr int kPackedMaxWarps = 8;
+constexpr int kLineBits = 1024;
 constexpr int kDepthStep = 64;
 constexpr int kPage = 16;
 
@@ -26,6 +29,18 @@ struct WideTile {
   int depth;    // Weight columns in a stage of shared memory.
   int down;     // 2 if blocks work in pairs that share their weights, else 1.
   int across;   // 2 if they work in pairs that share their x, else 1.
+};
+
+// With the weights' format, which draftline/kernels/packing.py defines.
+struct PackedTile {
+  int rows;   // 8, 16, 32, 64 or 128.
+  int warps;  // Each multiplies 16 weight rows.
+  int depth;  // Weight columns in a stage of shared memory: whole lines of codes.
+  int stages;
+  const void* scales;
+  int bits;
+  int group;  // 128, the depth or more, or with 4 bits also 32.
+  bool has_zeros;
 };
 
 struct PlainOutput {
@@ -76,6 +91,7 @@ struct Product {
   int rows;
   int columns;
   int depth;
+  const float* addend;  // Optional: [rows, columns], added after the bias.
 };
 
 using ProductOutput =
@@ -83,5 +99,6 @@ using ProductOutput =
 
 void launch_product(const Product& product, ThinTile tile, const ProductOutput& output, cudaStream_t stream);
 void launch_product(const Product& product, WideTile tile, const ProductOutput& output, cudaStream_t stream);
+void launch_product(const Product& product, PackedTile tile, const ProductOutput& output, cudaStream_t stream);
 
 }  // namespace draftline

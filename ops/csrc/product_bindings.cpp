@@ -1,4 +1,4 @@
-// torch.ops.draftline.thin_* and wide_*: one op per epilogue, whose arguments are those of its Triton twin.
+// torch.ops.draftline.thin_*, wide_* and packed_*: one op per epilogue, with the arguments of its Triton twin.
 #include <torch/csrc/stable/library.h>
 
 #include <optional>
@@ -14,15 +14,15 @@ using Optional = std::optional<Tensor>;
 const Dtypes kHalves = {ScalarType::Half, ScalarType::BFloat16};
 const Dtypes kFloat32 = {ScalarType::Float};
 
-using Tile = std::variant<ThinTile, WideTile>;
+using Tile = std::variant<ThinTile, WideTile, PackedTile>;
 
-Tile checked_tile(int64_t warps, int64_t depth, int64_t stages) {
+Tile checked_tile(const Tensor&, const Tensor&, int64_t warps, int64_t depth, int64_t stages) {
   if (depth % kDepthStep) fail("the tile's depth must be a multiple of ", kDepthStep);
   return ThinTile{check_range("warps", warps, 1, kThinMaxWarps),
                   check_range("the tile's depth", depth, kDepthStep), check_range("stages", stages, 1)};
 }
 
-Tile checked_tile(int64_t rows, int64_t columns, int64_t depth, int64_t down, int64_t across) {
+Tile checked_tile(const Tensor&, const Tensor&, int64_t rows, int64_t columns, int64_t depth, int64_t down, int64_t across) {
   if (rows % 8 || columns % 16 || depth % kDepthStep) {
     fail("the tile's rows, columns and depth must be multiples of 8, 16 and ", kDepthStep);
   }
@@ -32,23 +32,53 @@ Tile checked_tile(int64_t rows, int64_t columns, int64_t depth, int64_t down, in
                   check_range("across", across, 1, 2 / down)};
 }
 
+Tile checked_tile(const Tensor& x, const Tensor& weight, const Tensor& scales, int64_t bits, int64_t group,
+                  int64_t rows, int64_t warps, int64_t depth, int64_t stages) {
+  if (bits != 4 && bits != 8) fail("bits must be 4 or 8, got ", bits);
+  if (group < x.size(1) && group != 128 && (group != 32 || bits != 4)) {
+    fail("the group must be 128, the whole depth, or with 4 bits 32; got ", group);
+  }
+  if (rows & (rows - 1) || depth * bits % kLineBits) {
+    fail("the tile's rows must be a power of two, and its depth a multiple of ", kLineBits / bits);
+  }
+  const bool has_zeros = bits == 4 && scales.dim() == 3 && scales.size(2) == 2;
+  const int64_t groups = (x.size(1) - 1) / check_range("group", group, 32) + 1;
+  return PackedTile{
+      check_range("the tile's rows", rows, 8, 128),
+      check_range("warps", warps, 1, kPackedMaxWarps),
+      check_range("the tile's depth", depth, 128, 4096),
+      check_range("stages", stages, 2),
+      TensorChecker(x).check<void>("scales", scales, {x.scalar_type()}, {groups, weight.size(0), 1 + has_zeros}),
+      int(bits),
+      int(group),
+      has_zeros};
+}
+
 class Call : public TensorChecker {
  public:
-  Call(const Tensor& x, const Tensor& weight, const Optional& bias, Tile tile)
+  Call(const Tensor& x, const Tensor& weight, const Optional& bias, const Optional& addend, Tile tile)
       : TensorChecker(x),
         rows(check_range("rows of x", x.size(0), 1)),
         columns(weight.size(0)),
         dtype(x.scalar_type()),
         tile_(tile) {
     const int depth = check_range("the depth of x", x.size(1), kDepthStep);
-    if (!is_wide()) check_range("rows of x", rows, 1, kThinMaxRows);
-    if (is_wide() && columns % 16)
-      fail("for a wide tile the weight's rows must be a multiple of 16, got ", columns);
+    if (std::holds_alternative<ThinTile>(tile)) {
+      check_range("rows of x", rows, 1, kThinMaxRows);
+    } else if (columns % 16) {
+      fail("for this tile the weight's rows must be a multiple of 16, got ", columns);
+    }
     if (depth % kDepthStep || columns % 2) {
       fail("the depth must be a multiple of ", kDepthStep, ", and the weight's rows even in number");
     }
     product_.x = check<void>("x", x, kHalves, {rows, depth});
-    product_.weight = check<void>("weight", weight, {dtype}, {at_least(2), depth});
+    if (const auto* packed = std::get_if<PackedTile>(&tile)) {
+      const int64_t lines = (int64_t{depth} * packed->bits - 1) / kLineBits + 1;
+      product_.weight = check<void>("weight", weight, kInt32, {at_least(16), lines * kLineBits / 32});
+    } else {
+      product_.weight = check<void>("weight", weight, {dtype}, {at_least(2), depth});
+    }
+    product_.addend = optional<float>("addend", addend, kFloat32, {rows, columns});
     product_.bias = optional<float>("bias", bias, kFloat32, {columns});
     product_.mean_per_square = static_cast<float>(1.0 / (0x1p24 * depth));
     product_.type = float_type(x);
@@ -80,24 +110,24 @@ class Call : public TensorChecker {
 // `Sizes` are the tile's, whose number picks the kernel.
 template <typename... Sizes>
 struct Ops {
-  static void linear(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional squares, double eps,
+  static void linear(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares, double eps,
                      Tensor out) {
-    Call call(x, weight, bias, checked_tile(tile...));
+    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     void* data = call.check<void>("out", out, {call.dtype, ScalarType::Float}, {call.rows, call.columns});
     call.run(PlainOutput{data, out.scalar_type() == ScalarType::Float}, squares, eps);
   }
 
-  static void gated(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional squares, double eps,
+  static void gated(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares, double eps,
                     Tensor out, bool is_gelu) {
-    Call call(x, weight, bias, checked_tile(tile...));
+    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     void* data = call.check<void>("out", out, {call.dtype}, {call.rows, call.columns / 2});
     if (is_gelu) return call.run(GatedOutput<true>{data}, squares, eps);
     call.run(GatedOutput<false>{data}, squares, eps);
   }
 
-  static void add_projection(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional old_residual,
+  static void add_projection(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional old_residual,
                              Optional gain, Tensor residual, Tensor values, Tensor squares, Tensor zeros) {
-    Call call(x, weight, bias, checked_tile(tile...));
+    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     call.run(ResidualOutput{
         call.optional<float>("old_residual", old_residual, kFloat32, {call.rows, call.columns}),
         call.optional<float>("gain", gain, kFloat32, {call.columns}),
@@ -108,11 +138,11 @@ struct Ops {
     });
   }
 
-  static void project_qkv(Tensor x, Tensor weight, Optional bias, Sizes... tile, Optional squares, double eps,
+  static void project_qkv(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares, double eps,
                           Tensor slots, Tensor positions, Tensor rope_rows, Tensor rope_table,
                           Tensor block_table, int64_t blocks, Tensor queries, Tensor keys, Tensor values,
                           int64_t kv_size, int64_t head_size) {
-    Call call(x, weight, bias, checked_tile(tile...));
+    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     check_range("head_size", head_size, 2);
     if (head_size % (call.is_wide() ? 4 : 2))
       fail("head_size must be even, and for a wide tile a multiple of 4");
@@ -144,7 +174,7 @@ struct Ops {
 void define(torch::stable::detail::StableLibrary& library, const std::string& prefix,
             const std::string& tile) {
   const auto op = [&](const char* name, const char* rest) {
-    library.def((prefix + name + "(Tensor x, Tensor weight, Tensor? bias, " + tile + ", " + rest + ") -> ()")
+    library.def((prefix + name + "(Tensor x, Tensor weight, Tensor? bias, Tensor? addend, " + tile + ", " + rest + ") -> ()")
                     .c_str());
   };
   op("_linear", "Tensor? squares, float eps, Tensor(a!) out");
@@ -163,11 +193,13 @@ void define(torch::stable::detail::StableLibrary& library, const std::string& pr
 STABLE_TORCH_LIBRARY(draftline, library) {
   define(library, "thin", "int warps, int depth, int stages");
   define(library, "wide", "int rows, int columns, int depth, int down, int across");
+  define(library, "packed", "Tensor scales, int bits, int group, int rows, int warps, int depth, int stages");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(draftline, CUDA, library) {
   Ops<int64_t, int64_t, int64_t>::implement(library, "thin");
   Ops<int64_t, int64_t, int64_t, int64_t, int64_t>::implement(library, "wide");
+  Ops<Tensor, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>::implement(library, "packed");
 }
 
 }  // namespace draftline

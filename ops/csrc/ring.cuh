@@ -24,7 +24,22 @@ struct Ring {
         first_bytes(steps * first_step_bytes),
         stage_bytes(first_bytes + steps * second_rows * kLineBytes) {
     const int read_rows = ceil_div(first_rows, warpgroup::kRows) * warpgroup::kRows;
-    const int tail = std::max(kBarrierBytes, (read_rows - first_rows - steps * second_rows) * kLineBytes);
+    fit(most_stages, std::max(kBarrierBytes, (read_rows - first_rows - steps * second_rows) * kLineBytes));
+  }
+
+  // For a first operand of some other form, which the tensor cores do not read from here.
+  struct Bytes {
+    int count;
+  };
+  Ring(Bytes first, int second_rows, int depth, int most_stages)
+      : steps(depth / kDepthStep),
+        first_step_bytes(0),
+        first_bytes(ceil_div(first.count, 8 * kLineBytes) * 8 * kLineBytes),
+        stage_bytes(first_bytes + steps * second_rows * kLineBytes) {
+    fit(most_stages, kBarrierBytes);
+  }
+
+  void fit(int most_stages, int tail) {
     stages = std::min({most_stages, kMaxStages, (hopper::kMaxSharedBytes - tail) / stage_bytes});
     if (stages < 1) throw std::runtime_error("a stage of the product does not fit in shared memory");
     bytes = stages * stage_bytes + tail;

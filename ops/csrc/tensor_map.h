@@ -21,15 +21,16 @@ struct Maps {
 // swizzled, which spreads them over the banks of shared memory.
 inline CUtensorMap swizzled_map(const void* tensor, const cuuint64_t (&sizes)[3],
                                 const cuuint64_t (&strides)[2], const cuuint32_t (&box)[3],
-                                CUtensorMapL2promotion promotion) {
+                                CUtensorMapL2promotion promotion,
+                                CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B) {
   // Looked up here so that the library links on hosts without a driver.
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
   const cuuint32_t dense[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(tensor), sizes,
-                                 strides, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 strides, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     throw std::runtime_error("cannot map a matrix: CUDA error " + std::to_string(result));
   return map;

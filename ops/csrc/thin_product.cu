@@ -1,14 +1,12 @@
 // With few rows a large product is a race to read the weights, and a small one is all latency. A warpgroup
 // takes up to 64 weight rows down the whole depth in one accumulator: the order that prefill uses too. All
 // that does not need x is done while the previous kernel still runs.
-#include "epilogues.cuh"
 #include "ring.cuh"
+#include "thin_epilogue.cuh"
 
 namespace draftline {
 namespace {
 
-constexpr int kWarpColumns = 16;
-constexpr int kRowGroup = 8;
 constexpr int kWeightWarp = kThinMaxWarps;
 constexpr int kThreads = warpgroup::kThreads + kFetchers * kWarpSize;
 
@@ -79,83 +77,21 @@ __device__ void multiply(const Product& product, const Schedule& schedule, Stage
   warpgroup::pin(totals);
 }
 
-// Adds up each cell over the eight lanes that share its row. Lane 4 * i + j gets cell i % kCells of its rows.
-template <int kCells>
-__device__ int64_t sum_by_cell(int64_t (&sums)[kCells], int lane) {
-#pragma unroll
-  for (int bit = 4; bit > 0; bit /= 2) {
-    const bool is_upper = lane / 4 & bit;
-#pragma unroll
-    for (int cell = 0; cell < bit && cell < kCells; ++cell) {
-      // Where there are more cells than this bit, a lane keeps half of them and hands over the rest.
-      const int64_t low = sums[cell], high = sums[(cell + bit) % kCells];
-      sums[cell] = (is_upper ? high : low) + __shfl_xor_sync(kAllLanes, is_upper ? low : high, 4 * bit);
-    }
-  }
-  return sums[0];
-}
-
-// A thread ends up with two neighbouring columns of two rows in each group of eight.
-template <typename T, int kRows, typename Output>
+template <typename T, int kRows, bool kAdds, typename Output>
 __device__ void consume(const Product& product, const Output& output, const Schedule& schedule, Stage stage,
                         int warp) {
-  constexpr int kCells = 2 * kRows / kRowGroup;
-  using Place = decltype(place_of(output, 0));
-  const int lane = threadIdx.x % kWarpSize;
-  const bool is_odd = lane / 4 % 2, has_columns = warp * kWarpColumns < schedule.columns;
-  const auto row_of = [&](int cell) { return cell / 2 * kRowGroup + lane % 4 * 2 + cell % 2; };
+  const int columns = warp * kWarpColumns < schedule.columns ? kWarpColumns : 0;
 #pragma unroll 1
   for (int first = blockIdx.x * schedule.columns; first < product.columns;
        first += gridDim.x * schedule.columns) {
-    const int column = first + warp * kWarpColumns + lane / 4 + (is_odd ? 7 : 0);
-    const auto cell_at = [&](int cell) {
-      return Cell{min(row_of(cell), product.rows - 1), min(column, product.columns - 2), product.columns};
-    };
-    Floats<2> bias = bias_at(product, cell_at(0).column);
-    decltype(load<2>(output, Cell{}, Place{})) inputs[kCells];
-    decltype(target_of<T>(output, Cell{}, Place{})) targets[kCells];
-    for (int cell = 0; cell < kCells; ++cell) {
-      const Place place = place_of(output, cell_at(cell).row);
-      if (!kIsResidual<Output>) inputs[cell] = load<2>(output, cell_at(cell), place);
-      targets[cell] = target_of<T>(output, cell_at(cell), place);
-      asm volatile("" ::"l"(targets[cell].out));  // Else the compiler leaves this until after the product.
-    }
-    wait_for_previous_kernel();
-    int64_t squares[kCells];
-    for (int cell = 0; cell < kCells; ++cell) {
-      if (kIsResidual<Output>) inputs[cell] = load<2>(output, cell_at(cell), Place{});
-      squares[cell] = !kIsResidual<Output> && product.squares ? product.squares[cell_at(cell).row] : 0;
-    }
-
     warpgroup::Totals totals = {};
-    multiply<T, kRows>(product, schedule, stage, totals);
-    if (!has_columns) continue;
-
-    Floats<2> sums[kCells];
-    for (int cell = 0; cell < kCells; ++cell) {
-      // The sums are of columns eight apart; one exchange makes them neighbours.
-      const float low = totals[cell / 2 * 4 + cell % 2], high = totals[cell / 2 * 4 + cell % 2 + 2];
-      const float other = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 4);
-      const float scale = kIsResidual<Output> ? 1.0f : row_scale(product, squares[cell]);
-      sums[cell] = {__fadd_rn(__fmul_rn(is_odd ? other : low, scale), bias[0]),
-                    __fadd_rn(__fmul_rn(is_odd ? high : other, scale), bias[1])};
-    }
-    for (int cell = 0; cell < kCells; ++cell) {
-      const bool is_live = row_of(cell) < product.rows && column < product.columns;
-      squares[cell] = store<T>(targets[cell], inputs[cell], sums[cell], is_live);
-    }
-    if constexpr (kIsResidual<Output>) {
-      const int64_t sum =
-          sum_by_cell(squares, lane);  // Each row is in another lane, so one atomic adds them all.
-      if (lane / 4 < kCells && row_of(lane / 4) < product.rows) {
-        finish_row(output, row_of(lane / 4), first + warp * kWarpColumns, sum);
-      }
-    }
+    multiply_and_store<T, kRows, kAdds>(product, output, {0, first + warp * kWarpColumns, columns}, totals,
+                                        [&] { multiply<T, kRows>(product, schedule, stage, totals); });
   }
 }
 #endif
 
-template <typename T, int kRows, typename Output>
+template <typename T, int kRows, bool kAdds, typename Output>
 __global__ void __launch_bounds__(kThreads, 1)
     thin_product(const __grid_constant__ Maps maps, const __grid_constant__ Product product,
                  const __grid_constant__ Schedule schedule, const __grid_constant__ Output output) {
@@ -170,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp > kWeightWarp && kRows == kRowGroup && schedule.is_one_row)
     return fetch_row(product, schedule.ring, first);
   if (warp > kWeightWarp) return fetch<false>(product, maps.x, schedule, first);
-  consume<T, kRows>(product, output, schedule, first, warp);
+  consume<T, kRows, kAdds>(product, output, schedule, first, warp);
 #else
   __trap();
 #endif
@@ -188,8 +124,9 @@ void launch(const Product& product, ThinTile tile, const Output& output, cudaStr
                           product.rows == 1 && turns == 1 && ring.stages == slices};
   const Maps maps{map_of(product.weight, product.columns, product.depth, columns, ring.steps),
                   map_of(product.x, product.rows, product.depth, kRows, ring.steps)};
-  hopper::launch_early(thin_product<T, kRows, Output>, {blocks, kThreads, ring.bytes}, stream, maps, product,
-                       schedule, output);
+  const auto kernel =
+      product.addend ? thin_product<T, kRows, true, Output> : thin_product<T, kRows, false, Output>;
+  hopper::launch_early(kernel, {blocks, kThreads, ring.bytes}, stream, maps, product, schedule, output);
   check_launch("thin_product");
 }
 

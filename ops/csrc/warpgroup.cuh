@@ -1,4 +1,4 @@
-// Hopper's matrix instruction, which four warps issue together on operands in shared memory. It needs sm_90a.
+// Hopper's matrix instruction, which four warps issue together. It needs sm_90a.
 #pragma once
 
 #include <type_traits>
@@ -79,6 +79,18 @@ using Totals = float[kMaxColumns / 2];
   DRAFTLINE_WGMMA(144, type) DRAFTLINE_WGMMA(160, type) DRAFTLINE_WGMMA(176, type) DRAFTLINE_WGMMA(192, type) \
   DRAFTLINE_WGMMA(208, type) DRAFTLINE_WGMMA(224, type) DRAFTLINE_WGMMA(240, type) DRAFTLINE_WGMMA(256, type) \
   DRAFTLINE_WGMMA(8, type)
+#define DRAFTLINE_WGMMA_OF_REGISTERS(columns, type, inputs, ...)                          \
+  if constexpr (kColumns == columns)                                                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" \
+               DRAFTLINE_SUMS_##columns "}, " inputs ", 1, 1, 1, 0;"                      \
+               : __VA_ARGS__                                                              \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+#define DRAFTLINE_ANY_WGMMA_OF_REGISTERS(type)                                                           \
+  DRAFTLINE_WGMMA_OF_REGISTERS(8, type, "{%4, %5, %6, %7}, %8", DRAFTLINE_4(0))                          \
+  DRAFTLINE_WGMMA_OF_REGISTERS(16, type, "{%8, %9, %10, %11}, %12", DRAFTLINE_4(0), DRAFTLINE_4(4))      \
+  DRAFTLINE_WGMMA_OF_REGISTERS(32, type, "{%16, %17, %18, %19}, %20", DRAFTLINE_16(0))                   \
+  DRAFTLINE_WGMMA_OF_REGISTERS(64, type, "{%32, %33, %34, %35}, %36", DRAFTLINE_16(0), DRAFTLINE_16(16)) \
+  DRAFTLINE_WGMMA_OF_REGISTERS(128, type, "{%64, %65, %66, %67}, %68", DRAFTLINE_64(0))
 // clang-format on
 
 // totals[64, kColumns] += a[64, 16] @ b[kColumns, 16].T
@@ -92,6 +104,20 @@ __device__ void multiply_add(Totals& totals, uint64_t a, uint64_t b) {
   }
 }
 
+// The same with `a` in registers. Lane 4g + t holds the columns 2t and 2t + 1 of its warp's rows g and g + 8,
+// then the two that are eight further on.
+template <typename T, int kColumns>
+__device__ void multiply_add(float (&totals)[kColumns / 2], const uint32_t (&a)[4], uint64_t b) {
+  static_assert(kColumns >= 8 && kColumns <= 128 && (kColumns & (kColumns - 1)) == 0);
+  if constexpr (std::is_same_v<T, __half>) {
+    DRAFTLINE_ANY_WGMMA_OF_REGISTERS("f16")
+  } else {
+    DRAFTLINE_ANY_WGMMA_OF_REGISTERS("bf16")
+  }
+}
+
+#undef DRAFTLINE_ANY_WGMMA_OF_REGISTERS
+#undef DRAFTLINE_WGMMA_OF_REGISTERS
 #undef DRAFTLINE_ANY_WGMMA
 #undef DRAFTLINE_WGMMA
 #undef DRAFTLINE_64

@@ -16,7 +16,7 @@ struct Strip {
   int row, end_row, column, end_column;
 };
 
-template <typename T, typename Output>
+template <typename T, bool kAdds, typename Output>
 class WideEpilogue {
  public:
   // To be made before the product, which hides the latency of these loads.
@@ -53,6 +53,7 @@ class WideEpilogue {
       if (column >= strip_.end_column) break;
       Sums sums;
       take(totals, scales, column, sums);
+      if constexpr (kAdds) add_addend(column, sums);
       if constexpr (kIsGated) {
         store_gated(sums, column);
       } else {
@@ -118,7 +119,16 @@ class WideEpilogue {
 #pragma unroll
     for (int group = 0; group < kPassColumns / 8; ++group) {
       Floats<2> bias = bias_at(product_, min(first + 8 * group + lane() % 4 * 2, product_.columns - 2));
-      for (Floats<2>& pair : sums[group]) pair = {__fadd_rn(pair[0], bias[0]), __fadd_rn(pair[1], bias[1])};
+      for (Floats<2>& pair : sums[group]) pair = added(pair, bias);
+    }
+  }
+
+  __device__ void add_addend(int first, Sums& sums) const {
+#pragma unroll
+    for (int at = 0; at < kPassColumns / 4; ++at) {
+      const int column = min(first + at / 2 * 8 + lane() % 4 * 2, product_.columns - 2);
+      const Cell cell{cell_at(at % 2, 0).row, column, product_.columns};
+      sums[at / 2][at % 2] = added(sums[at / 2][at % 2], addend_at(product_, cell));
     }
   }
 

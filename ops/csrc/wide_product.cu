@@ -90,7 +90,7 @@ __device__ __forceinline__ void multiply(const Schedule& schedule, int consumer,
   }
 }
 
-template <typename T, typename Output>
+template <typename T, bool kAdds, typename Output>
 __device__ void consume(const Product& product, const Output& output, const Schedule& schedule, Stage stage,
                         int warp) {
   // A warpgroup without rows goes straight to the epilogue and stores nothing, which fetches that code early.
@@ -102,7 +102,7 @@ __device__ void consume(const Product& product, const Output& output, const Sche
   for_own_tiles(schedule, [&](int row, int column) {
     const Strip strip{row + warp * kWarpRows, min(row + schedule.tile.rows, product.rows), column,
                       min(column + schedule.tile.columns, product.columns)};
-    WideEpilogue<T, Output> epilogue(product, output, strip);
+    WideEpilogue<T, kAdds, Output> epilogue(product, output, strip);
     warpgroup::Totals totals = {};
     if constexpr (kIsGatedOutput<Output> || std::is_same_v<Output, PlainOutput>) {
       multiply<T>(schedule, warp / 4, steps, stage, totals);
@@ -118,7 +118,7 @@ __device__ void consume(const Product& product, const Output& output, const Sche
 }
 #endif
 
-template <typename T, typename Output>
+template <typename T, bool kAdds, typename Output>
 __global__ void __launch_bounds__(kThreads, 1)
     wide_product(const __grid_constant__ Maps maps, const __grid_constant__ Product product,
                  const __grid_constant__ Output output, const __grid_constant__ Schedule schedule) {
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     sync_cluster();
   } else {
     warpgroup::grow_registers_to<232>();
-    consume<T>(product, output, schedule, first, warp - 4);
+    consume<T, kAdds>(product, output, schedule, first, warp - 4);
     sync_cluster();
   }
 #else
@@ -156,7 +156,8 @@ void launch(const Product& product, WideTile tile, const Output& output, cudaStr
   const hopper::Grid grid{clusters * schedule.cluster_size, kThreads, ring.bytes, schedule.cluster_size};
   const Maps maps{map_of(product.weight, product.columns, product.depth, tile.columns, ring.steps),
                   map_of(product.x, product.rows, product.depth, tile.rows, ring.steps)};
-  hopper::launch_early(wide_product<T, Output>, grid, stream, maps, product, output, schedule);
+  const auto kernel = product.addend ? wide_product<T, true, Output> : wide_product<T, false, Output>;
+  hopper::launch_early(kernel, grid, stream, maps, product, output, schedule);
   check_launch("wide_product");
 }
 

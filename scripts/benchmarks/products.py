@@ -8,12 +8,14 @@ from unittest import mock
 
 import torch
 
+from draftline.models.schemes import FP8_AT_LOAD, read_scheme
 from scripts.benchmarks.shapes import LARGE, LLAMA_8B, SMALL, SMOLVLM_500M
 from scripts.benchmarks.tune_tiles import DEVICE, KERNELS, Layers, microseconds
 
 ROWS = (1, 32, 64, 128, 192, 256, 512, 1152, 2048)
 MODELS = {LARGE: (LLAMA_8B, 2), SMALL: (SMOLVLM_500M, 16)}
 """With enough layers that their weights do not stay in L2."""
+FORMATS = {"Fused": None, "FP8": FP8_AT_LOAD, "INT4": read_scheme("awq", {"bits": 4, "group_size": 128})}
 
 
 def fused(layers: Layers, rows: int) -> float:
@@ -41,11 +43,13 @@ def _rested(forward: Callable[[], torch.Tensor]) -> float:
 
 
 def main() -> None:
-    print("| Model | Rows | Fused, µs | cuBLAS, µs |\n|---|---|---|---|")
+    print(f"| Model | Rows | cuBLAS, µs | {' | '.join(f'{form}, µs' for form in FORMATS)} |")
+    print("|---" * (3 + len(FORMATS)) + "|")
     for name, (shape, count) in MODELS.items():
-        layers = Layers(shape, count)
+        models = [Layers(shape, count, scheme) for scheme in FORMATS.values()]
         for rows in ROWS:
-            print(f"| {name} | {rows:,} | {fused(layers, rows):,.1f} | {bare(shape, count, rows):,.1f} |", flush=True)
+            times = bare(shape, count, rows), *(fused(layers, rows) for layers in models)
+            print(f"| {name} | {rows:,} | {' | '.join(f'{time:,.1f}' for time in times)} |", flush=True)
 
 
 if __name__ == "__main__":

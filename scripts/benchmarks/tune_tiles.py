@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from typing import Any
@@ -22,6 +23,7 @@ from draftline.kernels.gpu.tiles import Tile
 from draftline.kernels.records import PAGE, Layout, Rows, Runs
 from draftline.models.cache import CacheShape, KVCache
 from draftline.models.families import llama
+from draftline.models.schemes import Scheme
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.tensors import random_weight
 from scripts.benchmarks.shapes import LLAMA_8B, SMOLVLM_500M
@@ -50,9 +52,10 @@ def candidates(rows: int) -> list[Tile]:
 class Layers:
     """A few random layers and an output head."""
 
-    def __init__(self, shape: dict[str, Any], count: int) -> None:
+    def __init__(self, shape: dict[str, Any], count: int, rounding: Scheme | None = None) -> None:
         config: Any = LlamaConfig(**shape)
         loader = WeightLoader(partial(random_weight, device=DEVICE), lambda _: False, config, DEVICE, torch.bfloat16)
+        loader = replace(loader, rounding=rounding)
         self.layers, self.norm = [llama.load_layer(loader, f"{layer}.") for layer in range(count)], loader.norm("norm")
         self.output = loader.dense("lm_head", config.vocab_size, config.hidden_size)
         self.cache = KVCache(

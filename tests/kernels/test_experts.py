@@ -3,7 +3,7 @@ import torch
 
 from draftline.kernels.gpu.routing import route
 from draftline.kernels.records import Experts, SigmoidRouting
-from tests.support.kernel_inputs import DEVICE, assert_close, cpu, gpu, moved, random_linear, random_norm
+from tests.support.kernel_inputs import DEVICE, assert_close, cpu, gpu, moved, random_linear, random_norm, random_packed
 
 
 def random_experts(count, top_k, width, inner, dtype, kind):
@@ -33,6 +33,31 @@ def test_a_mix_of_gelu_experts_with_gains(dtype):
     experts = random_experts(6, 2, 40, 24, dtype, "plain")._replace(is_gelu=True, gains=torch.rand(6) + 0.5)
     arguments = *torch.randn(2, 5, 40).to(dtype), experts
     assert_close(gpu.mix_experts(*moved(arguments)), cpu.mix_experts(*arguments), dtype)
+
+
+@pytest.mark.parametrize(
+    ("form", "is_shared_apart", "sizes", "counts"),
+    [
+        ("fp8 by 64", False, (72, 16), [1]),
+        ("int4 by 32", True, (40, 16), [2]),
+        pytest.param("fp8 by 128", False, (512, 704), [1, 40, 130, 700], marks=pytest.mark.gpu),
+        pytest.param("int4 by 32", True, (512, 256), [1, 40, 130, 700], marks=pytest.mark.gpu),
+    ],
+)
+def test_packed_experts_give_the_bits_of_their_expansion(dtype, form, is_shared_apart, sizes, counts):
+    (width, inner), stacked = sizes, 7 - is_shared_apart
+    shapes = (2 * inner, width), (width, inner)
+    gate_up, down = (random_packed(stacked * outputs, inputs, dtype, form, bias=False) for outputs, inputs in shapes)
+    apart = tuple(random_linear(*shape, dtype, bias=False) for shape in shapes) if is_shared_apart else None
+    experts = random_experts(6, 2, *sizes, dtype, "shared")._replace(gate_up=gate_up, down=down, shared_apart=apart)
+    rows, norm = moved((torch.randn(max(counts), width), random_norm(width)))
+
+    def result(experts, count):
+        return gpu.add_experts(gpu.enter(rows[:count], norm, dtype), moved(experts), norm).residual
+
+    expected = result(cpu.prepare_experts(experts), len(rows))
+    for count in counts:
+        assert torch.equal(result(experts, count), expected[:count]), f"with {count} rows"
 
 
 def test_every_row_gets_its_best_experts_with_ties_to_the_lowest():

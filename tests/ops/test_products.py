@@ -5,6 +5,8 @@ import torch
 
 import draftline_ops
 from draftline.kernels.cpu.projections import activate
+from draftline.kernels.packing import expand
+from tests.support.kernel_inputs import FORMATS, moved, random_packed
 
 pytestmark = [
     pytest.mark.gpu,
@@ -13,19 +15,25 @@ pytestmark = [
 
 THIN = [(1, (1, 192, 8)), (1, (4, 704, 1)), (7, (3, 64, 2)), (13, (4, 128, 3)), (32, (2, 256, 2))]
 WIDE = [(300, (128, 256, 64, 2, 1)), (150, (80, 48, 128, 1, 2)), (33, (24, 16, 256, 2, 1)), (70, (64, 144, 64, 1, 1))]
-CASES = [("thin", *case) for case in THIN] + [("wide", *case) for case in WIDE]
+PACKED = [
+    (1, (8, 1, 256, 2)), (1, (8, 3, 1024, 2)), (7, (8, 2, 512, 4)), (13, (16, 2, 256, 3)), (21, (16, 7, 256, 2)),
+    (32, (32, 4, 256, 16)), (70, (64, 5, 256, 2)), (300, (128, 8, 256, 2)),
+]  # fmt: skip
+CASES = [(kind, *case) for kind, cases in {"thin": THIN, "wide": WIDE, "packed": PACKED}.items() for case in cases]
 COLUMNS, DEPTH, HEAD = 352, 704, 32
 
 
 class Product:
-    def __init__(self, kind, rows, tile, columns=COLUMNS, has_bias=True):
+    def __init__(self, kind, rows, tile, columns=COLUMNS, has_bias=True, has_addend=False):
         draftline_ops.load_cuda_library()
         torch.manual_seed(0)
         self.kind, self.rows, self.tile = kind, rows, tile
-        x, weight = torch.randn(rows, DEPTH).bfloat16(), (torch.randn(columns, DEPTH) / DEPTH**0.5).bfloat16()
-        bias = torch.randn(columns) * has_bias
-        self.sums = x.float() @ weight.float().T + bias
-        self.operands = x.cuda(), weight.cuda(), bias.cuda() if has_bias else None
+        x, packed = torch.randn(rows, DEPTH).bfloat16(), random_packed(columns, DEPTH, torch.bfloat16, "int4 by 128")
+        weight, bias, addend = expand(packed).weight, packed.bias * has_bias, torch.randn(rows, columns) * has_addend
+        self.sums = x.float() @ weight.float().T + bias + addend
+        terms = bias if has_bias else None, addend if has_addend else None
+        operands = (packed.weight, *terms, *packed.packing[:3]) if kind == "packed" else (weight, *terms)
+        self.operands = moved((x, *operands))
 
     def run(self, epilogue, *arguments):
         getattr(torch.ops.draftline, f"{self.kind}_{epilogue}")(*self.operands, *self.tile, *arguments)
@@ -48,18 +56,36 @@ def test_linear_over_more_tiles_than_processors(case):
     assert_close(out, product.sums)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("form", [form for form in FORMATS if form != "fp8 by 64"])
+@pytest.mark.parametrize(("columns", "depth"), [(48, 64), (4400, 704), (352, 2304)])
+def test_packed_weights_give_the_bits_of_their_expansion(dtype, form, columns, depth):
+    draftline_ops.load_cuda_library()
+    torch.manual_seed(0)
+    layer = random_packed(columns, depth, dtype, form)
+    layer, dense, x = moved((layer, expand(layer), torch.randn(300, depth).to(dtype)))
+    expected = unwritten(300, columns, dtype=torch.float32)
+    torch.ops.draftline.wide_linear(x, *dense[:3], 64, 64, 64, 1, 1, None, 0.0, expected)
+    for rows, tile in PACKED:
+        out = unwritten(rows, columns, dtype=torch.float32)
+        torch.ops.draftline.packed_linear(x[:rows], *layer[:3], *layer.packing[:3], *tile, None, 0.0, out)
+        assert torch.equal(out, expected[:rows]), f"with {rows} rows in {tile}"
+
+
 @pytest.mark.parametrize(("has_bias", "is_gelu"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("has_addend", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_gated(case, has_bias, is_gelu):
-    product = Product(*case, has_bias=has_bias)
+def test_gated(case, has_bias, is_gelu, has_addend):
+    product = Product(*case, has_bias=has_bias, has_addend=has_addend)
     out = unwritten(product.rows, COLUMNS // 2)
     product.run("gated", None, 0.0, out, is_gelu)
     assert_close(out, activate(product.sums, is_gelu))
 
 
+@pytest.mark.parametrize("has_addend", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_add_projection(case):
-    product = Product(*case)
+def test_add_projection(case, has_addend):
+    product = Product(*case, has_addend=has_addend)
     old, gain = torch.randn_like(product.sums), torch.randn(COLUMNS)
     residual, values = unwritten(*old.shape, dtype=torch.float32), unwritten(*old.shape)
     squares, zeros = (torch.full((product.rows,), start).cuda() for start in (0, 1))
@@ -97,6 +123,9 @@ def test_project_qkv(case):
         (("wide", 40, (64, 64, 64, 2, 2)), COLUMNS, "across must be in 1..1"),
         (("wide", 40, (128, 256, 512, 1, 1)), COLUMNS, "does not fit in shared memory"),
         (("wide", 40, (64, 64, 64, 1, 1)), COLUMNS + 2, "multiple of 16, got 354"),
+        (("packed", 3, (24, 4, 256, 2)), COLUMNS, "rows must be a power of two"),
+        (("packed", 3, (8, 4, 128, 2)), COLUMNS, "depth a multiple of 256"),
+        (("packed", 3, (128, 8, 512, 2)), COLUMNS, "two stages of the product do not fit"),
         (("thin", 33, (1, 64, 2)), COLUMNS, "rows of x must be in 1..32"),
     ],
 )

@@ -3,6 +3,7 @@
 import torch
 
 from draftline.kernels import Kernels
+from draftline.kernels.packing import WHOLE_ROW, Codes, pack
 from draftline.kernels.records import PAGE, LayerCache, Layout, Linear, Norm, Rows, Runs
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -33,6 +34,29 @@ def ints(values):
 
 def random_linear(outputs, inputs, dtype, bias=True):
     return Linear((torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs) if bias else None)
+
+
+FORMATS = {
+    "fp8": (8, WHOLE_ROW, False),
+    "fp8 by 128": (8, 128, False),
+    "fp8 by 64": (8, 64, False),
+    "int4": (4, WHOLE_ROW, True),
+    "int4 by 128": (4, 128, False),
+    "int4 by 32": (4, 32, True),
+}
+
+
+def random_codes(outputs, inputs, form):
+    """Every code but FP8's two NaNs, with unequal scales and zero points."""
+    bits, group, has_zeros = FORMATS[form]
+    codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
+    codes[codes % 128 == 127] = 0
+    scales = (0.5 + torch.rand(outputs, -(-inputs // group))) / inputs**0.5 / (100 if bits == 8 else 5)
+    return Codes(codes, bits, scales, group, torch.randint(16, scales.shape, dtype=torch.uint8) if has_zeros else None)
+
+
+def random_packed(outputs, inputs, dtype, form, bias=True):
+    return pack(random_codes(outputs, inputs, form), dtype, torch.randn(outputs) if bias else None)
 
 
 def random_norm(width):

@@ -8,12 +8,20 @@ from torch.nn import functional
 from draftline.kernels.records import DeltaNet, Layout, Recurrence, RecurrentCache
 
 
-def delta_net(projected: torch.Tensor, net: DeltaNet, layout: Layout, cache: RecurrentCache | None) -> torch.Tensor:
+def delta_net(
+    projected: torch.Tensor,
+    net: DeltaNet,
+    layout: Layout,
+    cache: RecurrentCache | None,
+    raw_rates: torch.Tensor | None = None,
+) -> torch.Tensor:
     """Takes [N, inputs + gates + 2 * heads], and gives the normed, gated outputs. Padding gets zeros.
 
-    Without a cache, every run is a whole sequence.
+    Without a cache, every run is a whole sequence. The last 2 * heads may come apart, as `raw_rates`.
     """
     sizes = net.sizes
+    if raw_rates is not None:
+        projected = torch.cat([projected, raw_rates], dim=1)
     out = projected.new_zeros(len(projected), sizes.values)
     for first, end in pairwise(layout.runs.starts):
         slot, position = int(layout.rows.slots[first]), int(layout.rows.positions[first])

@@ -9,12 +9,14 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
+from draftline.kernels.gpu.packed import weight_argument
+from draftline.kernels.gpu.packed_tiles import choose_triton_tile
 from draftline.kernels.gpu.product import activate, product
 from draftline.kernels.gpu.projections import linear, linear_of_stream
 from draftline.kernels.gpu.routing import LEAST, Routing, route
 from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow
 from draftline.kernels.gpu.stacked_tiles import choose_stacked_tile
-from draftline.kernels.records import Experts, Norm, Stream
+from draftline.kernels.records import Experts, Linear, Norm, Stream
 
 
 def prepare_experts(experts: Experts) -> Experts:
@@ -35,8 +37,9 @@ def _add(
     stream: Stream, logits: torch.Tensor, experts: Experts, next_norm: Norm | None, residual: torch.Tensor | None
 ) -> Stream:
     routing = route(logits, experts.routed, experts.top_k, experts.has_shared, experts.sigmoid)
-    activated = _multiply(stream.values, experts.gate_up.weight, routing, stream, experts.is_gelu)
-    outputs = _multiply(activated, experts.down.weight, routing, gains=experts.gains)
+    shared_gate_up, shared_down = experts.shared_apart or (None, None)
+    activated = _multiply(stream.values, experts.gate_up, shared_gate_up, routing, stream, experts.is_gelu)
+    outputs = _multiply(activated, experts.down, shared_down, routing, gains=experts.gains)
     count, width = stream.residual.shape
     assert stream.zeros is not None
     out = empty_stream(count, width, outputs.dtype, stream.zeros, next_norm)
@@ -52,20 +55,28 @@ def _add(
 
 def _multiply(
     rows: torch.Tensor,
-    weights: torch.Tensor,
+    stack: Linear,
+    last: Linear | None,
     routing: Routing,
     gated: Stream | None = None,
     is_gelu: bool = False,
     gains: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Gives a row for each pair. It takes one for each pair too, or else the stream's, which are then gated."""
+    """Gives a row for each pair. It takes one for each pair too, or else the stream's, which are then gated.
+
+    `last` is an expert that follows those in the stack.
+    """
     (experts, count), top_k = routing.members.shape, routing.scores.shape[1]
-    width, depth = len(weights) // experts, weights.shape[1]
-    tile = choose_stacked_tile(count * top_k / experts, weights)
+    width, depth, rows_each = stack.outputs // (experts - bool(last)), rows.shape[1], count * top_k / experts
+    if packed := next((layer for layer in (stack, last) if layer and layer.packing), None):
+        tile = choose_triton_tile(rows_each, width * min(count * top_k, experts), packed)
+    else:
+        tile = choose_stacked_tile(rows_each, stack.weight)
     out = rows.new_empty(count * top_k, width // 2 if gated else width)
     most_tiles = min(count * top_k, experts * -(-count // tile.rows), experts + count * top_k // tile.rows)
     _expert_product[(-(-width // tile.columns), most_tiles)](
-        rows, weights, gated and gated.squares, gated.eps if gated else 0.0, routing.sizes, routing.members, count, out,
+        rows, weight_argument(stack), last and weight_argument(last), gated and gated.squares,
+        gated.eps if gated else 0.0, routing.sizes, routing.members, count, out,
         gains, is_gelu, experts, triton.next_power_of_2(experts), top_k, bool(gated), width, depth, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
     )  # fmt: skip
@@ -74,8 +85,8 @@ def _multiply(
 
 @triton.jit(do_not_specialize=["count"])
 def _expert_product(
-    x: tl.tensor, weights: tl.tensor, squares: tl.tensor, eps: tl.tensor, sizes: tl.tensor, members: tl.tensor,
-    count: tl.tensor, out: tl.tensor, gains: tl.tensor, IS_GELU: tl.constexpr,
+    x: tl.tensor, stack: tl.tensor, last: tl.tensor, squares: tl.tensor, eps: tl.tensor, sizes: tl.tensor,
+    members: tl.tensor, count: tl.tensor, out: tl.tensor, gains: tl.tensor, IS_GELU: tl.constexpr,
     E: tl.constexpr, BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, GATED: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -89,14 +100,20 @@ def _expert_product(
         places = (tile - tl.sum(tl.where(is_before, tiles, 0))) * BM + tl.arange(0, BM)
         live = places < tl.sum(tl.where(experts == expert, all_sizes, 0))
         own = tl.load(members + expert * count + places, live, count * TOP_K)
-        weight, first_cells = weights + expert.to(tl.int64) * N * K, own.to(tl.int64)[:, None]
+        first_cells = own.to(tl.int64)[:, None]
         if GATED:
-            both = product(x, weight, None, squares, eps, count, own // TOP_K, columns, N, K, BK)
+            rows, end = own // TOP_K, count
+        else:
+            rows, end = own, count * TOP_K
+        if last is not None and expert == E - 1:
+            total = product(x, last, None, squares, eps, end, rows, columns, N, K, BK)
+        else:
+            total = product(x, stack, None, squares, eps, end, rows, columns, N, K, BK, matrix=expert)
+        if GATED:
             halves = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)[None, :]
-            activated = narrow(activate(both, IS_GELU), out.dtype.element_ty)
+            activated = narrow(activate(total, IS_GELU), out.dtype.element_ty)
             tl.store(out + first_cells * (N // 2) + halves, activated, live[:, None] & (halves < N // 2))
         else:
-            total = product(x, weight, None, None, eps, count * TOP_K, own, columns, N, K, BK)
             if gains is not None:
                 total *= tl.load(gains + expert)
             total = narrow(total, out.dtype.element_ty)

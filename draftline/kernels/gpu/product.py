@@ -6,8 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from draftline.kernels.gpu import tiles
+from draftline.kernels.gpu import packed_tiles, tiles
 from draftline.kernels.gpu.launch import launch_options, prefetch
+from draftline.kernels.gpu.packed import expanded, unpacked, weight_argument
 from draftline.kernels.gpu.rows import inverse_rms
 from draftline.kernels.records import Linear
 
@@ -17,28 +18,39 @@ class ProductKernels(NamedTuple):
 
     tiled: Any
     """In OpenAI Triton."""
-    thin: str
-    """The CUDA op for few rows. Ops go by name, since they exist only once a Hopper GPU has loaded them."""
-    wide: str | None
-    """The CUDA op for more rows."""
+    epilogue: str
+    """Ends the names of the CUDA ops, which exist only once a Hopper GPU has loaded them."""
+    may_be_wide: bool = True
 
 
 def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *arguments: Any) -> None:
-    count = len(rows)
-    if layer.addend is None and (thin_tile := tiles.choose_thin_tile(count, layer.weight)):
-        getattr(torch.ops.draftline, kernels.thin).default(rows, *layer[:2], *thin_tile, *arguments)
+    (count, depth), width = rows.shape, layer.outputs
+    if layer.packing and packed_tiles.is_worth_expanding(rows, layer):
+        layer = expanded(layer)
+    if layer.packing:
+        if packed_tile := packed_tiles.choose_cuda_tile(rows, layer):
+            sizes = layer.packing.bits, layer.packing.group, *packed_tile
+            _run(f"packed_{kernels.epilogue}", rows, *layer[:3], layer.packing.scales, *sizes, *arguments)
+            return
+        tile = packed_tiles.choose_triton_tile(count, width, layer)
+    elif thin_tile := tiles.choose_thin_tile(count, layer.weight):
+        _run(f"thin_{kernels.epilogue}", rows, *layer[:3], *thin_tile, *arguments)
         return
-    if layer.addend is None and kernels.wide and (wide_tile := tiles.choose_wide_tile(count, layer.weight)):
-        getattr(torch.ops.draftline, kernels.wide).default(rows, *layer[:2], *wide_tile, *arguments)
+    elif kernels.may_be_wide and (wide_tile := tiles.choose_wide_tile(count, layer.weight)):
+        _run(f"wide_{kernels.epilogue}", rows, *layer[:3], *wide_tile, *arguments)
         return
-    width, depth = layer.weight.shape
-    tile = tiles.choose_tile(count, layer.weight)
+    else:
+        tile = tiles.choose_tile(count, layer.weight)
     # Row tiles vary fastest, so that programs which share weights run together.
     grid = (-(-count // tile.rows), -(-width // tile.columns))
     kernels.tiled[grid](
-        rows, *layer, count, *arguments, width, depth, *tile[:3],
+        rows, weight_argument(layer), layer.bias, layer.addend, count, *arguments, width, depth, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
     )  # fmt: skip
+
+
+def _run(op: str, *arguments: Any) -> None:
+    getattr(torch.ops.draftline, op).default(*arguments)
 
 
 @triton.jit
@@ -49,8 +61,11 @@ def begin(
     rows = tl.program_id(0) * BM + tl.arange(0, BM)
     columns = tl.program_id(1) * BN + tl.arange(0, BN)
     if OVERLAP and BM <= 64:
-        lines = tl.minimum(tl.arange(0, 1024 // BN) * 64, K - 1)
-        prefetch(weight + tl.minimum(columns, N - 1).to(tl.int64)[:, None] * K + lines[None, :])
+        lines, outputs = tl.arange(0, 1024 // BN)[None, :], tl.minimum(columns, N - 1).to(tl.int64)[:, None]
+        if not isinstance(weight, tl.tensor):
+            prefetch(weight.words + outputs * weight.ROW_WORDS + tl.minimum(lines * 32, weight.ROW_WORDS - 1))
+        else:
+            prefetch(weight + outputs * K + tl.minimum(lines * 64, K - 1))
     return rows, columns
 
 
@@ -58,17 +73,33 @@ def begin(
 def product(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, squares: tl.tensor, eps: tl.tensor, count: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, N: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, addend: tl.tensor = None,
+    matrix: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
-    """The tile of x @ weight.T + bias in float32, x being divided by its root mean square if that is due."""
+    """The tile of x @ weight.T + bias in float32, x being divided by its root mean square if that is due.
+
+    `matrix` picks one from a stack.
+    """
     steps = tl.arange(0, BK)
     live = rows < count
     if squares is not None:
         row_squares = tl.load(squares + rows, live, 0)
     left = x + rows[:, None] * K + steps[None, :]
-    right = weight + tl.minimum(columns, N - 1).to(tl.int64)[None, :] * K + steps[:, None]
+    outputs = tl.minimum(columns, N - 1)
+    if not isinstance(weight, tl.tensor):
+        if matrix is not None:
+            outputs += matrix * N
+    else:
+        if matrix is not None:
+            weight += matrix.to(tl.int64) * N * K
+        right = weight + outputs.to(tl.int64)[None, :] * K + steps[:, None]
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     for start in range(0, K, BK):
-        if K % BK == 0:
+        if not isinstance(weight, tl.tensor):
+            a = tl.load(
+                left + start, live[:, None] if K % BK == 0 else live[:, None] & (steps < K - start)[None, :], 0.0
+            )
+            b = tl.trans(unpacked(weight, outputs, start, K, BK))
+        elif K % BK == 0:
             a, b = tl.load(left + start, live[:, None], 0.0), tl.load(right + start)
         else:
             inside = steps < K - start

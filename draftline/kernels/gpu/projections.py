@@ -27,7 +27,7 @@ def _linear(
     tl.store(out + rows.to(tl.int64)[:, None] * N + columns[None, :], total, inside)
 
 
-_LINEAR = ProductKernels(_linear, thin="thin_linear", wide="wide_linear")
+_LINEAR = ProductKernels(_linear, "linear")
 
 
 def linear(rows: torch.Tensor, layer: Linear, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -63,7 +63,7 @@ def _gated(
     tl.store(out + rows[:, None] * (N // 2) + halves[None, :], activated, inside)
 
 
-_GATED = ProductKernels(_gated, thin="thin_gated", wide="wide_gated")
+_GATED = ProductKernels(_gated, "gated")
 
 
 def gated(stream: Stream, layer: Linear, is_gelu: bool = False) -> torch.Tensor:
@@ -96,7 +96,7 @@ def _add_projection(
     tl.store(zeros + rows, 0, (rows < count) & (tl.program_id(1) == 0))
 
 
-_ADD_PROJECTION = ProductKernels(_add_projection, thin="thin_add_projection", wide="wide_add_projection")
+_ADD_PROJECTION = ProductKernels(_add_projection, "add_projection")
 
 
 def _project_into(

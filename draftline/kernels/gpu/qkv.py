@@ -90,7 +90,7 @@ def _norm_heads(
     _rotate_and_store(head, turns, cells, rows, columns, inside, queries, keys, values, N - 2 * KV, KV)
 
 
-_PROJECT_QKV = ProductKernels(_project_qkv, thin="thin_project_qkv", wide="wide_project_qkv")
+_PROJECT_QKV = ProductKernels(_project_qkv, "project_qkv")
 
 
 def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: LayerCache) -> torch.Tensor:
@@ -103,7 +103,7 @@ def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: 
     )  # fmt: skip
     if not (inputs.query_norm and inputs.key_norm):
         # The wide kernel turns four features at a time.
-        kernels = _PROJECT_QKV._replace(wide=None) if head_size % 4 else _PROJECT_QKV
+        kernels = _PROJECT_QKV._replace(may_be_wide=head_size % 4 == 0)
         launch_product(kernels, stream.values, inputs.qkv, stream.squares, stream.eps, *destination)
         return queries
     # A norm over a head needs the whole head, which a narrow tile does not hold.

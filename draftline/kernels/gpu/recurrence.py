@@ -18,7 +18,13 @@ _LOOSE = ["count", "slots", "positions", "starts"]
 """A variant of a kernel for each alignment could sum in another order."""
 
 
-def delta_net(projected: torch.Tensor, net: DeltaNet, layout: Layout, cache: RecurrentCache | None) -> torch.Tensor:
+def delta_net(
+    projected: torch.Tensor,
+    net: DeltaNet,
+    layout: Layout,
+    cache: RecurrentCache | None,
+    raw_rates: torch.Tensor | None = None,
+) -> torch.Tensor:
     sizes, (count, width), (slots, positions, *_) = net.sizes, projected.shape, layout.rows
     options = launch_options(projected.device)
     states, past_inputs, past_mixed, past_rates = cache or (None,) * 4
@@ -31,7 +37,7 @@ def delta_net(projected: torch.Tensor, net: DeltaNet, layout: Layout, cache: Rec
     out = projected.new_empty(count, sizes.values)
     _convolve[(count, 2 * sizes.key_heads + sizes.value_heads)](
         projected, net.taps, net.decay, net.decay_bias, slots, positions, marks, snapshots, past_inputs, mixed, rates,
-        *shape, sizes.taps, max(block_k, block_v), num_warps=1, **options,
+        raw_rates, *shape, sizes.taps, max(block_k, block_v), num_warps=1, **options,
     )  # fmt: skip
     features, warps, stages = _SCAN
     _scan[(triton.cdiv(sizes.value_size, features), sizes.value_heads, len(starts) - 1)](
@@ -59,8 +65,8 @@ def restore_states(stores: list[torch.Tensor], layout: Layout, sources: torch.Te
 def _convolve(
     projected: tl.tensor, taps: tl.tensor, decay: tl.tensor, decay_bias: tl.tensor, slots: tl.tensor,
     positions: tl.tensor, marks: tl.tensor, snapshots: tl.tensor, past: tl.tensor, mixed: tl.tensor, rates: tl.tensor,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, WIDTH: tl.constexpr,
-    RING: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    raw_rates: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    WIDTH: tl.constexpr, RING: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has one head of a row's queries, keys or values."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
@@ -86,7 +92,10 @@ def _convolve(
     if head < 0:
         total *= tl.rsqrt(tl.sum(total * total) + 1e-6)
     else:
-        raw = projected + row * WIDTH + CHANNELS + HEADS * DV + head
+        if raw_rates is None:
+            raw = projected + row * WIDTH + CHANNELS + HEADS * DV + head
+        else:
+            raw = raw_rates + row * 2 * HEADS + head
         pace = tl.load(raw + HEADS).to(tl.float32) + tl.load(decay_bias + head)
         grown = tl.exp(tl.minimum(pace, 20.0))
         # Softplus. For a small one, adding 1 would round most of it away.

@@ -58,7 +58,7 @@ _RING_BYTES = 226 * 1024
 _RESIDENT_BYTES = 192 * 1024
 
 
-def _hopper_processors(columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> int:
+def hopper_processors(columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> int:
     """0 if the CUDA kernels cannot multiply such matrices on this device."""
     if device.type == "cpu" or dtype == torch.float32 or depth % 64 or columns % 2:
         return 0
@@ -92,7 +92,7 @@ def choose_thin_tile(rows: int, weight: torch.Tensor) -> ThinTile | None:
 
 @cache
 def _choose_thin(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> ThinTile | None:
-    processors = _hopper_processors(columns, depth, dtype, device)
+    processors = hopper_processors(columns, depth, dtype, device)
     return thin_tile(rows, columns, depth, processors) if processors else None
 
 
@@ -133,7 +133,7 @@ def choose_wide_tile(rows: int, weight: torch.Tensor) -> WideTile | None:
 
 @cache
 def _choose_wide(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> WideTile | None:
-    processors = _hopper_processors(columns, depth, dtype, device)
+    processors = hopper_processors(columns, depth, dtype, device)
     if not processors or columns % 16:
         return None
     # Its blocks fill a processor, so they cannot start beside the kernel before. A short product misses that.

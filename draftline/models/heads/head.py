@@ -15,7 +15,9 @@ from draftline.models.heads.partial_rope import PartialRope, with_turning_pairs_
 from draftline.models.heads.spec import HeadSpec
 from draftline.models.mixers.attention import head_size_of
 from draftline.models.rope import Rope, rotary_size_of
+from draftline.models.schemes import Scheme
 from draftline.models.weights.loader import WeightLoader
+from draftline.models.weights.stored import StoredModule
 from draftline.models.weights.tensors import checked, random_weight
 
 _MTP_NAMES = {
@@ -30,7 +32,13 @@ _SHOWN_NAMES = 5
 
 class DraftHead:
     def __init__(
-        self, spec: HeadSpec, table: torch.Tensor, target_output: Linear, live_vocab: int, random_weights: bool = False
+        self,
+        spec: HeadSpec,
+        table: torch.Tensor,
+        target_output: Linear,
+        live_vocab: int,
+        random_weights: bool = False,
+        rounding: Scheme | None = None,
     ) -> None:
         """`table` and `target_output` are the target's, which a head uses unless it stores its own."""
         self._spec, self._random_weights = spec, random_weights
@@ -44,7 +52,14 @@ class DraftHead:
         # t2d is the inverse of d2t, and serves training alone.
         self._unread = {name for name in spec.checkpoint.keys() if name.startswith(spec.own_prefixes)} - {"t2d"}  # noqa: SIM118
         self._loader = WeightLoader(
-            self._read, spec.checkpoint.__contains__, config, device, table.dtype, gain_offset=spec.format == "qwen"
+            self._read,
+            spec.checkpoint.__contains__,
+            config,
+            device,
+            table.dtype,
+            gain_offset=spec.format == "qwen",
+            quantised=self._quantised,
+            rounding=rounding,
         )
         self._kernels = kernels_for(device)
         self.modules = [self._module(prefix) for prefix in spec.prefixes]
@@ -73,6 +88,10 @@ class DraftHead:
     def _stored(self, name: str) -> torch.Tensor:
         self._unread.discard(name)
         return self._spec.checkpoint[name]
+
+    def _quantised(self, name: str) -> StoredModule | None:
+        self._unread.discard(name)
+        return None if self._random_weights else self._spec.checkpoint.quantised(name)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if self._random_weights:

@@ -21,8 +21,12 @@ class GatedDeltaNet:
     def __init__(self, loader: WeightLoader, prefix: str) -> None:
         kernels, hidden, sizes = kernels_for(loader.device), loader.config.hidden_size, delta_sizes(loader.config)
         outputs = {"qkv": sizes.channels, "z": sizes.values, "b": sizes.value_heads, "a": sizes.value_heads}
-        first, *rest = (loader.adaptable(f"{prefix}in_proj_{name}", size, hidden) for name, size in outputs.items())
+        parts = [loader.adaptable(f"{prefix}in_proj_{name}", size, hidden) for name, size in outputs.items()]
+        # Quantised checkpoints keep the rates in 16 bits, and those then take a product of their own.
+        are_alike = len({part.weight.operand.bits for part in parts}) == 1
+        first, *rest = parts if are_alike else parts[:2]
         self._kernels, self._input = kernels, Projection(first.join(*rest), loader.device)
+        self._rates = None if are_alike else Projection(parts[2].join(parts[3]), loader.device)
         self._output = Projection(loader.adaptable(f"{prefix}out_proj", hidden, sizes.values), loader.device)
 
         def vector(name: str, *shape: int) -> Any:
@@ -37,6 +41,7 @@ class GatedDeltaNet:
         )
 
     def forward(self, stream: Stream, layout: Layout, cache: RecurrentCache | None, next_norm: Norm | None) -> Stream:
+        rates = self._kernels.project(stream, self._rates.of(stream, layout.adapters)) if self._rates else None
         projected = self._kernels.project(stream, self._input.of(stream, layout.adapters))
-        mixed = self._kernels.delta_net(projected, self._net, layout, cache)
+        mixed = self._kernels.delta_net(projected, self._net, layout, cache, rates)
         return self._kernels.add_projection(stream, mixed, self._output.of(mixed, layout.adapters), next_norm)

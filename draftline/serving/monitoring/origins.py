@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 def log_origins(settings: Settings, choice: DrafterChoice) -> None:
     device = target_device(settings)
     dtype = str(dtype_on(device, settings)).removeprefix("torch.")
-    origin = _weights(settings, Checkpoint(settings.model))
+    checkpoint = Checkpoint(settings.model)
+    origin = _weights(settings, checkpoint)
+    if checkpoint.scheme or settings.quantize:
+        origin += f", in {checkpoint.scheme}" if checkpoint.scheme else ", rounded to FP8"
     log.info("target: %s on %s in %s; %s", settings.model, device, dtype, origin)
     log.info("drafter: %s", _drafter(settings, choice))
     if family := find_family(settings):
