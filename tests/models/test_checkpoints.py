@@ -27,7 +27,7 @@ def test_quantised_weights_that_no_config_announces_are_refused(tmp_path, name, 
         tensors[name] = (100 * tensors.pop(QUERIES)).to(dtype)
 
     rewrite(tmp_path, quantise)
-    with pytest.raises(SetupError, match=r"q_proj\.weight.*(quantised weights are not read|that module has qweight)"):
+    with pytest.raises(SetupError, match=r"q_proj\.weight.*(lacks its scales|that module has qweight)"):
         start_engine(tmp_path)
 
 

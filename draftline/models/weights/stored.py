@@ -60,7 +60,10 @@ class StoredModule:
         file, name = self.parts[role]
         tensor = file[name] if isinstance(file, dict) else file.get_tensor(name)
         if dtype not in (None, tensor.dtype):
-            raise SetupError(f"{name} is {tensor.dtype}, but {self.scheme.method} in {self.scheme} stores {dtype}")
+            actual, expected = (str(kind).removeprefix("torch.") for kind in (tensor.dtype, dtype))
+            raise SetupError(f"{name} is {actual}, but {self.scheme.method} stores {expected}")
+        if role in ("weight", "qweight") and tensor.ndim != (2 if name.endswith("weight") else 3):
+            raise SetupError(f"{name} has shape {list(tensor.shape)}, which is not that of a projection")
         if shape not in (None, tuple(tensor.shape)):
             raise SetupError(f"{name} has shape {list(tensor.shape)}, expected {list(shape or ())}")
         return tensor
