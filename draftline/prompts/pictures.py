@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from PIL import Image
@@ -15,7 +15,7 @@ from draftline.errors import InvalidRequest, SetupError
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family, require_family
 from draftline.models.vision.family import ImageLayout
-from draftline.models.vision.projector import Projected
+from draftline.models.vision.projector import Projected, Projector
 from draftline.prompts.checks import InputChecks
 from draftline.prompts.images import read_image, readable_formats, squeeze_strip
 
@@ -23,6 +23,7 @@ Picture = bytes | torch.Tensor
 """A file, uint8 [h, w, 3], or normalised floats [3, h, w]."""
 EncodeImages = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Project = Callable[[torch.Tensor, torch.Tensor], Projected]
+Result = TypeVar("Result")
 
 _CALLS_TO_A_REPLACEMENT = 4
 
@@ -76,8 +77,7 @@ class PictureEncoder:
             pixels, layout = self._slice(picture, number)
         if layout.rows > (context := self._checks.context):
             raise InvalidRequest(f"image {number} takes {layout.rows} tokens, but the context holds {context}")
-        layout_row = torch.tensor([layout], dtype=torch.int32)
-        projected = self._project(self.encode_images(pixels, layout_row), layout_row)
+        projected = self._projected(pixels, torch.tensor([layout], dtype=torch.int32))
         rows, layers = projected.image_features, projected.layer_features
         if list(rows.shape) != (expected := [layout.rows, self._checks.hidden_size]):
             raise SetupError(
@@ -87,18 +87,27 @@ class PictureEncoder:
         return EncodedPicture(layout, features.to("cpu", self._checks.dtype))
 
     def encode_images(self, pixel_values: torch.Tensor, image_layout: torch.Tensor) -> torch.Tensor:
-        """Runs the tower in turn, and returns when the device has finished."""
-        features, finished = self._turns.submit(copy_context().run, self._launch, pixel_values, image_layout).result()
-        if finished:
-            finished.synchronize()
-        if features.is_cuda:
+        features = self._in_turn(lambda: self._encode_images(pixel_values, image_layout))
+        if features.is_cuda:  # Its caller may go on with it on another stream.
             features.record_stream(torch.cuda.current_stream(features.device))
         return features
 
-    def _launch(self, pixels: torch.Tensor, layout: torch.Tensor) -> tuple[torch.Tensor, torch.cuda.Event | None]:
-        with self._on_stream():
-            features = self._encode_images(pixels, layout)
-        return features, self._stream.record_event(torch.cuda.Event(blocking=True)) if self._stream else None
+    def _projected(self, pixels: torch.Tensor, layout: torch.Tensor) -> Projected:
+        if isinstance(self._project, Projector):
+            return self._in_turn(lambda: self._project(self._encode_images(pixels, layout), layout))
+        return self._project(self.encode_images(pixels, layout), layout)  # A call, which the next tower overlaps.
+
+    def _in_turn(self, work: Callable[[], Result]) -> Result:
+        """Runs on the tower's thread, and returns when the device has finished."""
+
+        def launch() -> tuple[Result, torch.cuda.Event | None]:
+            with self._on_stream():
+                return work(), self._stream.record_event(torch.cuda.Event(blocking=True)) if self._stream else None
+
+        result, finished = self._turns.submit(copy_context().run, launch).result()
+        if finished:
+            finished.synchronize()
+        return result
 
     def _on_stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()

@@ -5,9 +5,10 @@ import torch
 
 from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
+from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.family import ImageLayout
 from draftline.prompts.encoder import Stages
-from draftline.prompts.fuser import FuserInput
+from draftline.prompts.fuser import Fuser, FuserInput
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.pictures import EncodedPicture, Picture
 from draftline.prompts.preprocessor import LayoutOf, Preprocessed, Preprocessor
@@ -34,9 +35,12 @@ class RemoteStages:
     def __init__(self, settings: Settings) -> None:
         self._dtype = dtype_on(target_device(settings), settings)
         self._text_preprocessor = Preprocessor(settings)
+        # The call takes longer than the fusing. A table that is mapped from its file costs no memory here.
+        is_mapped = LanguageCheckpoint(settings.model).is_native and not settings.engine.random_weights
+        self._own_fuser = Fuser(settings) if settings.colocate and is_mapped else None
 
     def stages(self) -> Stages:
-        return Stages(self._preprocess, self._encode_picture, self._fuse)
+        return Stages(self._preprocess, self._encode_picture, self._own_fuser or self._fuse)
 
     def _preprocess(self, given: PromptInput, layout_of: LayoutOf | None) -> Preprocessed:
         if (layout_of or not len(given.pictures)) and _text_length(given) <= LONG_TEXT_BYTES:

@@ -42,7 +42,10 @@ class TowerStage:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._tower = settings, VisionEncoder(settings)
         self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
-        self._pictures = PictureEncoder(settings, self._encode, self._project)
+        # The call takes longer than the projection. A user's own projector may not bear a second copy.
+        is_the_models_own = not (settings.vision.projector or settings.vision.projector_model)
+        project = Projector(settings) if settings.colocate and is_the_models_own else self._project
+        self._pictures = PictureEncoder(settings, self._encode, project)
 
     def features(self, pixels: Value, layout: Value) -> Values:
         features = self._pictures.encode_images(as_torch(pixels), as_torch(layout))

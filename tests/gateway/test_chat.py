@@ -1,6 +1,7 @@
 import base64
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,6 +39,16 @@ def test_a_streamed_answer_about_two_images_equals_transformers(chat):
     assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * (len(chunks) - 1)
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (inputs["input_ids"].shape[1], 12)
+
+
+def test_a_colocated_server_calls_only_the_vision_encoder_for_a_picture(server, chat):
+    def calls():
+        metrics, stages = server.metrics(), ("vision_encoder", "projector", "embedding_fuser")
+        return np.array([metrics[f'nv_inference_request_success{{model="{name}",version="1"}}'] for name in stages])
+
+    before = calls()
+    chat([image_part(image_file(picture(50, 40, seed=3))), {"type": "text", "text": "What is this?"}])
+    assert (calls() - before).tolist() == [1, 0, 0]
 
 
 def test_it_samples_by_default_and_a_seed_repeats_the_sample(chat):

@@ -156,7 +156,7 @@ def test_probes_and_feeds_are_no_requests(server):
 def test_gateway_answered(server, http, stream):
     with shows(server, f"http-{stream}", "gateway", CHAT, "answered"):
         assert post(http, CHAT, f"http-{stream}", with_photo(stream=stream)).status_code == 200
-    followed = {"gateway", "frontend", "vision_encoder", "projector", "embedding_fuser"}
+    followed = {"gateway", "frontend", "vision_encoder", "projector"}
     wait_for(lambda: {record["process"] for record in server.records(request_id=f"http-{stream}")} == followed, 30)
 
 
