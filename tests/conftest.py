@@ -33,8 +33,13 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def gateway_server(tmp_path_factory):
+def gateway_adapters(tmp_path_factory):
+    return tmp_path_factory.mktemp("adapters")
+
+
+@pytest.fixture(scope="session")
+def gateway_server(tmp_path_factory, gateway_adapters):
     from tests.support.gateway_server import gateway_server  # Runs that start no server skip its imports.
 
-    with gateway_server(tmp_path_factory.mktemp("noisy-draft")) as server:
+    with gateway_server(tmp_path_factory.mktemp("noisy-draft"), gateway_adapters) as server:
         yield server

@@ -123,11 +123,11 @@ def test_serve_refuses_as_inspect_does_and_asks_for_no_weights(tmp_path, monkeyp
     assert reason in capsys.readouterr().err
 
 
-def test_serve_refuses_an_adapter_beside_weights_that_are_here(tmp_path):
+def test_serve_refuses_an_unbuilt_adapter_beside_weights_that_are_here(tmp_path):
     save_tiny_model(tmp_path)
     check_models(Settings(model=str(tmp_path)))
-    write_json(tmp_path / "adapter_config.json", {})
-    with pytest.raises(SetupError, match="holds a PEFT adapter"):
+    write_json(tmp_path / "adapter_config.json", {"peft_type": "LORA", "use_dora": True})
+    with pytest.raises(SetupError, match="use_dora"):
         check_models(Settings(model=str(tmp_path)))
 
 

@@ -20,7 +20,6 @@ from tests.vision.original_layouts import tower_folder, write_original_llava
 
 INT4 = {"format": "pack-quantized", "config_groups": {"group_0": {"weights": {"num_bits": 4}}}}
 MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
-LORA = {"peft_type": "LORA", "base_model_name_or_path": "someone/base", "r": 8}
 REFUSED = {
     r"awq \(4 bits\)": {"config.json": {"quantization_config": {"quant_method": "awq", "bits": 4}}},
     "bitsandbytes": {"config.json": {"quantization_config": {"load_in_8bit": True}}},
@@ -30,8 +29,6 @@ REFUSED = {
     r"mlx \(4 bits\)": {"config.json": {"quantization": {"group_size": 64, "bits": 4}}},
     r"modelopt \(FP8\), says hf_quant_config.json": {"config.json": {}, "hf_quant_config.json": MODELOPT},
     r"gptq \(8 bits\)": {"config.json": {}, "quantize_config.json": {"bits": 8}},
-    "is a PEFT LORA adapter for someone/base.*merge_and_unload": {"adapter_config.json": LORA},
-    "holds a PEFT LORA adapter.*move adapter_config.json away": {"config.json": {}, "adapter_config.json": LORA},
 }
 
 

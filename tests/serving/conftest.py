@@ -73,8 +73,14 @@ def overlays(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_server(target, web, overlays):
+def adapter_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("adapters")
+
+
+@pytest.fixture(scope="session")
+def shared_server(target, web, overlays, adapter_dir):
     settings = {
+        "lora__adapter_dir": adapter_dir,
         "embeddings__overlay_dir": overlays,
         "server__image_url_hosts": [web.host],
         "limits__max_words": 8,

@@ -21,13 +21,14 @@ def save_noisy_draft(folder):
     return folder
 
 
-def gateway_server(draft_folder):
+def gateway_server(draft_folder, adapter_dir):
     return Server(
         tiny("idefics3").folder,
         save_noisy_draft(draft_folder),
         openai=True,
         prefix=["env", f"DRAFTLINE_API_KEY={API_KEY}"],
         colocate=True,
+        lora__adapter_dir=adapter_dir,
         limits__max_embedding_bytes=MAX_EMBEDDING_BYTES,
         limits__max_image_bytes=MAX_EMBEDDING_BYTES,
     )

@@ -42,6 +42,10 @@ def base_of(folder: Path, name: str) -> str | None:
     """The id or folder of the base, if this is an adapter that does not hold its own."""
     if not is_adapter(folder):
         return None
+    if not (folder / CONFIG_FILE).exists():
+        raise SetupError(
+            f"{name} has {weights_file(folder, name).name}, but no {CONFIG_FILE} that says how to apply it"
+        )
     config = AdapterConfig.read(folder, name)
     if model_files(folder):
         return None

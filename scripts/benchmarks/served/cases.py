@@ -14,6 +14,7 @@ from draftline.bench.measures import (
     throughput,
     worst_first_token,
 )
+from scripts.benchmarks import adapters
 from scripts.benchmarks.method import Figures
 from scripts.benchmarks.served import long_prompts
 from scripts.benchmarks.served.workload import Workload
@@ -70,6 +71,10 @@ def _ids(clients: int, requests: int, length: int, tokens: int, **options: Any) 
     return lambda w: Load(w.random_ids(w.count(requests, clients), length, tokens, **options), w.scaled(clients))
 
 
+def _over_adapters(w: Workload) -> Load:
+    return Load(w.over_models(adapters.NAMES, w.count(96, 32), 512, 256), w.scaled(32))
+
+
 def _chats(clients: int, requests: int, **options: Any) -> MakeLoad:
     return lambda w: Load(w.chats(w.count(requests, clients), **options), w.scaled(clients))
 
@@ -121,6 +126,14 @@ CASES = (
     Case("8b-long", "large", {"30,000 tokens": _ids(1, 2, 30000, 128)}, (first_token, decoding), is_default=False),
     Case("8b-long-8", "large", {"8 clients of 8,000 tokens": _ids(8, 16, 8000, 256)}, is_default=False),
     Case("open-chats", "large", {"32 open-ended chats": _open_chats}, (worst_first_token,)),
+    Case(
+        "8b-lora",
+        "lora",
+        {"32 clients of the base": _ids(32, 96, 512, 256), "32 clients over 8 adapters": _over_adapters},
+        (throughput, decoding),
+        is_default=False,
+        is_for_vllm=False,
+    ),
     Case("half-pool", "half", {"128 clients": _CROWD}, reads_counters=True, same_requests_as="8b-128"),
     Case(
         "lengths",

@@ -26,6 +26,7 @@ class Group:
     context: int = 32768
     can_draft: bool = False
     """With random weights: whether a request may ask for drafts. They are n-grams, which cost next to nothing."""
+    has_adapters: bool = False
 
     @property
     def has_random_weights(self) -> bool:
@@ -56,6 +57,7 @@ GROUPS = {
     "large": Group(LARGE, "large", pool_gib=14, other_gib=18),
     "half": Group(f"{LARGE}, half pool", "large", pool_gib=6, other_gib=18),
     "long": Group(f"{LARGE}, long context", "large", pool_gib=17, other_gib=18, context=CONTEXT, can_draft=True),
+    "lora": Group(f"{LARGE}, adapters", "large", pool_gib=6, other_gib=21, has_adapters=True),
     "small": Group(SMALL, "small", pool_gib=3, other_gib=6),
 }
 

@@ -14,6 +14,7 @@ from draftline.bench.datasets import load_conversations
 from draftline.errors import SetupError
 from draftline.models.checkpoint import locate
 from draftline.training.data.sources import find_images
+from scripts.benchmarks.adapters import write_adapters
 from scripts.benchmarks.checkpoints import write_shape
 from scripts.benchmarks.contenders import Draftline, VllmServer, side_by_side
 from scripts.benchmarks.machine import machine_name, used_gib
@@ -138,6 +139,8 @@ class ServedSuite:
             cache = self._cache / f"vllm-{model}-{vllm_caches[model]}"
             return VllmServer(log, options.vllm_python, GROUPS[group].vllm_flags(folder), cache)
         settings = GROUPS[group].draftline_settings(folder) | {"colocate": name.endswith("colocated")}
+        if GROUPS[group].has_adapters:
+            settings["lora.adapter_dir"] = write_adapters(self._cache.absolute() / "adapters", text_config(folder))
         python = options.other_python if name.startswith(OTHER) else None
         return Draftline(log, settings, python, options.set, with_gateway=True)
 

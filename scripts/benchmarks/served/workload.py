@@ -58,6 +58,9 @@ class Workload:
     def random_ids(self, count: int, length: int, tokens: int, **options: Any) -> list[Request]:
         return [self.completion(self.ids(length), tokens, **options) for _ in range(count)]
 
+    def over_models(self, models: Sequence[str], count: int, length: int, tokens: int) -> list[Request]:
+        return [self.completion(self.ids(length), tokens, model=models[n % len(models)]) for n in range(count)]
+
     def chats(self, count: int, suffix: str = "", **options: Any) -> list[Request]:
         questions = _spread(self._material.questions, count)
         options["max_tokens"] = self._tokens(CHAT_TOKENS)
@@ -107,7 +110,7 @@ def _chat(content: object, **options: Any) -> Request:
 
 
 def _request(path: str, **fields: Any) -> Request:
-    """It names no model, which both servers take to mean the one they have."""
+    """Most name no model, which both servers take to mean the one they have."""
     body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}} | fields
     tokens = fields.get("max_tokens") if fields.get("ignore_eos") else None
     return Request(path, json.dumps(body, separators=(",", ":")).encode(), tokens)
