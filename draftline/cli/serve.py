@@ -23,6 +23,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "dtype": (str, "DTYPE", "float32, bfloat16 or float16; auto is bfloat16 on a GPU, else float32"),
     "image_size": (int, "PIXELS", "longest edge that images are resized to"),
     "speculation.num_draft_tokens": (int, "N", "draft length for requests that do not say"),
+    "lora.adapter_dir": (str, "DIR", "a folder of LoRA adapters that requests pick by name"),
     "server.host": (str, "ADDRESS", "address to listen on"),
     "server.grpc_port": (int, "PORT", "Triton's gRPC port"),
     "server.http_port": (int, "PORT", f"Triton's HTTP port; {_SPARE_HTTP_PORT} if --port takes the default"),

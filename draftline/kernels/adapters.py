@@ -8,7 +8,6 @@ RANK_STEP = 16
 """Ranks are padded with zeros to a multiple of this. Places in the pool count in it too."""
 MOST_MODULES = 4
 """That one product may join."""
-_FEW_ROWS = 256
 
 
 class Origins(NamedTuple):
@@ -38,7 +37,7 @@ class Adapters(NamedTuple):
 def group_rows(numbers: torch.Tensor, places: torch.Tensor, weights: torch.Tensor, rank_steps: int) -> Adapters:
     """`numbers` has each row's index into `places`. No size here depends on their values, so a graph can hold it."""
     count, groups, device = len(numbers), len(places), numbers.device
-    height = 16 if count <= _FEW_ROWS else 64
+    height = 8 if count <= 64 else 16 if count <= 256 else 64
     members = numbers == torch.arange(groups, dtype=numbers.dtype, device=device)[:, None]
     seen = members.cumsum(1)
     room = (seen[:, -1:] + (height - 1)) // height * height

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -6,9 +7,10 @@ from PIL import Image
 
 from draftline.bench.http_load import Load, LoadError, Request, send
 from scripts import benchmark
+from scripts.benchmarks.adapters import write_adapters
 from scripts.benchmarks.served import timing
 from scripts.benchmarks.served.cases import CASES
-from scripts.benchmarks.served.groups import GROUPS
+from scripts.benchmarks.served.groups import GROUPS, text_config
 from scripts.benchmarks.served.workload import Material, Workload
 from tests.support.gateway_server import API_KEY
 from tests.support.server import wait_for
@@ -72,7 +74,14 @@ def test_refusals_and_short_answers_fail_the_load_even_for_bystanders(url):
         send(url, Load([replace(good, tokens=5)], 1), 600)
 
 
-def test_every_case_runs(run_served, tmp_path):
+@pytest.fixture
+def adapters(gateway_adapters):
+    yield write_adapters(gateway_adapters, text_config(tiny("idefics3").folder))
+    for folder in gateway_adapters.iterdir():
+        shutil.rmtree(folder)
+
+
+def test_every_case_runs(run_served, adapters, tmp_path):
     names = [case.name for case in CASES if case.group != "long"]
     status, results = run_served("--repeats=1", "--cases", *names)
 

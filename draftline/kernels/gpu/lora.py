@@ -12,7 +12,7 @@ import triton.language as tl
 
 from draftline.kernels import adapters as shared
 from draftline.kernels.adapters import Adapters, Origins
-from draftline.kernels.gpu.launch import launch_options, prefetch
+from draftline.kernels.gpu.launch import launch_options
 from draftline.kernels.gpu.rows import inverse_rms, narrow
 from draftline.kernels.records import Stream
 
@@ -31,13 +31,20 @@ class LoraTile(NamedTuple):
 
 
 def choose_tile(height: int, outputs: int) -> LoraTile:
-    return LoraTile(2, 256 if outputs > 8192 else 128, 4) if height == 16 else LoraTile(4, 128, 4)
+    return LoraTile(2, 256 if outputs > 8192 else 128, 4) if height <= 16 else LoraTile(4, 128, 4)
 
 
-@triton.jit(do_not_specialize=["first_module"])
+@triton.jit
+def _wait(OVERLAP: tl.constexpr) -> None:
+    """As `wait_for_inputs`. It stands in a loop, after the loads of weights, and is free from the second time on."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit(do_not_specialize=["first_module", "modules"])
 def _shrink(
     x: tl.tensor, weights: tl.tensor, tile_rows: tl.tensor, places: tl.tensor, first_module: tl.tensor, sums: tl.tensor,
-    next_sums: tl.tensor, MODULES: tl.constexpr, WIDTH: tl.constexpr, K: tl.constexpr, BM: tl.constexpr,
+    next_sums: tl.tensor, modules: tl.tensor, width: tl.tensor, K: tl.constexpr, BM: tl.constexpr,
     BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds one segment's share of one module's Ax to `sums`."""
@@ -45,30 +52,28 @@ def _shrink(
         tl.extra.cuda.gdc_launch_dependents()
     segment, module, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     rows, ranks = tl.load(tile_rows + tile * BM + tl.arange(0, BM))[:, None], tl.arange(0, STEP)
-    place = places + (tile * MODULES + first_module + module) * 2
+    place = places + (tile * modules + first_module + module) * 2
     a, steps = weights + tl.load(place).to(tl.int64) * STEP + ranks[:, None] * K, tl.load(place + 1)
     if tl.load(tile_rows + tile * BM) < 0:
         return
-    if OVERLAP:
-        if steps > 0:
-            prefetch(a + tl.minimum(segment * BK + tl.arange(0, BK // 64) * 64, K - 1)[None, :])
-        tl.extra.cuda.gdc_wait()
     features = (segment * BK + tl.arange(0, BK))[None, :]
     for step in tl.range(steps, num_stages=1):
-        left = tl.load(x + rows * K + features, (rows >= 0) & (features < K), 0.0)
         right = tl.load(a + step * STEP * K + features, features < K, 0.0)
-        part = (tl.dot(left, right.T, input_precision="ieee") * SUM_UNIT).to(tl.int64)
-        cells = rows * WIDTH + (step * MOST_MODULES + module) * STEP + ranks[None, :]
+        _wait(OVERLAP)
+        left = tl.load(x + rows * K + features, (rows >= 0) & (features < K), 0.0)
+        part = (tl.dot(right, left.T, input_precision="ieee").T * SUM_UNIT).to(tl.int64)
+        cells = rows * width + (step * MOST_MODULES + module) * STEP + ranks[None, :]
         tl.atomic_add(sums + cells, part, rows >= 0, sem="relaxed")
+    _wait(OVERLAP)
     programs = tl.num_programs(0) * tl.num_programs(1)
-    for start in range((segment * tl.num_programs(1) + module) * STEP, WIDTH, programs * STEP):
-        tl.store(next_sums + rows * WIDTH + start + ranks[None, :], 0, rows >= 0)
+    for start in range((segment * tl.num_programs(1) + module) * STEP, width, programs * STEP):
+        tl.store(next_sums + rows * width + start + ranks[None, :], 0, rows >= 0)
 
 
-@triton.jit(do_not_specialize=["first_module"])
+@triton.jit(do_not_specialize=["first_module", "modules"])
 def _expand(
     sums: tl.tensor, squares: tl.tensor, eps: tl.tensor, weights: tl.tensor, tile_rows: tl.tensor, places: tl.tensor,
-    first_module: tl.tensor, sources: tl.tensor, out: tl.tensor, MODULES: tl.constexpr, WIDTH: tl.constexpr,
+    first_module: tl.tensor, sources: tl.tensor, out: tl.tensor, modules: tl.tensor, width: tl.tensor,
     JOINED: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One product takes all the modules' Ax side by side. Each output meets the others' with zeros."""
@@ -80,23 +85,20 @@ def _expand(
     if tl.load(tile_rows + tile * BM) < 0:
         return
     module = source % MOST_MODULES
-    place = places + (tile * MODULES + first_module + module) * 2
+    place = places + (tile * modules + first_module + module) * 2
     steps = tl.load(place + 1)
     b = weights + (tl.load(place).to(tl.int64) + steps * (K + source // MOST_MODULES)) * STEP
-    most_steps = tl.max(steps)
-    if OVERLAP:
-        prefetch(b)
-        tl.extra.cuda.gdc_wait()
-    scale = tl.full((BM, 1), 1 / SUM_UNIT, tl.float32)
-    if squares is not None:
-        scale *= inverse_rms(tl.load(squares + rows, rows >= 0, 0), eps, K)
-    total = tl.full((BM, BN), -(2**31), tl.int32).to(tl.float32, bitcast=True)  # A literal -0.0 loses its sign.
-    for step in tl.range(most_steps, num_stages=1):
-        left = tl.load(sums + rows * WIDTH + step * MOST_MODULES * STEP + ranks, rows >= 0, 0)
+    total = tl.full((BN, BM), -(2**31), tl.int32).to(tl.float32, bitcast=True)  # A literal -0.0 loses its sign.
+    for step in tl.range(tl.max(steps), num_stages=1):
         is_own = (ranks // STEP == module[:, None]) & (step < steps[:, None])
         right = tl.load(b[:, None] + step * STEP + ranks % STEP, is_own, 0.0)
-        total = tl.dot(narrow(left.to(tl.float32) * scale, right.dtype), right.T, total, input_precision="ieee")
-    tl.store(out + rows.to(tl.int64) * N + columns[None, :], total, (rows >= 0) & (columns < N)[None, :])
+        _wait(OVERLAP)
+        left = tl.load(sums + rows * width + step * MOST_MODULES * STEP + ranks, rows >= 0, 0).to(tl.float32)
+        if squares is not None:
+            left *= inverse_rms(tl.load(squares + rows, rows >= 0, 0), eps, K)
+        total = tl.dot(right, narrow(left * (1 / SUM_UNIT), right.dtype).T, total, input_precision="ieee")
+    _wait(OVERLAP)
+    tl.store(out + rows.to(tl.int64) * N + columns[None, :], total.T, (rows >= 0) & (columns < N)[None, :])
 
 
 def lora_addend(inputs: Stream | torch.Tensor, origins: Origins, adapters: Adapters) -> torch.Tensor:

@@ -20,13 +20,16 @@ def is_adapter(folder: Path) -> bool:
 def adapter_names(parent: str | None) -> list[str]:
     """Hidden folders are left out, so that an adapter can be written beside the others and then renamed."""
     found = Path(parent).glob(f"[!.]*/{CONFIG_FILE}") if parent else ()
-    return sorted(file.parent.name for file in found)
+    return sorted(os.fsencode(file.parent.name).decode(errors="replace") for file in found)
 
 
 def adapter_folder(parent: str | None, name: str) -> Path | None:
     """Of one of `adapter_names`, which is never a path."""
-    is_name = parent and name and "/" not in name and not name.startswith(".")
-    return Path(f"{parent}/{name}") if is_name and os.path.exists(f"{parent}/{name}/{CONFIG_FILE}") else None  # noqa: PTH110
+    if not parent or not name or "/" in name or name.startswith("."):
+        return None
+    # Inside Triton, Python takes file names for ASCII whatever the locale.
+    folder = Path(parent, os.fsdecode(name.encode(errors="replace")))
+    return folder if os.path.exists(folder / CONFIG_FILE) else None  # noqa: PTH110 - Too long a name is no error.
 
 
 def weights_file(folder: Path, name: str) -> Path:
