@@ -12,7 +12,8 @@ from draftline.engine.adapter_store import AdapterStore, check_adapter_settings
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_cache.blocks import BlockPool
 from draftline.engine.kv_cache.manager import KVCacheManager
-from draftline.engine.kv_cache.sizing import batch_config, beside_states, pool_blocks, within_pool
+from draftline.engine.kv_cache.sizing import Pools, batch_config, beside_states, pool_blocks, within_pools
+from draftline.engine.kv_cache.sliding import SlidingCacheManager
 from draftline.engine.kv_cache.snapshots import Snapshots
 from draftline.engine.loop import Loop
 from draftline.engine.placement import Placement
@@ -34,7 +35,7 @@ from draftline.kernels.records import PAGE
 from draftline.models.checkpoint import locate_adapter
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.rounds.batch_state import BatchState
+from draftline.rounds.batch_state import BatchConfig, BatchState
 from draftline.rounds.exactness import Exactness
 from draftline.rounds.stages import Drafter, Target
 
@@ -64,7 +65,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     wanted = adapters.with_room(wanted)
     stages = [stage for stage in (target, drafter) if stage]
     # The tables of tokens, blocks and RoPE grow with the context, which for some models is far beyond any pool.
-    config = within_pool(wanted, pool_blocks(settings, wanted, [stage.cache_cost() for stage in stages]))
+    config = within_pools(wanted, pool_blocks(settings, wanted, [stage.cache_cost() for stage in stages]))
     state = placement.make_state(config, device)
     scatter, relaxed = Scatter(state), settings.speculation.relaxed
     guides = GuideCompiler(tokenizer, config.vocab_size)
@@ -77,12 +78,12 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         Windows(state, choice.window) if choice.window else None,
     )
     costs = [beside_states(target.cache_cost(), language, config), *(stage.cache_cost() for stage in stages[1:])]
-    blocks = pool_blocks(settings, wanted, costs)
-    for stage in stages:
-        stage.attach(state, blocks + 1)
+    pools = pool_blocks(settings, wanted, costs)
+    target.attach(state, pools.full + 1, pools.sliding and pools.sliding + 1)
+    if drafter:
+        drafter.attach(state, pools.full + 1)
 
-    rows = range(config.max_batch_size, config.max_batch_size + config.snapshots)
-    cache = KVCacheManager(BlockPool(blocks), config.max_drafts, bool(drafter), Snapshots(rows) if rows else None)
+    cache = _cache_manager(config, pools, bool(drafter))
     edits, break_even = EditPool(config.max_edit_rows), attention_break_even(config.hidden_size)
     is_one_graph = placement.is_colocated and (drafter is None or draft_device(settings) == device)
     loop = Loop(
@@ -95,8 +96,10 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         config,
         Pacer(placement.launch_seconds, config.rounds_per_launch),
     )
-    max_context = within_pool(config, blocks).max_context
-    log.info("KV pool: %d tokens", blocks * PAGE)
+    max_context = within_pools(config, pools).max_context
+    log.info("KV pool: %d tokens", pools.full * PAGE)
+    if pools.sliding:
+        log.info("KV pool of the sliding layers: %d tokens, for windows of %d", pools.sliding * PAGE, config.window)
     if max_context < wanted.max_context:
         log.warning("the KV pool cuts the context from %d to %d tokens", wanted.max_context, max_context)
     input_processor = InputProcessor(settings, config, choice, tokenizer, guides, adapters, max_context)
@@ -109,3 +112,11 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     exactness = target.check_exactness()
     log.log(logging.WARNING if exactness.holds is False else logging.INFO, "%s", exactness.finding)
     return Parts(loop, input_processor, state, target, drafter, choice, max_context, exactness)
+
+
+def _cache_manager(config: BatchConfig, pools: Pools, has_drafter: bool) -> KVCacheManager:
+    shared = BlockPool(pools.full), config.max_drafts, has_drafter
+    if config.window:
+        return SlidingCacheManager(*shared, BlockPool(pools.sliding), config.window, config.max_batch_tokens)
+    rows = range(config.max_batch_size, config.max_batch_size + config.snapshots)
+    return KVCacheManager(*shared, Snapshots(rows) if rows else None)

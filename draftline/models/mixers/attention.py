@@ -19,7 +19,12 @@ class Attention:
     rotary_size: int | None = None
 
     def __init__(
-        self, loader: WeightLoader, prefix: str, input_size: int | None = None, scale: float | None = None
+        self,
+        loader: WeightLoader,
+        prefix: str,
+        input_size: int | None = None,
+        scale: float | None = None,
+        window: int | None = None,
     ) -> None:
         self._kernels = kernels_for(loader.device)
         config, head_size = loader.config, head_size_of(loader.config)
@@ -40,9 +45,10 @@ class Attention:
         self._qkv = Projection(queries.join(keys, loader.adaptable(f"{prefix}v_proj", kv_size, inputs)), loader.device)
         self._head_norms = head_norm("q_norm"), head_norm("k_norm")
         self._output = Projection(loader.adaptable(f"{prefix}o_proj", config.hidden_size, query_size), loader.device)
-        self._scale = head_size**-0.5 if scale is None else scale
+        self._scale, self._window = head_size**-0.5 if scale is None else scale, window
 
     def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
+        layout = layout.within(self._window) if self._window else layout
         attended = self._kernels.attend(self._project_qkv(stream, layout, cache), cache, layout, self._scale)
         return self._kernels.add_projection(stream, attended, self._output.of(attended, layout.adapters), next_norm)
 
