@@ -123,8 +123,8 @@ SPECULATION = (
     scalar("use_draft_logits", "BOOL", "With `draft_input_ids`: whether to use the ratio test"),
     scalar("draft_acceptance_threshold", "FP32", "Fixed bar for the ratio test; absent draws it"),
     scalar("use_draft_model", "BOOL", "Answer with the draft model instead of the target", False),
-    scalar("lora", "BYTES", "Answer with the adapter of this name in `lora.adapter_dir`"),
 )
+ADAPTERS = (scalar("lora", "BYTES", "Answer with the adapter of this name in `lora.adapter_dir`"),)
 SCHEDULING = (
     scalar("priority", "INT32", "Lower is served sooner and preempted later", 0),
     scalar("cache_salt", "BYTES", "Only requests with the same salt share cached prefixes and image features"),
@@ -170,7 +170,7 @@ REFUSED = (
     Tensor("lora_weights", "FP16", "n m", "Put the adapter in `lora.adapter_dir`, and name it in `lora`"),
     Tensor("lora_config", "INT32", "n 3", "Put the adapter in `lora.adapter_dir`, and name it in `lora`"),
 )
-DECODING = (*STOPPING, *SAMPLING, *SPECULATION, *SCHEDULING, *RETURNS, *WITHOUT_EFFECT, *REFUSED)
+DECODING = (*STOPPING, *SAMPLING, *SPECULATION, *ADAPTERS, *SCHEDULING, *RETURNS, *WITHOUT_EFFECT, *REFUSED)
 INPUTS = {
     tensor.name: tensor for tensor in (*PROMPT, FROM_MESSAGES, *CHAT, *IMAGES, *FUSING, *EDITS, *DECODING, *CONTROL)
 }

@@ -13,7 +13,9 @@ def prepare_experts(experts: Experts) -> Experts:
     """Makes two dense stacks of them."""
     stacks = [expand(experts.gate_up), expand(experts.down)]
     if shared := experts.shared_apart:
-        stacks = [Linear(torch.cat([most.weight, expand(one).weight])) for most, one in zip(stacks, shared, strict=True)]
+        stacks = [
+            Linear(torch.cat([most.weight, expand(one).weight])) for most, one in zip(stacks, shared, strict=True)
+        ]
     return experts._replace(gate_up=stacks[0], down=stacks[1], shared_apart=None)
 
 

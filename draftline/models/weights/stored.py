@@ -48,9 +48,13 @@ class StoredModule:
             raise SetupError(f"{self.label} has a scale of {matrix.scales.abs().max():g}, which no real weight has")
         if self.rows is None:
             return matrix
-        return matrix._replace(**{k: v[self.rows.to(device)] for k, v in matrix._asdict().items() if torch.is_tensor(v)})
+        return matrix._replace(
+            **{k: v[self.rows.to(device)] for k, v in matrix._asdict().items() if torch.is_tensor(v)}
+        )
 
-    def _tensor(self, role: str, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def _tensor(
+        self, role: str, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
         if role not in self.parts:
             raise SetupError(f"{self.label} lacks its {role}; it has {', '.join(self.parts)}")
         file, name = self.parts[role]
@@ -143,7 +147,9 @@ def with_stored_modules(files: dict[str, Any], scheme: Scheme) -> dict[str, Any]
         else:
             continue
         names |= {role: role if stem in (None, "weight") else f"{stem}_{role}" for role in _ACTIVATION_PARTS}
-        parts = {role: (files.pop(prefix + name), prefix + name) for role, name in names.items() if prefix + name in files}
+        parts = {
+            role: (files.pop(prefix + name), prefix + name) for role, name in names.items() if prefix + name in files
+        }
         key = prefix + (stem or "weight")
         if key in files:
             raise SetupError(f"{key} is stored both plain and quantised")

@@ -19,6 +19,7 @@ _INPUT_GROUPS = {
     "Length and stopping": tensors.STOPPING,
     "Choosing tokens": tensors.SAMPLING,
     "Speculation": tensors.SPECULATION,
+    "Adapters": tensors.ADAPTERS,
     "Scheduling and caching": tensors.SCHEDULING,
     "What comes back": tensors.RETURNS,
     "Control (not in `ensemble`)": tensors.CONTROL,
