@@ -146,7 +146,7 @@ def _packed_as(language: LanguageCheckpoint, device: torch.device) -> Scheme | N
 
 
 def _token_bytes(config: Any, layers: int, dtype: torch.dtype, family: LanguageFamily | None = None) -> int:
-    return (family or LLAMA).cache_shape(config, dtype)._replace(layers=layers).block_bytes // PAGE
+    return (family or LLAMA).cache_shape(config, dtype).for_head(layers).block_bytes // PAGE
 
 
 def _headless(config: Any) -> Any:

@@ -26,6 +26,7 @@ class _NoRope(NamedTuple):
 
     table: torch.Tensor
     is_multimodal: bool = False
+    sliding_table: None = None
 
 
 class TransformersDecoder:

@@ -72,7 +72,7 @@ class RemoteStage:
     def adaptable_modules(self) -> list[Module]:
         return [Module(*values) for values in self._ask("adaptable_modules", None)]
 
-    def attach(self, state: BatchState, blocks: int) -> None:
+    def attach(self, state: BatchState, *blocks: int) -> None:
         counters = state.config.nbytes + self._number * COUNTER_BYTES
         self._semaphore = GpuSemaphore(state.buffer[counters:], is_caller=True)
         self._can_queue_ahead = state.config.rounds_per_launch > 1
