@@ -1,6 +1,7 @@
 """Our own decoder: any family's layers, over packed tokens and a paged KV cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -49,6 +50,7 @@ class NativeDecoder:
         self.embedding_scale, self.span_token = language.embedding_scale(dtype), language.span_token
         self.table, self.output = load_table_and_output(language, live_vocab, device, dtype)
         loader = WeightLoader(language.reader(device), language.has, config, device, dtype, language.shape_of)
+        loader = replace(loader, quantised=language.quantised, rounding=language.rounding)
         stack, self.modules = family.load_stack(loader), loader.modules
         self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale, self._logit_cap = stack
         self._kernels = kernels_for(device)
