@@ -21,6 +21,7 @@ from draftline.models.checkpoint import Checkpoint, Outline, locate_adapter
 from draftline.models.decoder import context_bound, make_rope
 from draftline.models.families import LLAMA, LanguageFamily, language_family, recurrent_shape
 from draftline.models.formats import config_tables
+from draftline.models.heads.assistant import AssistantSpec
 from draftline.models.heads.eagle_config import read_eagle_config
 from draftline.models.heads.spec import find_head
 from draftline.models.heads.unbuilt import refuse_unbuilt_design
@@ -192,8 +193,7 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype,
         model_bytes, shape = _memory(choice.model, dtype, device)
         return _Drafter("model", settings.draft, model_bytes, shape.all_block_bytes // PAGE)
     if assistant := choice.assistant:
-        projections = 3 * assistant.config.hidden_size * target.hidden_size
-        return _Drafter("head", settings.draft, (_parameters(assistant.config) + projections) * dtype.itemsize, 0)
+        return _Drafter("head", settings.draft, _assistant_bytes(assistant, dtype), 0)
     if not (head := choice.head):
         return _Drafter("ngram" if choice.kind == "ngram" else "none", None, 0, 0)
     stored = head.checkpoint
@@ -202,6 +202,11 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype,
     size = weight_bytes(((name, stored.shape(name)) for name in names), scheme, dtype) if stored.has_tensors else None
     layers = choice.window or (head.eagle.num_hidden_layers if head.eagle else 1)
     return _Drafter("head", stored.name, size, _token_bytes(head.config, layers, dtype, head.family))
+
+
+def _assistant_bytes(spec: AssistantSpec, dtype: torch.dtype) -> int:
+    projections = 3 * spec.config.hidden_size * spec.target.hidden_size
+    return (_headless(spec.config).num_parameters() + projections) * dtype.itemsize
 
 
 def _is_eagle(draft: Outline, target: LanguageCheckpoint) -> bool:

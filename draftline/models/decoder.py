@@ -14,7 +14,7 @@ from draftline.models.families import LanguageFamily, sliding_shape
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.layer import FULL, SLIDING
 from draftline.models.mixers.attention import head_size_of
-from draftline.models.rope import Rope, rope_bound, rotary_size_of
+from draftline.models.rope import Rope, rope_bound
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -96,13 +96,10 @@ class NativeDecoder:
 
 
 def make_rope(family: LanguageFamily, config: Any, positions: int, device: torch.device) -> Rope:
-    def rope_of(plain: Any) -> Rope:
-        size = head_size_of(plain)
-        return Rope(plain, size, positions, device, rotary_size_of(plain, size))
-
     full, sliding = (family.plain_config(config, kind) for kind in (FULL, SLIDING))
-    rope = rope_of(full)
-    rope.sliding_table = None if sliding is full else rope_of(sliding).table
+    rope = Rope(full, head_size_of(full), positions, device)
+    if (sliding.rope_parameters, head_size_of(sliding)) != (full.rope_parameters, head_size_of(full)):
+        rope.sliding_table = Rope(sliding, head_size_of(sliding), positions, device).table
     return rope
 
 

@@ -13,11 +13,9 @@ class Rope:
     sliding_table: torch.Tensor | None = None
     """If a model's sliding layers turn otherwise."""
 
-    def __init__(
-        self, config: Any, head_size: int, positions: int, device: torch.device, rotary_size: int | None = None
-    ) -> None:
-        """Features past `rotary_size` turn by no angle, so the kernels need not know of them."""
-        rotary_size = rotary_size or head_size
+    def __init__(self, config: Any, head_size: int, positions: int, device: torch.device) -> None:
+        """If the config has a `rotary_size`, later features turn by no angle, so the kernels need not know of them."""
+        rotary_size = getattr(config, "rotary_size", head_size)
         frequencies, scale = rope_frequencies(config, rotary_size)
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
         self.table = torch.tensor([1.0, 0.0], device=device).repeat(positions, head_size // 2)
@@ -28,13 +26,6 @@ class Rope:
     def at(self, positions: torch.Tensor) -> torch.Tensor:
         """A table entry for each (time, height, width) triple of multimodal RoPE."""
         return self.table.gather(0, positions.long()[:, self._axes])
-
-
-def rotary_size_of(config: Any, head_size: int) -> int:
-    """Of our own decoder's families, only Qwen3.5 reads the factor."""
-    if not config.model_type.startswith("qwen3_5"):
-        return head_size
-    return int(head_size * config.rope_parameters.get("partial_rotary_factor", 1))
 
 
 def rope_frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:

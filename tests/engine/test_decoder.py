@@ -89,7 +89,7 @@ def test_the_last_mlp_runs_only_on_tokens_that_need_logits(tmp_path, monkeypatch
     model, prompt, counts = save_tiny_model(tmp_path), random_ids(45), []
     forward = SwiGlu.forward
     monkeypatch.setattr(
-        SwiGlu, "forward", lambda mlp, stream, norm: counts.append(len(stream.values)) or forward(mlp, stream, norm)
+        SwiGlu, "forward", lambda mlp, stream, *rest: counts.append(len(stream.values)) or forward(mlp, stream, *rest)
     )
     with start_engine(tmp_path, engine__prefix_cache=False) as engine:
         counts.clear()

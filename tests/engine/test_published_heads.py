@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
+from draftline.models.families import LLAMA
 from draftline.models.heads.eagle_config import read_eagle_config
 from draftline.models.heads.spec import describe_head
 from draftline.models.rope import Rope
@@ -32,7 +33,7 @@ def target(tmp_path):
 def described(folder, config, tensors=("fc.weight", "layers.0.hidden_norm.weight"), hidden_size=64, layers=48):
     (folder / "config.json").write_text(json.dumps(config))
     save_file({name: torch.zeros(1) for name in tensors}, folder / "model.safetensors")
-    target = SimpleNamespace(hidden_size=hidden_size, is_native=True, config=SimpleNamespace(num_hidden_layers=layers))
+    target = SimpleNamespace(hidden_size=hidden_size, family=LLAMA, config=SimpleNamespace(num_hidden_layers=layers))
     return describe_head(Checkpoint(str(folder)), target)
 
 

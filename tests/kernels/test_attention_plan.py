@@ -16,13 +16,13 @@ STARTS = [0, *cuts(2**20 + 2**16)]
 DEPTHS, PARENTS = [0, 1, 1, 2, 2, 3], [-1, -1, 0, 1, 3]
 
 
-def planned(runs, tile_rows=8, scratch=2**26, with_trees=False, cluster=0):
+def planned(runs, tile_rows=8, scratch=2**26, with_trees=False, cluster=0, window=None):
     """The items, each as a list of its fields, and the room for partial results."""
     positions = ints([position for run in runs for position in run])
     nodes = ints([row if len(run) == len(DEPTHS) else 0 for run in runs for row in range(len(run))])
     tree = TreeRows(nodes, ints(DEPTHS), ints(ancestor_table(PARENTS))) if with_trees else None
     rows = Rows(torch.zeros_like(positions), positions, None, None)
-    layout = moved(Layout(rows, Runs([len(run) for run in runs], DEVICE), None, None, tree))
+    layout = moved(Layout(rows, Runs([len(run) for run in runs], DEVICE), None, None, tree, window=window))
     blocks = plan.Blocks(FEATURES, tile_rows, BLOCKS, cluster)
     work, _ = plan.plan_for(layout, torch.empty(scratch, device=DEVICE), HEADS, KV_HEADS, blocks)
     return work.items[: work.counters[plan.ITEM_COUNT.value]].tolist(), len(work.partials)
@@ -47,6 +47,14 @@ def test_a_cluster_gives_each_segment_a_block(end, with_trees, blocks):
     items, room = planned(runs, with_trees=with_trees, cluster=16)
     assert [item[plan.ROWS] > 0 for item in items] == [rank < count for count in (blocks, 1) for rank in range(16)]
     assert_each_key_once(runs, [item for item in items if item[plan.ROWS]], room, with_trees)
+
+
+@pytest.mark.parametrize("cluster", [0, 16])
+def test_a_window_deep_in_a_text_is_spread_by_spans(cluster):
+    items, _ = planned([range(100_000, 100_001)], cluster=cluster, window=1024)
+    items = sorted((item for item in items if item[plan.ROWS]), key=lambda item: item[plan.PART])
+    expected = [(span, 98_977, min(span * 128 + 127, 100_000)) for span in range(773, 782)]
+    assert [(item[plan.SEGMENT], item[plan.FIRST_KEY], item[plan.LAST_KEY]) for item in items] == expected
 
 
 def test_items_of_two_spans_are_not_folded_in_a_cluster():

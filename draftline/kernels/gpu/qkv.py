@@ -12,6 +12,8 @@ from draftline.kernels.gpu.rows import fixed_point_squares, inverse_rms
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Stream
 
 PAGE = tl.constexpr(records.PAGE)
+_WIDE_HEAD_CELLS = 512
+"""Sixteen rows of a wide head would fill a block's registers, mostly with padding."""
 
 
 @triton.jit
@@ -71,9 +73,9 @@ def _norm_heads(
     heads: tl.tensor, count: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor, slots: tl.tensor,
     positions: tl.tensor, rope_rows: tl.tensor, rope_table: tl.tensor, block_table: tl.tensor, blocks: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, KV: tl.constexpr, D: tl.constexpr, N: tl.constexpr,
-    BLOCK_D: tl.constexpr, NORMS_VALUES: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_D: tl.constexpr, BM: tl.constexpr, NORMS_VALUES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, features = tl.program_id(0) * 16 + tl.arange(0, 16), tl.arange(0, BLOCK_D)
+    rows, features = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, BLOCK_D)
     start = tl.program_id(1) * D
     columns = start + features
     inside = (rows < count)[:, None] & (features < D)[None, :]
@@ -108,8 +110,10 @@ def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: 
         return queries
     # A norm over a head needs the whole head, which a narrow tile does not hold.
     heads = linear_of_stream(stream, inputs.qkv)
-    _norm_heads[(triton.cdiv(count, 16), width // head_size)](
+    block = triton.next_power_of_2(head_size)
+    tile_rows = 16 if block <= 128 else max(_WIDE_HEAD_CELLS // block, 1)
+    _norm_heads[(triton.cdiv(count, tile_rows), width // head_size)](
         heads, count, inputs.query_norm.gain, *inputs.key_norm, *destination,
-        width, triton.next_power_of_2(head_size), inputs.norms_values, **launch_options(heads.device),
+        width, block, tile_rows, inputs.norms_values, **launch_options(heads.device),
     )  # fmt: skip
     return queries

@@ -59,9 +59,10 @@ def load_numbered_layer(loader: WeightLoader, index: int, prefix: str) -> Layer:
     return load_layer(loader, prefix, window=window_of(loader.config, index))
 
 
-def load_layer(loader: WeightLoader, prefix: str, input_size: int | None = None, window: int | None = None) -> Layer:
+def load_layer(loader: WeightLoader, prefix: str, **attention: int | None) -> Layer:
+    """`attention` holds further arguments of `Attention`."""
     return Layer(
-        Attention(loader, f"{prefix}self_attn.", input_size, window=window),
+        Attention(loader, f"{prefix}self_attn.", **attention),
         loader.norm(f"{prefix}post_attention_layernorm"),
         SwiGlu(loader, f"{prefix}mlp."),
     )

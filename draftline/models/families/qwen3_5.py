@@ -1,5 +1,6 @@
 """Qwen3.5, 3.6 and 3.8, dense or with experts: Gated DeltaNet, with gated attention in every few layers."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -36,18 +37,30 @@ def cache_shape(config: Any, dtype: torch.dtype) -> CacheShape:
     return llama.cache_shape(config, dtype)._replace(layers=config.num_hidden_layers - len(layers), recurrent=recurrent)
 
 
+def plain_config(config: Any, _kind: str) -> Any:
+    plain = copy.copy(config)
+    plain.rotary_size = _rotary_size(config)
+    return plain
+
+
 def load_stack(loader: WeightLoader) -> Stack:
     return llama.load_stack(replace(loader, gain_offset=1), _load_layer, cache_shape)
 
 
 def load_mtp_layer(loader: WeightLoader, prefix: str) -> Layer:
-    return _with_mlp(loader, prefix, GatedAttention(loader, f"{prefix}self_attn."))
+    return _with_mlp(
+        loader, prefix, GatedAttention(loader, f"{prefix}self_attn.", rotary_size=_rotary_size(loader.config))
+    )
 
 
 def _load_layer(loader: WeightLoader, index: int, prefix: str) -> Layer:
     if loader.config.layer_types[index] == "full_attention":
         return load_mtp_layer(loader, prefix)
     return _with_mlp(loader, prefix, GatedDeltaNet(loader, f"{prefix}linear_attn."))
+
+
+def _rotary_size(config: Any) -> int:
+    return int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
 
 
 def _with_mlp(loader: WeightLoader, prefix: str, mixer: Mixer) -> Layer:

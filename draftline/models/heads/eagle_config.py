@@ -100,10 +100,11 @@ class EagleConfig(BaseModel):
         rope["rope_type"] = "default" if self._rope_type == "mrope" else self._rope_type
         config = LlamaConfig(rope_parameters=rope, max_position_embeddings=self.max_position_embeddings)
         # Set afterwards, since Llama's class knows no axes and wants the heads to divide the hidden size.
-        config.rope_parameters = rope | axes
+        config.rope_parameters = rope | axes | {"partial_rotary_factor": self.partial_rotary_factor}
         config.update(self.model_dump(include={"hidden_size", "intermediate_size", "num_attention_heads"}))
         config.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         config.head_dim, config.rms_norm_eps = self.head_size, self.rms_norm_eps
+        config.rotary_size = self.rotary_size
         return config
 
     @property

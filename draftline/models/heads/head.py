@@ -1,7 +1,5 @@
 """Loads a head of any format into one shape."""
 
-import re
-
 import torch
 
 from draftline.errors import SetupError
@@ -11,10 +9,9 @@ from draftline.models.cache import CacheShape
 from draftline.models.decoder import padding_mask
 from draftline.models.heads.fusion import Fusion
 from draftline.models.heads.modules import Eagle3Module, EagleModule, Module, MtpModule, MtpNames
-from draftline.models.heads.partial_rope import PartialRope, with_turning_pairs_first
 from draftline.models.heads.spec import HeadSpec
 from draftline.models.mixers.attention import head_size_of
-from draftline.models.rope import Rope, rotary_size_of
+from draftline.models.rope import Rope
 from draftline.models.schemes import Scheme
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.stored import StoredModule
@@ -26,7 +23,6 @@ _MTP_NAMES = {
     "mimo": MtpNames("token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm", hidden_first=True),
     "qwen": MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
 }
-_TURNED = re.compile(r"self_attn\.[qk]_(proj|norm)\.")
 _SHOWN_NAMES = 5
 
 
@@ -43,8 +39,6 @@ class DraftHead:
         """`table` and `target_output` are the target's, which a head uses unless it stores its own."""
         self._spec, self._random_weights = spec, random_weights
         config, eagle, device = spec.config, spec.eagle, table.device
-        self._head_size = head_size_of(config)
-        self._rotary_size = eagle.rotary_size if eagle else self._head_size
         self.windows = eagle.windows if eagle else (None,)
         """For each layer of a module, how many of the latest positions it attends to; None is all."""
         self.embeds_placeholders = bool(eagle and eagle.is_angelslim_vlm)
@@ -74,10 +68,7 @@ class DraftHead:
         return self._spec.family.cache_shape(self._spec.config, self.table.dtype).for_head(layers)
 
     def make_rope(self, positions: int) -> Rope:
-        if self._rotary_size == self._head_size:
-            config, size = self._spec.config, self._head_size
-            return Rope(config, size, positions, self.table.device, rotary_size_of(config, size))
-        return PartialRope(self._spec.config, self._head_size, self._rotary_size, positions, self.table.device)
+        return Rope(self._spec.config, head_size_of(self._spec.config), positions, self.table.device)
 
     def logits(self, module: int, rows: torch.Tensor) -> torch.Tensor:
         output = self._outputs[module]
@@ -94,10 +85,7 @@ class DraftHead:
     def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if self._random_weights:
             return random_weight(name, shape, self._loader.device)
-        tensor = checked(self._stored(name), shape, f"the head does not fit its target: {name}")
-        if self._rotary_size < self._head_size and _TURNED.search(name):
-            return with_turning_pairs_first(tensor, self._head_size, self._rotary_size)
-        return tensor
+        return checked(self._stored(name), shape, f"the head does not fit its target: {name}")
 
     def _refuse_unread(self) -> None:
         """Without a part of it a head would still run, and only be accepted less."""

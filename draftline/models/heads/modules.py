@@ -92,8 +92,8 @@ class MtpModule(Module):
 class EagleModule(Module):
     def __init__(self, loader: WeightLoader, prefix: str, config: EagleConfig) -> None:
         self._projection = loader.dense("fc", config.hidden_size, 2 * config.hidden_size)
-        self._blocks = [_Block(self._enter, llama.load_layer(loader, prefix))]
-        self._blocks += [_ordinary_block(loader, later) for later in _later_prefixes(config)]
+        self._blocks = [_Block(self._enter, llama.load_layer(loader, prefix, rotary_size=config.rotary_size))]
+        self._blocks += [_ordinary_block(loader, later, config) for later in _later_prefixes(config)]
         self._kernels, self._dtype = kernels_for(loader.device), loader.dtype
 
     def _enter(self, embedded: torch.Tensor, hidden: torch.Tensor) -> Stream:
@@ -109,7 +109,7 @@ class Eagle3Module(Module):
         self._blocks = [_pairing_block(loader, prefix, config)]
         for later in _later_prefixes(config):
             pairs = loader.has(f"{later}hidden_norm.weight")  # Only DeepSpec's later layers read the embedding too.
-            self._blocks.append(_pairing_block(loader, later, config) if pairs else _ordinary_block(loader, later))
+            self._blocks.append((_pairing_block if pairs else _ordinary_block)(loader, later, config))
         self._output_norm, self._carries_normed = loader.norm("norm"), config.norm_output
         self._kernels, self._dtype = kernels_for(loader.device), loader.dtype
 
@@ -122,9 +122,10 @@ def _later_prefixes(config: EagleConfig) -> list[str]:
     return [f"layers.{index}." for index in range(1, config.num_hidden_layers)]
 
 
-def _ordinary_block(loader: WeightLoader, prefix: str) -> _Block:
+def _ordinary_block(loader: WeightLoader, prefix: str, config: EagleConfig) -> _Block:
     kernels, dtype, norm = kernels_for(loader.device), loader.dtype, loader.norm(f"{prefix}input_layernorm")
-    return _Block(lambda _, hidden: kernels.enter(hidden, norm, dtype), llama.load_layer(loader, prefix))
+    layer = llama.load_layer(loader, prefix, rotary_size=config.rotary_size)
+    return _Block(lambda _, hidden: kernels.enter(hidden, norm, dtype), layer)
 
 
 def _pairing_block(loader: WeightLoader, prefix: str, config: EagleConfig) -> _Block:
@@ -137,4 +138,5 @@ def _pairing_block(loader: WeightLoader, prefix: str, config: EagleConfig) -> _B
         stream = kernels.enter(kernels.rms_norm(hidden, residual_norm, hidden.dtype), None, dtype)
         return stream._replace(values=kernels.norm_pair(embedded, hidden, norms))
 
-    return _Block(enter, llama.load_layer(loader, prefix, input_size=2 * config.hidden_size))
+    layer = llama.load_layer(loader, prefix, input_size=2 * config.hidden_size, rotary_size=config.rotary_size)
+    return _Block(enter, layer)

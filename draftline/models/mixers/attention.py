@@ -7,7 +7,7 @@ import torch
 from draftline.kernels import kernels_for
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Norm, Stream
 from draftline.models.adapters.projection import Projection, TracedWeight
-from draftline.models.rope import paired_order, rotary_size_of
+from draftline.models.rope import paired_order
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -16,7 +16,6 @@ def head_size_of(config: Any) -> int:
 
 
 class Attention:
-    rotary_size: int | None = None
     norms_values = False
     shares_keys = False
     """Whether the values come from `k_proj` too."""
@@ -28,14 +27,16 @@ class Attention:
         input_size: int | None = None,
         scale: float | None = None,
         window: int | None = None,
+        rotary_size: int | None = None,
     ) -> None:
+        """With `rotary_size`, RoPE turns only so many of a head's first features."""
         self._kernels = kernels_for(loader.device)
         config, head_size = loader.config, head_size_of(loader.config)
         query_size, kv_size = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
         inputs = input_size or config.hidden_size
 
         def paired(features: int) -> torch.Tensor:
-            return paired_order(features, head_size, self.rotary_size)
+            return paired_order(features, head_size, rotary_size)
 
         def head_norm(name: str) -> Norm | None:
             if not loader.has(f"{prefix}{name}.weight"):
@@ -69,11 +70,7 @@ class Attention:
 
 
 class GatedAttention(Attention):
-    """`q_proj` also gives each head a gate for its output, and RoPE may turn only a head's first features."""
-
-    def __init__(self, loader: WeightLoader, prefix: str) -> None:
-        self.rotary_size = rotary_size_of(loader.config, head_size_of(loader.config))
-        super().__init__(loader, prefix)
+    """`q_proj` also gives each head a gate for its output."""
 
     def forward(self, stream: Stream, layout: Layout, cache: LayerCache, next_norm: Norm | None) -> Stream:
         kernels = self._kernels

@@ -4,18 +4,23 @@ import torch
 import transformers
 from PIL import Image
 
+from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
-from draftline.models.families import language_family
+from draftline.models.checkpoint import Checkpoint
+from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.family import Family, ImageLayout, Projection, Tower, with_sdpa
 
 
 class _Gemma(Family):
-    def _tower(self) -> torch.nn.Module:
-        if not language_family(self.config.text_config):
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        if not LanguageCheckpoint(checkpoint).is_native:
             raise SetupError(
-                f"the tokens of an image see each other only on Draftline's own decoder, which does not cover "
-                f"{self.checkpoint.name}; set vision.enabled = false"
+                "the tokens of an image see each other only on Draftline's own decoder, which does not cover "
+                f"{checkpoint.name}; set vision.enabled = false"
             )
+
+    def _tower(self) -> torch.nn.Module:
         config = with_sdpa(self.config.vision_config)
         return self.load(lambda: transformers.AutoModel.from_config(config), "vision_tower")
 
