@@ -1,0 +1,63 @@
+"""What `--quantize fp8` does to a model's predictions: `python -m scripts.benchmarks.quantisation MODEL DATASET`."""
+
+import argparse
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from draftline.bench.datasets import load_conversations
+from draftline.config import load_settings
+from draftline.engine.engine import Engine
+from draftline.engine.output import PromptScores, Update
+from draftline.engine.request import Request, Returns
+from draftline.models.checkpoint import locate
+from draftline.prompts.prompt import Prompt
+
+
+def passages(model: str, dataset: Path, count: int, length: int) -> list[list[int]]:
+    """The first tokens of rows that have enough, taken evenly from the file."""
+    tokenizer = AutoTokenizer.from_pretrained(locate(model))
+    rows = [tokenizer.encode(row.turns[0]) for row in load_conversations([dataset], None, None)]
+    long = [ids[:length] for ids in rows if len(ids) >= length]
+    if len(long) < count:
+        raise SystemExit(f"{dataset} has only {len(long)} rows of {length} tokens")
+    return [long[number * len(long) // count] for number in range(count)]
+
+
+def predictions(model: str, quantize: str | None, texts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """[passages, positions] each: the text's log-probabilities, and the likeliest tokens."""
+    settings = {"model": model, "quantize": quantize, "draft": "none", "engine.max_context": len(texts[0]) + 1}
+    with Engine(load_settings(None, settings | {"engine.kv_cache_gib": 1})) as engine:
+        scores = [_scores(engine, ids) for ids in texts]
+    return np.stack([each.log_probs[1:, 0] for each in scores]), np.stack([each.ids[1:, 1] for each in scores])
+
+
+def _scores(engine: Engine, ids: list[int]) -> PromptScores:
+    updates: SimpleQueue[Update | Exception] = SimpleQueue()
+    engine.submit(Request(Prompt(np.array(ids, np.int32)), 0, returns=Returns(prompt_log_probs=1)), updates.put)
+    if isinstance(update := updates.get(), Exception):
+        raise update
+    assert update.prompt_scores
+    return update.prompt_scores
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("dataset", type=Path, help="in any layout that `draftline bench` reads")
+    parser.add_argument("--passages", type=int, default=16)
+    parser.add_argument("--tokens", type=int, default=384, help="in each passage")
+    args = parser.parse_args()
+    texts = passages(args.model, args.dataset, args.passages, args.tokens)
+    (plain, best), (rounded, rounded_best) = (predictions(args.model, form, texts) for form in (None, "fp8"))
+    losses = (plain - rounded).mean(1)
+    print(f"Predictions: {plain.size:,}")
+    print(f"Perplexity: {np.exp(-plain.mean()):.3f} as stored, {np.exp(-rounded.mean()):.3f} in FP8")
+    print(f"Change: {np.expm1(losses.mean()):+.2%}, standard error {losses.std(ddof=1) / len(losses) ** 0.5:.2%}")
+    print(f"Same likeliest token: {(best == rounded_best).mean():.1%}")
+
+
+if __name__ == "__main__":
+    main()
