@@ -20,7 +20,7 @@ PROMPT = random_ids(300)
 OPTIONS = {"sampling": Sampling(temperature=30.0, seed=5), "returns": Returns(generation_logits=True)}
 
 
-@pytest.fixture(scope="module", params=["bfloat16", "float16"])
+@pytest.fixture(scope="module", params=[("bfloat16", None), ("float16", "fp8")], ids=["bfloat16", "float16 on fp8"])
 def start(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("lora")
     byte_level_tokenizer().save_pretrained(root / "tokenizer")
@@ -29,7 +29,8 @@ def start(request, tmp_path_factory):
         write_adapter(root / "adapters" / name, SHAPE, seed, **options)
     settings = {
         "target_device": "cuda",
-        "dtype": request.param,
+        "dtype": request.param[0],
+        "quantize": request.param[1],
         "engine__random_weights": True,
         "engine__prefix_cache": False,
         "engine__max_batch_size": 48,

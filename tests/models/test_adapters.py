@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from draftline.engine.request import Returns
 from draftline.errors import InvalidRequest
 from tests.models.published_layouts import write_phi3, write_qwen
 from tests.support.engine import random_ids, request, run, run_together, start_engine
+from tests.support.quantised import quantise_folder
 from tests.support.tiny_adapters import save_adapter
+from tests.support.tiny_gemmas import GEMMAS, write_gemma
 from tests.support.tiny_hybrids import write_hybrid
 from tests.support.tiny_latents import write_latent
 from tests.support.tiny_models import rewrite, save_tiny_model
@@ -55,6 +58,22 @@ def test_a_mixed_batch_equals_peft(tmp_path, family):
         "b": save_adapter(model, adapters / "b", 1, target_modules=targets, r=20, use_rslora=True, lora_alpha=2),
     }
     check_together(tmp_path / "base", adapters, oracles)
+
+
+@pytest.mark.parametrize("name", GEMMAS)
+def test_gemmas(tmp_path, name):
+    """Gemma 4's full layers take their keys as values too."""
+    model, *_ = write_gemma(tmp_path / "base", name)
+    oracle = save_adapter(model, tmp_path / "adapters/a", target_modules=r".*language_model.*(attn|mlp)\.\w+_proj")
+    check_together(tmp_path / "base", tmp_path / "adapters", {"a": oracle, "": model})
+
+
+@pytest.mark.parametrize(("write", "form"), [(save_tiny_model, "awq"), (write_hybrid, "fp8 small blocks")])
+def test_a_quantised_base_equals_peft_on_the_weights_that_it_means(tmp_path, write, form):
+    write(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(quantise_folder(tmp_path / "base", form)).requires_grad_(False)
+    oracles = {"a": save_adapter(model, tmp_path / "adapters/a"), "": model}
+    check_together(tmp_path / "base", tmp_path / "adapters", oracles)
 
 
 def test_peft_options_that_are_built(tmp_path):
