@@ -60,8 +60,10 @@ def test_mutual_tls_and_a_projector_from_another_repository(target, photo, tmp_p
 
 
 def test_the_checked_in_repository_loads_under_a_bare_tritonserver(client, target, photo, tmp_path):
-    config = tmp_path / "draftline.toml"
-    config.write_text(f'model = "{target.folder}"\ntarget_device = "cpu"\n[engine]\nkv_cache_gib = 0.1\n')
+    """Its paths are not ASCII, which Triton's Python takes all paths for."""
+    folder = shutil.copytree(target.folder, tmp_path / "modèle-模型")
+    config = folder / "draftline.toml"
+    config.write_text(f'model = "{folder}"\ntarget_device = "cpu"\n[engine]\nkv_cache_gib = 0.1\n')
     triton, (port,) = find_triton(Settings(), tmp_path), free_ports(1)
     command = [triton.binary, f"--model-repository={model_repository()}", f"--backend-directory={triton.backends}"]
     command += ["--grpc-address=127.0.0.1", f"--grpc-port={port}", "--allow-http=false", "--allow-metrics=false"]
@@ -70,6 +72,7 @@ def test_the_checked_in_repository_loads_under_a_bare_tritonserver(client, targe
         try:
             wait_for(lambda: process.poll() is not None or bare.is_ready(), 600)
             answer = bare.generate("Hi", images=[photo], max_tokens=8)
+            assert bare.status()["model"] == str(folder)
         finally:
             process.terminate()
     assert process.returncode == 0
