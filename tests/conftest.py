@@ -13,6 +13,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 COSTLY_FIXTURES = ("shared_server", "gateway_server", "engines", "train")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--portable-clusters", action="store_true", help="no clusters of over 8 blocks, for synccheck")
+
+
+def pytest_configure(config):
+    if config.getoption("--portable-clusters"):
+        from draftline.kernels.gpu.attention import hopper
+
+        hopper._CLUSTERS = (8,)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

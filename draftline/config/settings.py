@@ -22,7 +22,7 @@ class Settings(Section):
     draft: Annotated[Location, Field(min_length=1), keywords_or_location(DRAFT_KEYWORDS)] = "auto"
     """`mtp`, `ngram`, `none`, or a draft model or head. `auto` is `mtp` if there is a head, else `ngram`."""
     colocate: bool = False
-    """Run the target and the drafter in the orchestrator's process."""
+    """Run the target and the drafter in the orchestrator's process, and pictures with fewer calls."""
     target_device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     draft_device: Device = "auto"
