@@ -31,7 +31,8 @@ struct alignas(4 * kCount) Floats {
 struct Nothing {};
 
 // The inverse of a row's root mean square, if dividing by it is still due.
-__device__ inline float row_scale(const Product& product, int64_t squares) {
+template <typename AnyProduct>
+__device__ float row_scale(const AnyProduct& product, int64_t squares) {
   if (!product.squares) return 1.0f;
   float result;
   const float mean = __fadd_rn(__fmul_rn(__ll2float_rn(squares), product.mean_per_square), product.eps);

@@ -4,7 +4,7 @@ import torch
 from draftline.kernels.adapters import MOST_MODULES, RANK_STEP, Origins, group_rows
 from tests.support.kernel_inputs import assert_close, cpu, gpu, ints, moved, random_norm
 
-RANKS = [[16, 16, 16, 16], [0, 32, 0, 16], [48, 0, 16, 0]]
+RANKS = [[16, 16, 16, 16, 16], [0, 32, 0, 16, 0], [48, 0, 16, 0, 48]]
 """By adapter and module."""
 
 
@@ -12,7 +12,7 @@ class Pool:
     """The product joins the modules from 1 on, and shuffles their outputs."""
 
     def __init__(self, inputs, outputs, dtype):
-        self.matrices, parts, places = {}, [], torch.zeros(1 + len(RANKS), 4, 2, dtype=torch.int32)
+        self.matrices, parts, places = {}, [], torch.zeros(1 + len(RANKS), 5, 2, dtype=torch.int32)
         for adapter, ranks in enumerate(RANKS, start=1):
             for module, (rank, count) in enumerate(zip(ranks, [8, *outputs], strict=False)):
                 a, b = (torch.randn(rank, inputs) / inputs**0.5).to(dtype), torch.randn(count, rank).to(dtype)
@@ -48,9 +48,15 @@ def test_each_row_lies_in_one_tile_with_its_adapters_places(count, seed):
     assert (adapters.tile_rows[tiles, 0] >= 0).all()
 
 
-@pytest.mark.parametrize(("count", "inputs", "outputs"), [(37, 300, (70, 24, 40)), (258, 40, (30,))])
+FOR_CUDA = [(37, 320, (72, 24, 44)), (1, 64, (4,)), (100, 576, (200, 100, 6, 6)), (700, 256, (128, 128))]
+
+
+@pytest.mark.parametrize(
+    ("count", "inputs", "outputs"),
+    [(37, 300, (70, 24, 40)), (258, 40, (30,)), *(pytest.param(*sizes, marks=pytest.mark.gpu) for sizes in FOR_CUDA)],
+)
 def test_the_addend_is_each_rows_own_adapters(dtype, count, inputs, outputs):
-    pool, numbers = Pool(inputs, outputs, dtype), torch.randint(4, (count,)).int()
+    pool, numbers = Pool(inputs, outputs, dtype), (1 + torch.randperm(count).int()) % 4
     rows, norm = 3 * torch.randn(count, inputs), random_norm(inputs)
     stream = cpu.enter(rows, norm, dtype)
     expected = pool.expected(stream.values, numbers)
@@ -65,10 +71,11 @@ def test_the_addend_is_each_rows_own_adapters(dtype, count, inputs, outputs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_row_has_the_same_bits_among_any_number(dtype):
+@pytest.mark.parametrize("inputs", [4480, 4488], ids=["in CUDA on Hopper", "in Triton"])
+def test_a_row_has_the_same_bits_among_any_number(dtype, inputs):
     torch.manual_seed(0)
-    pool, numbers = Pool(4480, (960, 320, 320), dtype), torch.randint(4, (700,)).int()
-    rows, norm = moved((3 * torch.randn(700, 4480), random_norm(4480)))
+    pool, numbers = Pool(inputs, (960, 320, 320), dtype), torch.randint(4, (700,)).int()
+    rows, norm = moved((3 * torch.randn(700, inputs), random_norm(inputs)))
 
     def addend(count):
         grouped = pool.on_gpu(numbers[:count])
@@ -76,5 +83,5 @@ def test_a_row_has_the_same_bits_among_any_number(dtype):
         return gpu.lora_addend(gpu.enter(rows[:count], norm, dtype), *grouped)
 
     expected = addend(700)
-    for count in (1, 7, 33, 256, 257):
+    for count in (1, 7, 33, 65, 256, 257):
         assert torch.equal(addend(count), expected[:count]), count

@@ -1,7 +1,8 @@
 """What LoRA adapters add to a product, in two launches however many adapters and modules there are.
 
 With few rows both are all latency, so each program loads once and multiplies once. They let the next kernel start at
-once: the product then fetches its weights while they run.
+once: the product then fetches its weights while they run. On Hopper, `ops/csrc/lora.cu` does the same in less room. Its
+bits differ, so the choice between the two never depends on the rows.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from draftline.kernels import adapters as shared
 from draftline.kernels.adapters import Adapters, Origins
 from draftline.kernels.gpu.launch import launch_options
 from draftline.kernels.gpu.rows import inverse_rms, narrow
+from draftline.kernels.gpu.tiles import hopper_processors
 from draftline.kernels.records import Stream
 
 STEP = tl.constexpr(shared.RANK_STEP)
@@ -107,12 +109,17 @@ def lora_addend(inputs: Stream | torch.Tensor, origins: Origins, adapters: Adapt
     sums, next_sums = adapters.sums
     adapters.sums.reverse()
     pool = adapters.weights, adapters.tile_rows, adapters.places, origins.first_module
+    addend = x.new_empty(count, outputs, dtype=torch.float32)
+    if outputs % 4 == 0 and hopper_processors(outputs, depth, x.dtype, x.device):
+        torch.ops.draftline.lora_addend.default(
+            x, squares, eps, *pool, origins.modules, origins.sources, sums, next_sums, addend
+        )
+        return addend
     sizes, tile = (adapters.places.shape[1], sums.shape[1]), choose_tile(height, outputs)
     _shrink[(triton.cdiv(depth, SEGMENT), origins.modules, tiles)](
         x, *pool, sums, next_sums, *sizes, depth, height, SEGMENT,
         num_warps=tile.shrink_warps, **launch_options(x.device),
     )  # fmt: skip
-    addend = x.new_empty(count, outputs, dtype=torch.float32)
     _expand[(triton.cdiv(outputs, tile.columns), tiles)](
         sums, squares, eps, *pool, origins.sources, addend, *sizes, triton.next_power_of_2(origins.modules),
         outputs, depth, height, tile.columns, num_warps=tile.expand_warps, **launch_options(x.device),
