@@ -86,11 +86,12 @@ __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Pr
     }
     for (int group = 0; group < own.height; group += kRowGroup) {
       const int row = own.rows[group + own.line];
-      const T* x = static_cast<const T*>(problem.x) + int64_t{row} * inputs + first;
+      const T* x = static_cast<const T*>(problem.x) + int64_t{max(row, 0)} * inputs;
       wait_for_previous_kernel();
       uint4 terms[kLoads];
-      for (int at = 0; at < kLoads; ++at) {
-        terms[at] = load_if<uint4>(row >= 0 && first + at * kPiece < inputs, x + at * kPiece);
+      for (int at = 0; at < kLoads;
+           ++at) {  // Past the row's end the weights are zeros, so any terms will do.
+        terms[at] = *reinterpret_cast<const uint4*>(x + min(first + at * kPiece, inputs - 8));
       }
       float sums[4] = {};
       for (int at = 0; at < kLoads; ++at) {
@@ -185,7 +186,8 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
     float totals[2 * kPieces][4];
     for (int at = 0; at < 8 * kPieces; ++at) totals[at / 4][at % 4] = -0.0f;
     for (int step = 0; step < most_steps; ++step) {
-      if (most_steps > 1 && (group || step)) b = {problem, Sources(problem, first), places, step, own.quarter};
+      if (most_steps > 1 && (group || step))
+        b = {problem, Sources(problem, first), places, step, own.quarter};
       wait_for_previous_kernel();
       longlong2 sums[kModules][2];
       const int64_t* own_sums = problem.sums + int64_t{row} * problem.sums_width + 4 * own.quarter;
@@ -197,8 +199,11 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
       const float scale = row_scale(problem, squares) * (1 / kSumUnit);
       for (int module = 0; module < kModules; ++module) {
         const uint2 terms = rounded_terms<T>(sums[module], scale);
-        const auto if_own = [&](int at) { return kModules == 1 || b.module(at) == module ? b.terms[at] : uint2{}; };
-        for (int at = 0; at < 2 * kPieces; ++at) multiply<T>(totals[at], if_own(2 * at), if_own(2 * at + 1), terms);
+        const auto if_own = [&](int at) {
+          return kModules == 1 || b.module(at) == module ? b.terms[at] : uint2{};
+        };
+        for (int at = 0; at < 2 * kPieces; ++at)
+          multiply<T>(totals[at], if_own(2 * at), if_own(2 * at + 1), terms);
       }
     }
     wait_for_previous_kernel();

@@ -1,4 +1,5 @@
-// torch.ops.draftline.lora_addend. It trusts the tiles' rows, the places and the sources, which are on the device.
+// torch.ops.draftline.lora_addend. It trusts the tiles' rows, the places and the sources, which are on the
+// device.
 #include <torch/csrc/stable/library.h>
 
 #include <optional>
