@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from draftline.config import Settings
@@ -12,6 +13,7 @@ from draftline.engine.request import ClientDrafts
 from draftline.engine.scheduling import scheduler as scheduling
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.kernels.records import PAGE
+from draftline.prompts.prompt import Prompt
 from draftline.rounds.batch_state import BatchConfig
 from draftline.rounds.stages import CacheCost
 from tests.engine.test_scheduler import MAX_DRAFTS, OVERRUN, PretendLoop, next_token, run_until
@@ -19,10 +21,10 @@ from tests.support.engine import sequence_for
 
 
 class SlidingLoop(PretendLoop):
-    """Each write goes to both caches, and each run then reads its whole window back."""
+    """Each write goes to both caches, and each run then reads its whole window back. No chunk may end in a span."""
 
     def __init__(self, rng, window, budget, spare=0, slots=8, blocks=200):
-        self.most = most_sliding_blocks(window, budget + OVERRUN)
+        self.budget, self.most = budget, most_sliding_blocks(window, budget + OVERRUN)
         self.pool, self.window, self.sliding_cache, self.hits = BlockPool(self.most + spare), window, {}, 0
         cache = SlidingCacheManager(BlockPool(blocks), MAX_DRAFTS, True, self.pool, window, budget)
         super().__init__(scheduling.Scheduler(cache, EditPool(1), slots, budget, break_even=40), rng)
@@ -38,6 +40,8 @@ class SlidingLoop(PretendLoop):
     def run(self, plan):
         work = [*plan.prefills, *((s, len(self.texts[s]) - 1, len(self.texts[s])) for s in plan.decoding)]
         self.hits += sum(sequence.num_cached_tokens > self.window + PAGE for sequence in plan.admitted)
+        assert sum(end - start for _, start, end in plan.prefills) <= self.budget
+        assert not any(end in span[1:] for s, _, end in plan.prefills for span in s.request.prompt.spans)
         results = super().run(plan)
         for sequence, start, end in work:
             for at in range(max(start - self.window + 1, 0), end):
@@ -68,6 +72,11 @@ def test_every_sequence_reads_its_own_window_and_every_block_comes_back(monkeypa
             if len(everyone) < 10 and rng.random() < 0.2:
                 answered = [sequence.text().tolist() for sequence in everyone if sequence.length < 200]
                 prompt = rng.choice([*answered, *(stem[: rng.randint(1, 150)] for stem in stems)])
+                size = rng.randint(2, loop.budget)
+                spans = tuple(
+                    range(at, at + size) for at in range(3, len(prompt) - size, size + 1) if rng.random() < 0.3
+                )
+                prompt = Prompt(np.array(prompt, np.int32), spans=spans)
                 drafts = rng.choice([None] * 4 + [ClientDrafts((1,))])
                 everyone.append(
                     sequence_for(prompt, rng.randint(1, 80), priority=rng.randint(0, 1), client_drafts=drafts)

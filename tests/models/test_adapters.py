@@ -12,6 +12,7 @@ from draftline.errors import InvalidRequest
 from tests.models.published_layouts import write_phi3, write_qwen
 from tests.support.engine import random_ids, request, run, run_together, start_engine
 from tests.support.tiny_adapters import save_adapter
+from tests.support.tiny_gemmas import GEMMA_4
 from tests.support.tiny_hybrids import write_hybrid
 from tests.support.tiny_latents import write_latent
 from tests.support.tiny_models import rewrite, save_tiny_model
@@ -30,6 +31,7 @@ FAMILIES = {
     "granitemoe": (lambda folder: save_tiny_model(folder, "granitemoe", residual_multiplier=0.3, **EXPERTS), ATTENTION),
     "glm": (lambda folder: write_latent(folder, "glm4_moe_lite", rope_interleave=False), LATENT),
     "deepseek": (lambda folder: write_latent(folder, "deepseek_v3", q_lora_rank=None), LATENT),
+    "gemma 4, whose keys are values": (lambda folder: save_tiny_model(folder, **GEMMA_4), "all-linear"),
 }
 
 

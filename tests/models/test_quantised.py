@@ -15,6 +15,7 @@ from draftline.textfiles import read_json
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.expert_layouts import as_in_memory, by_expert, publish, transposed, write_mixture
 from tests.support.quantised import LEFT_PLAIN, PUBLISHED, quantise_folder
+from tests.support.tiny_gemmas import GEMMAS
 from tests.support.tiny_hybrids import HybridMtp, write_hybrid
 from tests.support.tiny_latents import LatentMtp, write_latent
 from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
@@ -96,6 +97,11 @@ def test_older_modelopt_says_so_in_a_file_of_its_own(folder):
 def test_experts_behind_a_quantised_router(folder):
     write_mixture(folder, "qwen3_moe", by_expert, num_experts=8, moe_intermediate_size=32)
     assert_answers_as_its_twin(folder, "gptq", left_plain="embed_tokens|lm_head")
+
+
+def test_gemma_4_with_experts(folder):
+    save_tiny_model(folder, **GEMMAS["gemma4_moe"] | {"moe_intermediate_size": 32})
+    assert_answers_as_its_twin(folder, "fp8 small blocks", f"{LEFT_PLAIN}|router")
 
 
 def hybrid(folder, layout):
