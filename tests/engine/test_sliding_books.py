@@ -65,7 +65,7 @@ def test_every_sequence_reads_its_own_window_and_every_block_comes_back(monkeypa
     for seed in range(30):
         rng = random.Random(seed)
         monkeypatch.setattr(scheduling, "_HORIZON", rng.choice([0, 64]))
-        sizes = rng.choice([1, 16, 17, 40]), rng.randint(4, 70), rng.choice([0, 3, 12]), rng.randint(1, 8)
+        sizes = rng.choice([1, 17, 18, 40]), rng.randint(4, 70), rng.choice([0, 3, 12]), rng.randint(1, 8)
         loop, everyone = SlidingLoop(rng, *sizes, blocks=rng.choice([24, 200])), []
         scheduler, stems = loop.scheduler, [[rng.randrange(3) for _ in range(150)] for _ in range(2)]
         while len(everyone) < 10 or scheduler.running or scheduler.waiting:
