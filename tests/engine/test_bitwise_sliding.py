@@ -20,7 +20,10 @@ pytestmark = pytest.mark.gpu
 DEVICE, DTYPE, WINDOW, LENGTH, ANSWER = "cuda", "bfloat16", 200, 1270, 80
 """The answer crosses a span's end, and so does its window's start."""
 SIZES = {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": WINDOW}
-SHAPES = {"gemma3": {"head_dim": 128}, "gemma4_moe": {"head_dim": 256, "global_head_dim": 512}}
+SHAPES = {
+    "gemma3": {"head_dim": 128, "query_pre_attn_scalar": 64},
+    "gemma4_moe": {"head_dim": 256, "global_head_dim": 512},
+}
 """The first takes the CUDA kernel and a tree, and the second OpenAI Triton's and the assistant."""
 # So hot that the noise decides, which makes a random drafter's drafts pass.
 HOT = {"sampling": Sampling(temperature=30.0, seed=5), "returns": Returns(generation_logits=True)}
@@ -65,9 +68,11 @@ def test_it_is_no_further_from_float32_than_transformers_is(served):
 
     exact, ours = logits(torch.float32), torch.from_numpy(served.plain.logits)
     # The median, since a near-tie between experts may spoil a row for either.
-    errors = [float((found - exact).norm(dim=1).median()) for found in (ours, logits(torch.bfloat16))]
-    print(f"error: ours {errors[0]:.4f}, transformers {errors[1]:.4f}")
-    assert errors[0] <= errors[1]
+    errors = [
+        float(((found - exact).norm(dim=1) / exact.norm(dim=1)).median()) for found in (ours, logits(torch.bfloat16))
+    ]
+    print(f"relative error: ours {errors[0]:.4f}, transformers {errors[1]:.4f}")
+    assert errors[0] <= errors[1] < 0.05
 
 
 @pytest.mark.parametrize("length", [2, 5])

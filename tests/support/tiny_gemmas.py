@@ -117,9 +117,11 @@ def _write(folder, model_class, config, renames, noise=0.0, final_gain=4):
             continue
         if tensor.ndim > 1:
             tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
-        else:  # Gemma 4 does not scale its scores, so its heads' gains are small.
+        else:
             is_zero = name.endswith("bias") or (renames and "tower" not in name)
-            tensor.normal_(0 if is_zero else 0.6 if "_norm." in name else 1, 0.15, generator=generator)
+            tensor.normal_(0 if is_zero else 1, 0.15, generator=generator)
+        if name.endswith("q_norm.weight") and not renames:  # Gemma 4 does not scale its scores.
+            tensor *= 1.5 * len(tensor) ** -0.5
         if name.endswith(("embed_tokens.weight", "model.norm.weight")):  # Or each token would predict itself.
             tensor *= 0.25 if tensor.ndim > 1 else final_gain
         tensor *= 1 + noise * torch.randn(tensor.shape, generator=blur)
