@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Pr
       const T* x = static_cast<const T*>(problem.x) + int64_t{max(row, 0)} * inputs;
       wait_for_previous_kernel();
       uint4 terms[kLoads];
-      for (int at = 0; at < kLoads;
-           ++at) {  // Past the row's end the weights are zeros, so any terms will do.
+      // Past the row's end the weights are zeros, so any terms will do.
+      for (int at = 0; at < kLoads; ++at) {
         terms[at] = *reinterpret_cast<const uint4*>(x + min(first + at * kPiece, inputs - 8));
       }
       float sums[4] = {};
@@ -186,8 +186,9 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
     float totals[2 * kPieces][4];
     for (int at = 0; at < 8 * kPieces; ++at) totals[at / 4][at % 4] = -0.0f;
     for (int step = 0; step < most_steps; ++step) {
-      if (most_steps > 1 && (group || step))
+      if (most_steps > 1 && (group || step)) {
         b = {problem, Sources(problem, first), places, step, own.quarter};
+      }
       wait_for_previous_kernel();
       longlong2 sums[kModules][2];
       const int64_t* own_sums = problem.sums + int64_t{row} * problem.sums_width + 4 * own.quarter;
@@ -202,8 +203,9 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
         const auto if_own = [&](int at) {
           return kModules == 1 || b.module(at) == module ? b.terms[at] : uint2{};
         };
-        for (int at = 0; at < 2 * kPieces; ++at)
+        for (int at = 0; at < 2 * kPieces; ++at) {
           multiply<T>(totals[at], if_own(2 * at), if_own(2 * at + 1), terms);
+        }
       }
     }
     wait_for_previous_kernel();

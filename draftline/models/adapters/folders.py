@@ -27,8 +27,7 @@ def adapter_folder(parent: str | None, name: str) -> Path | None:
     """Of one of `adapter_names`, which is never a path."""
     if not parent or not name or "/" in name or name.startswith("."):
         return None
-    # Inside Triton, Python takes file names for ASCII whatever the locale.
-    folder = Path(parent, os.fsdecode(name.encode(errors="replace")))
+    folder = Path(parent, name)
     return folder if os.path.exists(folder / CONFIG_FILE) else None  # noqa: PTH110 - Too long a name is no error.
 
 
