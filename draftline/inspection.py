@@ -193,7 +193,8 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype,
         return _Drafter("model", settings.draft, model_bytes, shape.all_block_bytes // PAGE)
     if assistant := choice.assistant:
         projections = 3 * assistant.config.hidden_size * target.hidden_size
-        return _Drafter("head", settings.draft, (_parameters(assistant.config) + projections) * dtype.itemsize, 0)
+        parameters = _headless(assistant.config).num_parameters() + projections
+        return _Drafter("head", settings.draft, parameters * dtype.itemsize, 0)
     if not (head := choice.head):
         return _Drafter("ngram" if choice.kind == "ngram" else "none", None, 0, 0)
     stored = head.checkpoint

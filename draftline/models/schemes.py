@@ -109,7 +109,7 @@ def _modelopt(table: dict[str, Any]) -> Scheme:
     layers = table["quantized_layers"] if table.get("quant_algo") == "MIXED_PRECISION" else {"*": table}
     modules: dict[str, list[str]] = {}
     for module, layer in layers.items():
-        _require("quant_algo", algorithm := layer.get("quant_algo"), *formats)
+        _require("quant_algo", algorithm := str(layer.get("quant_algo")), *formats)
         modules.setdefault(algorithm, []).append(module)
     return Scheme("modelopt", [_excluded(table), *((names, formats[key]) for key, names in modules.items())])
 

@@ -24,15 +24,22 @@ HOT = {"sampling": Sampling(temperature=30.0, seed=5)}
 LOGITS = {"returns": Returns(generation_logits=True)}
 
 
-@pytest.fixture(scope="module", params=["smolvlm-bfloat16", "smolvlm-float16", "8b-bfloat16"])
+@pytest.fixture(
+    scope="module",
+    params=["smolvlm-bfloat16", "smolvlm-float16", "smolvlm-bfloat16-fp8", "8b-bfloat16", "8b-bfloat16-int4"],
+)
 def start(request, tmp_path_factory):
-    model, dtype = request.param.split("-")
+    model, dtype, *form = request.param.split("-")
     settings = {"target_device": "cuda", "dtype": dtype, "engine__kv_cache_gib": 2, "engine__max_batch_size": 64}
     folder, head = SMOLVLM, "mtp"
     if model == "8b":
-        folder = write_shape(tmp_path_factory.mktemp("8b"), LLAMA_8B, locate(SMOLVLM))
-        head = write_head_shape(tmp_path_factory.mktemp("head"), LLAMA_8B, 32768)
+        int4 = {"num_hidden_layers": 4, "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+        shape = LLAMA_8B | int4 if form else LLAMA_8B
+        folder = write_shape(tmp_path_factory.mktemp("8b"), shape, locate(SMOLVLM))
+        head = write_head_shape(tmp_path_factory.mktemp("head"), shape, 32768)
         settings |= {"engine__random_weights": True, "engine__kv_cache_gib": 4}
+    if form == ["fp8"]:
+        settings["quantize"] = "fp8"
     return lambda draft=head, **changes: start_engine(
         folder, draft, speculation__num_draft_tokens=0, **settings | changes
     )

@@ -18,16 +18,37 @@ from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
 from tests.support.tiny_vision import tiny, write_json
 from tests.vision.original_layouts import tower_folder, write_original_llava
 
-INT4 = {"format": "pack-quantized", "config_groups": {"group_0": {"weights": {"num_bits": 4}}}}
-MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+
+
+def announcing(method, **table):
+    return {"config.json": {"quantization_config": {"quant_method": method, **table}}}
+
+
+def compressed(stored_as="pack-quantized", weights=None, **table):
+    groups = {"group_0": {"weights": {"num_bits": 4, "type": "int", "group_size": 128} | (weights or {})}}
+    return announcing("compressed-tensors", format=stored_as, config_groups=groups, **table)
+
+
 REFUSED = {
-    r"awq \(4 bits\)": {"config.json": {"quantization_config": {"quant_method": "awq", "bits": 4}}},
+    r"awq \(4 bits\).*version 'gemv' is not built": announcing("awq", bits=4, version="GEMV"),
+    "a group of 16 inputs": announcing("awq", bits=4, group_size=16),
+    "desc_act True is not": announcing("gptq", bits=4, group_size=128, desc_act=True),
+    "bits 3 is not": announcing("gptq", bits=4, dynamic={"+:.*down_proj": {"bits": 3}}),
+    "checkpoint_format 'marlin'": announcing("gptq", bits=4, checkpoint_format="marlin"),
+    "fmt 'e5m2'": announcing("fp8", fmt="e5m2"),
+    "a table of this form": announcing("fp8", weight_block_size=128),
+    "mxfp4.*that method is not built": announcing("mxfp4"),
     "bitsandbytes": {"config.json": {"quantization_config": {"load_in_8bit": True}}},
-    r"compressed-tensors \(pack-quantized, 4 bits\)": {
-        "config.json": {"text_config": {"quantization_config": {"quant_method": "compressed-tensors", **INT4}}}
+    r"compressed-tensors \(int-quantized, 8 bits\).*the type 'int8'": {
+        "config.json": {"text_config": compressed("int-quantized", {"num_bits": 8})["config.json"]}
     },
+    "the type 'float4'": compressed("nvfp4-pack-quantized", {"type": "float", "group_size": 16}),
+    "actorder 'group'": compressed(weights={"actorder": "group"}),
+    "the sparse format 'sparse-24-bitmask'": compressed(sparsity_config={"format": "sparse-24-bitmask"}),
+    "transform_config is": compressed(transform_config={"config_groups": {"R1": {"type": "hadamard"}}}),
     r"mlx \(4 bits\)": {"config.json": {"quantization": {"group_size": 64, "bits": 4}}},
-    r"modelopt \(FP8\), says hf_quant_config.json": {"config.json": {}, "hf_quant_config.json": MODELOPT},
+    r"modelopt \(NVFP4\), says hf_quant_config.json": {"config.json": {}, "hf_quant_config.json": MODELOPT},
     r"gptq \(8 bits\)": {"config.json": {}, "quantize_config.json": {"bits": 8}},
 }
 

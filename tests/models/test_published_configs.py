@@ -33,12 +33,19 @@ SUPPORTED = {
     "ibm-granite--granite-3.1-1b-a400m-instruct": ("native", 1.33, 48),
     "zai-org--GLM-4.7-Flash": ("native", 29.94, 52.875),
 }
+QUANTISED = {
+    # The format, whether it stays packed on a GPU, and the language model's gigabytes there.
+    "Qwen--Qwen3-30B-A3B-FP8": ("FP8", True, 31.6),
+    "Qwen--Qwen3-30B-A3B-GPTQ-Int4": ("INT4", True, 16.7),
+    "Qwen--Qwen3-32B-FP8": ("FP8", True, 34.8),
+    "Qwen--Qwen3-4B-AWQ": ("INT4", True, 2.7),
+    "Qwen--Qwen3.5-122B-A10B-FP8": ("FP8", True, 125.6),
+    "deepseek-ai--DeepSeek-V3": ("FP8", True, 684.4),
+    "ibm-granite--granite-3.3-8b-instruct-FP8": ("FP8", False, 16.3),
+    "moonshotai--Kimi-K2.5": ("INT4", True, 594.2),
+}
 REFUSED = {
-    "FP8$|DeepSeek-V3": r"quantised with (fp8|compressed-tensors \(float-quantized)",
-    "GPTQ": r"quantised with gptq \(4 bits\)",
-    "AWQ": r"quantised with awq \(4 bits\)",
     "NVFP4": "quantised with modelopt .*NVFP4",
-    "Kimi": r"quantised with compressed-tensors \(pack-quantized, 4 bits\)",
     "gemma-4-E2B": "'gemma4_text'.*its layers look up",
 }
 
@@ -55,7 +62,7 @@ def inspect(folder):
 
 @pytest.mark.slow
 def test_the_others_are_refused_by_name_as_at_a_start(shared, tmp_path):
-    files = [file for file in (shared / "data/configs").glob("*.json") if file.stem not in SUPPORTED]
+    files = [file for file in (shared / "data/configs").glob("*.json") if file.stem not in SUPPORTED | QUANTISED]
     assert files
     for file in files:
         folder = folder_with(read_json(file), tmp_path / file.stem)
@@ -89,12 +96,20 @@ def test_a_supported_one_has_its_published_size_and_starts(shared, tmp_path, nam
 
 
 @pytest.mark.slow
-def test_deepseek_v3_starts_without_its_quantisation(shared, tmp_path):
-    config = cut(read_json(shared / "data/configs/deepseek-ai--DeepSeek-V3.json"))
-    del config["quantization_config"]
-    folder = folder_with(config | {"first_k_dense_replace": 1, "n_routed_experts": 32}, tmp_path / "cut")
+@pytest.mark.parametrize("name", QUANTISED)
+def test_a_quantised_one_is_reported_as_packed_and_starts(shared, tmp_path, name):
+    config = read_json(shared / "data/configs" / f"{name}.json")
+    settings = {"target_device": "cuda", "vision": {"enabled": False}}
+    report = inspect_model(Settings(model=str(folder_with(config, tmp_path / name)), **settings))
+    assert report.supported, report.reason
+    assert (report.quantisation, report.stays_packed, round(report.weight_bytes / 1e9, 1)) == QUANTISED[name]
+
+    text = cut(config).get("text_config", config)
+    if "first_k_dense_replace" in text:
+        text |= {"first_k_dense_replace": 1, "n_routed_experts": 16, "hidden_size": 256}
+    folder = folder_with(config, tmp_path / "cut")
     byte_level_tokenizer().save_pretrained(folder)
-    with start_engine(folder, dtype="bfloat16", engine__random_weights=True) as engine:
+    with start_engine(folder, dtype="bfloat16", engine__random_weights=True, vision__enabled=False) as engine:
         assert len(run(engine, random_ids(5), 2).ids) == 2
 
 

@@ -9,12 +9,14 @@ from draftline.config import Settings
 from draftline.engine.request import Returns, Sampling
 from draftline.errors import SetupError
 from draftline.inspection import inspect_model
+from draftline.models.checkpoint import Checkpoint
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.packed import PackedWeight
 from draftline.textfiles import read_json
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.expert_layouts import as_in_memory, by_expert, publish, transposed, write_mixture
 from tests.support.quantised import LEFT_PLAIN, PUBLISHED, quantise_folder
+from tests.support.tiny_gemmas import write_gemma
 from tests.support.tiny_hybrids import HybridMtp, write_hybrid
 from tests.support.tiny_latents import LatentMtp, write_latent
 from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
@@ -134,6 +136,43 @@ def test_stacks_stored_as_inputs_by_outputs(folder):
         np.testing.assert_allclose(
             *(run(engine, PROMPT, 4, **LOGITS).logits for engine in (plain, quantised)), atol=1e-3
         )
+
+
+def test_gemma_with_experts_and_a_quantised_tower(folder):
+    write_gemma(folder, "gemma4_moe")
+    twin = quantise_folder(folder, "fp8 small blocks", left_plain=f"{LEFT_PLAIN}|position_embedding|router")
+    assert_answers_as(AutoModelForCausalLM.from_pretrained(twin), folder)
+    tower = next(name for name in Checkpoint(str(twin)).keys() if "vision_tower" in name and "q_proj" in name)  # noqa: SIM118
+    assert torch.equal(Checkpoint(str(folder))[tower], Checkpoint(str(twin))[tower])
+
+
+def test_an_adapter_on_a_quantised_hybrid(folder, tmp_path):
+    """Its rates are a product apart."""
+    from tests.support.tiny_adapters import save_adapter  # The other tests do without peft.
+
+    write_hybrid(folder)
+    adapted = save_adapter(
+        AutoModelForCausalLM.from_pretrained(quantise_folder(folder, "fp8 blocks")), tmp_path / "a/b"
+    )
+    with start_engine(folder, lora__adapter_dir=str(tmp_path / "a")) as engine:
+        assert run(engine, PROMPT, 8, lora="b").ids == oracle_ids(adapted, PROMPT, 8) != run(engine, PROMPT, 8).ids
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "plain"), [("fp8 blocks", LEFT_PLAIN), ("awq", f"{LEFT_PLAIN}|shared_expert")], ids=["fp8", "int4"]
+)
+def test_on_a_gpu_it_has_the_bits_of_its_plain_twin(folder, form, plain):
+    sizes = dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 64)
+    publish(write_hybrid(folder, True, hidden_size=256, initializer_range=0.06, **sizes), folder, by_expert)
+    twin, asked = quantise_folder(folder, form, plain), {"sampling": Sampling(4.0, seed=1), **LOGITS}
+    settings = {"target_device": "cuda", "dtype": "float16", "engine__cuda_graphs": False}
+    with start_engine(folder, "ngram", **settings) as engine:
+        assert engine.parts.exactness.holds
+        answers = [run(engine, PROMPT * 3, 12, num_draft_tokens=count, **asked) for count in (0, 2, 5)]
+    with start_engine(twin, **settings) as engine:
+        expected = run(engine, PROMPT * 3, 12, **asked)
+    assert all(np.array_equal(answer.logits, expected.logits) for answer in answers)
 
 
 def test_quantize_rounds_each_output_to_fp8(folder):

@@ -16,7 +16,7 @@ LEFT_PLAIN = r"embed_tokens|head|in_proj_[ab]|\.fc\.|[._]gate\.|conv1d"
 def fp8(weight, block=None, scale_name="weight_scale", scale_shape=lambda *shape: shape):
     rows, columns = (size or whole for size, whole in zip(block or (None, None), weight.shape, strict=True))
     largest = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
-    scales = largest / 448 * (1 + torch.rand(largest.shape))
+    scales = (largest / 448 * (1 + torch.rand(largest.shape))).half().float()
     spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(weight), : weight.shape[1]]
     codes = (weight / spread).to(torch.float8_e4m3fn)
     tensors = {

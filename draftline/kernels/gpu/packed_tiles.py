@@ -41,8 +41,8 @@ def choose_cuda_tile(rows: torch.Tensor, layer: Linear) -> PackedTile | None:
 @cache
 def packed_tile(rows: int, columns: int, bits: int, processors: int) -> PackedTile:
     fewest = min(1 << (rows - 1).bit_length(), 128)
-    shapes = [(tile_rows, warps) for tile_rows in {fewest, min(fewest, 64)} for warps in range(1, 9)]
-    return filled(*min(shapes, key=lambda shape: _cycles(*shape, rows, columns, bits, processors)), bits)
+    tiles = (filled(tile_rows, warps, bits) for tile_rows in {fewest, min(fewest, 64)} for warps in range(1, 9))
+    return min(tiles, key=lambda tile: _cycles(tile.rows, tile.warps, rows, columns, bits, processors))
 
 
 def filled(rows: int, warps: int, bits: int) -> PackedTile:

@@ -48,9 +48,8 @@ class StoredModule:
             raise SetupError(f"{self.label} has a scale of {matrix.scales.abs().max():g}, which no real weight has")
         if self.rows is None:
             return matrix
-        return matrix._replace(
-            **{k: v[self.rows.to(device)] for k, v in matrix._asdict().items() if torch.is_tensor(v)}
-        )
+        (codes, bits, scales, group, zeros), rows = matrix, self.rows.to(device)
+        return Codes(codes[rows], bits, scales[rows], group, None if zeros is None else zeros[rows])
 
     def _tensor(
         self, role: str, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None
