@@ -104,6 +104,7 @@ def expanded(layer: Linear) -> Linear:
     assert layer.packing
     inputs, line = layer.packing.inputs, packing.LINE_BITS // layer.bits
     out = layer.packing.scales.new_empty(layer.outputs, inputs)
-    _expand[(triton.cdiv(inputs, line), triton.cdiv(layer.outputs, 32))](weight_argument(layer), out, inputs, 32, line)
+    grid = triton.cdiv(inputs, line), triton.cdiv(layer.outputs, 32)
+    _expand[grid](weight_argument(layer), out, inputs, 32, line, enable_fp_fusion=False)
     _settle[(1,)](**launch_options(out.device, overlap=False))  # A product reads its weights early.
     return layer._replace(weight=out, packing=None)
