@@ -1,6 +1,6 @@
-// The product with FP8 or INT4 weights. As in the thin kernel, the weights are the tensor cores' first operand
-// and one accumulator runs down the whole depth. Each warp unpacks its own weights into registers, a step ahead
-// of the tensor cores. A block takes tile after tile, of up to 128 rows by 128 columns.
+// The product with FP8 or INT4 weights. As in the thin kernel, the weights are the tensor cores' first
+// operand and one accumulator runs down the whole depth. Each warp unpacks its own weights into registers, a
+// step ahead of the tensor cores. A block takes tile after tile, of up to 128 rows by 128 columns.
 #include "ring.cuh"
 #include "unpacking.cuh"
 
@@ -99,8 +99,8 @@ __device__ __forceinline__ void multiply(const Product& product, const Schedule&
 }
 
 template <typename T, int kRows, int kHalves>
-__device__ __forceinline__ void multiply_any_format(const Product& product, const Schedule& schedule, int column,
-                                                    Stage& stage, float (&totals)[kRows / 2]) {
+__device__ __forceinline__ void multiply_any_format(const Product& product, const Schedule& schedule,
+                                                    int column, Stage& stage, float (&totals)[kRows / 2]) {
   const auto with = [&](auto reader) { multiply<T, kRows>(product, schedule, reader, stage, totals); };
   const PackedStage& layout = schedule.layout;
   if (schedule.bits == 8) return with(Unpacker<T, 8, kTurnDepth, kHalves>(layout, column));
@@ -118,7 +118,8 @@ __device__ void consume(const Product& product, const Output& output, const Sche
   const int own = min(warp * width, schedule.columns - width), columns = own == warp * width ? width : 0;
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < schedule.tiles; tile += gridDim.x) {
-    Patch patch{tile % schedule.row_tiles * kRows, tile / schedule.row_tiles * schedule.columns + own, columns};
+    Patch patch{tile % schedule.row_tiles * kRows, tile / schedule.row_tiles * schedule.columns + own,
+                columns};
     float totals[kRows / 2] = {};
     const auto sum = [&] {
       if constexpr (kMaySpread) {
@@ -168,7 +169,8 @@ Schedule schedule_of(const Product& product, const PackedTile& tile) {
   const PackedStage layout{columns * kLineBytes, lines * columns * kLineBytes, groups ? group_bytes : 0,
                            tile.has_zeros};
   const int bytes = layout.codes_bytes + std::max(groups, 1) * group_bytes;
-  const int row_tiles = ceil_div(product.rows, tile.rows), tiles = row_tiles * ceil_div(product.columns, columns);
+  const int row_tiles = ceil_div(product.rows, tile.rows),
+            tiles = row_tiles * ceil_div(product.columns, columns);
   const int slices = ceil_div(tiles, hopper::processor_count()) * ceil_div(product.depth, depth);
   const Ring ring(Ring::Bytes{bytes}, tile.rows, depth, std::min(tile.stages, slices));
   if (ring.stages < std::min(slices, 2))

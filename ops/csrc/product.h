@@ -99,6 +99,7 @@ using ProductOutput =
 
 void launch_product(const Product& product, ThinTile tile, const ProductOutput& output, cudaStream_t stream);
 void launch_product(const Product& product, WideTile tile, const ProductOutput& output, cudaStream_t stream);
-void launch_product(const Product& product, PackedTile tile, const ProductOutput& output, cudaStream_t stream);
+void launch_product(const Product& product, PackedTile tile, const ProductOutput& output,
+                    cudaStream_t stream);
 
 }  // namespace draftline

@@ -1,4 +1,5 @@
-// torch.ops.draftline.thin_*, wide_* and packed_*: one op per epilogue, with the arguments of its Triton twin.
+// torch.ops.draftline.thin_*, wide_* and packed_*: one op per epilogue, with the arguments of its Triton
+// twin.
 #include <torch/csrc/stable/library.h>
 
 #include <optional>
@@ -22,7 +23,8 @@ Tile checked_tile(const Tensor&, const Tensor&, int64_t warps, int64_t depth, in
                   check_range("the tile's depth", depth, kDepthStep), check_range("stages", stages, 1)};
 }
 
-Tile checked_tile(const Tensor&, const Tensor&, int64_t rows, int64_t columns, int64_t depth, int64_t down, int64_t across) {
+Tile checked_tile(const Tensor&, const Tensor&, int64_t rows, int64_t columns, int64_t depth, int64_t down,
+                  int64_t across) {
   if (rows % 8 || columns % 16 || depth % kDepthStep) {
     fail("the tile's rows, columns and depth must be multiples of 8, 16 and ", kDepthStep);
   }
@@ -43,15 +45,15 @@ Tile checked_tile(const Tensor& x, const Tensor& weight, const Tensor& scales, i
   }
   const bool has_zeros = bits == 4 && scales.dim() == 3 && scales.size(2) == 2;
   const int64_t groups = (x.size(1) - 1) / check_range("group", group, 32) + 1;
-  return PackedTile{
-      check_range("the tile's rows", rows, 8, 128),
-      check_range("warps", warps, 1, kPackedMaxWarps),
-      check_range("the tile's depth", depth, 128, 4096),
-      check_range("stages", stages, 2),
-      TensorChecker(x).check<void>("scales", scales, {x.scalar_type()}, {groups, weight.size(0), 1 + has_zeros}),
-      int(bits),
-      int(group),
-      has_zeros};
+  return PackedTile{check_range("the tile's rows", rows, 8, 128),
+                    check_range("warps", warps, 1, kPackedMaxWarps),
+                    check_range("the tile's depth", depth, 128, 4096),
+                    check_range("stages", stages, 2),
+                    TensorChecker(x).check<void>("scales", scales, {x.scalar_type()},
+                                                 {groups, weight.size(0), 1 + has_zeros}),
+                    int(bits),
+                    int(group),
+                    has_zeros};
 }
 
 class Call : public TensorChecker {
@@ -110,23 +112,24 @@ class Call : public TensorChecker {
 // `Sizes` are the tile's, whose number picks the kernel.
 template <typename... Sizes>
 struct Ops {
-  static void linear(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares, double eps,
-                     Tensor out) {
+  static void linear(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares,
+                     double eps, Tensor out) {
     Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     void* data = call.check<void>("out", out, {call.dtype, ScalarType::Float}, {call.rows, call.columns});
     call.run(PlainOutput{data, out.scalar_type() == ScalarType::Float}, squares, eps);
   }
 
-  static void gated(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares, double eps,
-                    Tensor out, bool is_gelu) {
+  static void gated(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares,
+                    double eps, Tensor out, bool is_gelu) {
     Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     void* data = call.check<void>("out", out, {call.dtype}, {call.rows, call.columns / 2});
     if (is_gelu) return call.run(GatedOutput<true>{data}, squares, eps);
     call.run(GatedOutput<false>{data}, squares, eps);
   }
 
-  static void add_projection(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional old_residual,
-                             Optional gain, Tensor residual, Tensor values, Tensor squares, Tensor zeros) {
+  static void add_projection(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile,
+                             Optional old_residual, Optional gain, Tensor residual, Tensor values,
+                             Tensor squares, Tensor zeros) {
     Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     call.run(ResidualOutput{
         call.optional<float>("old_residual", old_residual, kFloat32, {call.rows, call.columns}),
@@ -138,10 +141,10 @@ struct Ops {
     });
   }
 
-  static void project_qkv(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares, double eps,
-                          Tensor slots, Tensor positions, Tensor rope_rows, Tensor rope_table,
-                          Tensor block_table, int64_t blocks, Tensor queries, Tensor keys, Tensor values,
-                          int64_t kv_size, int64_t head_size) {
+  static void project_qkv(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile,
+                          Optional squares, double eps, Tensor slots, Tensor positions, Tensor rope_rows,
+                          Tensor rope_table, Tensor block_table, int64_t blocks, Tensor queries, Tensor keys,
+                          Tensor values, int64_t kv_size, int64_t head_size) {
     Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     check_range("head_size", head_size, 2);
     if (head_size % (call.is_wide() ? 4 : 2))
@@ -174,7 +177,8 @@ struct Ops {
 void define(torch::stable::detail::StableLibrary& library, const std::string& prefix,
             const std::string& tile) {
   const auto op = [&](const char* name, const char* rest) {
-    library.def((prefix + name + "(Tensor x, Tensor weight, Tensor? bias, Tensor? addend, " + tile + ", " + rest + ") -> ()")
+    library.def((prefix + name + "(Tensor x, Tensor weight, Tensor? bias, Tensor? addend, " + tile + ", " +
+                 rest + ") -> ()")
                     .c_str());
   };
   op("_linear", "Tensor? squares, float eps, Tensor(a!) out");

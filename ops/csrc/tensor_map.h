@@ -28,9 +28,9 @@ inline CUtensorMap swizzled_map(const void* tensor, const cuuint64_t (&sizes)[3]
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
   const cuuint32_t dense[] = {1, 1, 1};
   CUtensorMap map;
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(tensor), sizes,
-                                 strides, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
-                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(tensor), sizes, strides, box, dense,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     throw std::runtime_error("cannot map a matrix: CUDA error " + std::to_string(result));
   return map;

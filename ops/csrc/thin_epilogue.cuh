@@ -73,7 +73,8 @@ __device__ __forceinline__ void multiply_and_store(const Product& product, const
     const float low = totals[cell / 2 * 4 + cell % 2], high = totals[cell / 2 * 4 + cell % 2 + 2];
     const float other = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 4);
     const float scale = kIsResidual<Output> ? 1.0f : row_scale(product, squares[cell]);
-    sums[cell] = added({__fmul_rn(is_odd ? other : low, scale), __fmul_rn(is_odd ? high : other, scale)}, bias);
+    sums[cell] =
+        added({__fmul_rn(is_odd ? other : low, scale), __fmul_rn(is_odd ? high : other, scale)}, bias);
     if (kAdds) sums[cell] = added(sums[cell], addends[cell]);
   }
   for (int cell = 0; cell < kCells; ++cell) {
@@ -82,7 +83,8 @@ __device__ __forceinline__ void multiply_and_store(const Product& product, const
     squares[cell] = store<T>(targets[cell], inputs[cell], sums[cell], is_live);
   }
   if constexpr (kIsResidual<Output>) {
-    const int64_t sum = sum_by_cell(squares, lane);  // Each row is in another lane, so one atomic adds them all.
+    const int64_t sum =
+        sum_by_cell(squares, lane);  // Each row is in another lane, so one atomic adds them all.
     if (lane / 4 < kCells && row_of(lane / 4) < product.rows) {
       finish_row(output, row_of(lane / 4), patch.column, sum);
     }

@@ -19,7 +19,8 @@ struct PackedStage {
   bool has_zeros;
 };
 
-// A warp's reader. It takes 8 * kHalves columns a turn at a time, in two steps, and loads each step a turn ahead.
+// A warp's reader. It takes 8 * kHalves columns a turn at a time, in two steps, and loads each step a turn
+// ahead.
 template <typename T, int kBits, int kGroup, int kHalves>
 class Unpacker {
  public:
