@@ -19,7 +19,7 @@ def shared_bytes(tile, capability):
     from draftline.kernels.gpu.projections import _gated
 
     types = POINTERS | {"count": "i32", "eps": "fp32"}
-    constants = {"bias": None, "N": 4096, "K": 4096, "BM": tile.rows, "BN": tile.columns, "BK": tile.depth}
+    constants = {"bias": None, "addend": None, "N": 4096, "K": 4096, "BM": tile.rows, "BN": tile.columns, "BK": tile.depth}
     source = triton.compiler.ASTSource(
         _gated,
         {name: types.get(name, "constexpr") for name in _gated.arg_names},
