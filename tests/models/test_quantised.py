@@ -16,7 +16,7 @@ from draftline.textfiles import read_json
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.expert_layouts import as_in_memory, by_expert, publish, transposed, write_mixture
 from tests.support.quantised import LEFT_PLAIN, PUBLISHED, quantise_folder
-from tests.support.tiny_gemmas import GEMMAS
+from tests.support.tiny_gemmas import GEMMAS, write_gemma
 from tests.support.tiny_hybrids import HybridMtp, write_hybrid
 from tests.support.tiny_latents import LatentMtp, write_latent
 from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
