@@ -109,6 +109,18 @@ __device__ inline void copy_vector(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
+// The same, or zeros.
+__device__ inline void copy_vector_if(bool is_inside, uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(is_inside ? 16 : 0)
+               : "memory");
+}
+
+// The barrier's phase does not end before the thread's vectors have come. This is no arrival.
+__device__ inline void barrier_expect_vectors(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Until the thread's vectors are where the tensor cores can read them.
 __device__ inline void wait_for_vectors() {
   asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");

@@ -1,32 +1,30 @@
-// Turns packed weights in shared memory into the tensor cores' operand, in registers. The rule and the layout
-// are those of draftline/kernels/packing.py.
+// Turns packed weights in shared memory into the tensor cores' first operand, in registers. The rule and the
+// layout are those of draftline/kernels/packing.py.
 #pragma once
 
 #include <type_traits>
 
 #include "tensor_map.h"
-#include "thin_epilogue.cuh"
+#include "warp_matrix.cuh"
 
 namespace draftline {
 
 constexpr int kTurnDepth = 2 * kDepthStep;
+constexpr int kTurnParts = kTurnDepth / 16;  // A part is what one instruction multiplies.
 
 // How a stage's codes and scales lie: [line][column][128 bytes], then [group][column][scale, perhaps zero].
-struct PackedStage {
+struct PackedLayout {
   int line_bytes;  // Of all columns.
   int codes_bytes;
   int group_bytes;  // 0 if a column has one scale.
   bool has_zeros;
 };
 
-// A warp's reader. It takes 8 * kHalves columns a turn at a time, in two steps, and loads each step a turn
-// ahead.
+// Reads a warp's 8 * kHalves columns a turn at a time, and loads a turn ahead.
 template <typename T, int kBits, int kGroup, int kHalves>
 class Unpacker {
  public:
-  using Operand = uint32_t[4][4];  // For each of a step's instructions.
-
-  __device__ Unpacker(const PackedStage& layout, int first_column) : layout_(layout) {
+  __device__ Unpacker(const PackedLayout& layout, int first_column) : layout_(layout) {
     const int lane = threadIdx.x % kWarpSize, column = first_column + lane / 4;
     own_codes_ = (first_column + lane % kColumns) * kLineBytes + (lane / kColumns ^ lane % 8) * kVectorBytes;
     own_scales_ = layout.codes_bytes + (layout.has_zeros ? column : column / 2) * 4;
@@ -35,37 +33,33 @@ class Unpacker {
 
   __device__ void start(uint32_t stage) {
     load_scales(stage, 0);
-    for (int step = 0; step < 2; ++step) load_codes(stage, 0, step);
+    for (int load = 0; load < kLoads; ++load) load_codes(stage, 0, load);
   }
 
-  template <int kStep>
-  __device__ __forceinline__ void unpack(Operand& operand, uint32_t stage, int next_turn) {
-    if (kStep == 0) {
+  // For each `part` in order, which must be a constant.
+  __device__ __forceinline__ void unpack(int part, uint32_t (&operand)[4], uint32_t stage, int next_turn) {
+    if (part == 0) {
       take_scales();
       load_scales(stage, next_turn);
     }
 #pragma unroll
-    for (int at = 0; at < 8; ++at) {  // Eight inputs of the step each.
-      const int group = (kStep * kDepthStep + 8 * at) / kGroup;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t& pair = operand[at / 2][at % 2 * 2 + half];
-        if (half < kHalves) {
-          pair = weights(words_[kStep][at / kPairs * kHalves + half], at % kPairs, group, half);
-        } else {
-          asm volatile("" : "=r"(pair));  // Whatever the register holds goes into sums that nobody stores.
-        }
+    for (int at = 0; at < 4; ++at) {
+      const int pair = 2 * part + at / 2, half = at % 2, word = pair / kPairs * kHalves + half;
+      if (half < kHalves) {
+        operand[at] = weights(words_[word / 4][word % 4], pair % kPairs, 16 * part / kGroup, half);
+      } else {
+        asm("" : "=r"(operand[at]));  // Whatever the register holds goes into sums that nobody stores.
       }
     }
-    load_codes(stage, next_turn, kStep);
+    if ((part + 1) * kLoads % kTurnParts == 0) load_codes(stage, next_turn, part * kLoads / kTurnParts);
   }
 
  private:
   static constexpr bool kIsHalf = std::is_same_v<T, __half>;
-  static constexpr int kColumns = 8 * kHalves;
   static constexpr int kPairs = 16 / kBits;  // In a word.
-  static constexpr int kStepPieces = kBits / 2;
-  static constexpr int kStepWords = kStepPieces * kHalves;
+  static constexpr int kColumns = 8 * kHalves;
+  static constexpr int kLoads =
+      kBits * kHalves / 4;  // In a turn, which has kBits pieces of 16 bytes for each column.
   static constexpr int kGroups = kTurnDepth / kGroup;
   static constexpr uint32_t kBase = kIsHalf ? 0x64006400 : 0x43004300;  // Its last bit is worth 1.
   using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
@@ -119,29 +113,15 @@ class Unpacker {
     }
   }
 
-  __device__ void load_codes(uint32_t stage, unsigned turn, int step) {
-    const unsigned piece = turn * kBits % 8 + step * kStepPieces;
-    const uint32_t line = stage + turn * kBits / 8 * layout_.line_bytes;
-    for (int word = 0; word < kStepWords; word += 4) {
-      const uint32_t address = line + (own_codes_ ^ (piece + word / kHalves) * kVectorBytes);
-      uint32_t* words = words_[step] + word;
-      if constexpr (kStepWords == 2) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                     : "=r"(words[0]), "=r"(words[1])
-                     : "r"(address)
-                     : "memory");
-      } else {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                     : "r"(address)
-                     : "memory");
-      }
-    }
+  __device__ void load_codes(uint32_t stage, unsigned turn, int load) {
+    const uint32_t line = stage + turn * kBits / 8 * layout_.line_bytes,
+                   piece = turn * kBits % 8 + 4 / kHalves * load;
+    warp_matrix::load(words_[load], line + (own_codes_ ^ piece * kVectorBytes));
   }
 
-  const PackedStage& layout_;
+  const PackedLayout& layout_;
   uint32_t own_codes_, own_scales_, scale_bytes_;
-  uint32_t words_[2][kStepWords], scale_words_[kGroups][kHalves];
+  uint32_t words_[kLoads][4], scale_words_[kGroups][kHalves];
   Pair scales_[kGroups][kHalves], zeros_[kGroups][kHalves];
 };
 

@@ -40,7 +40,7 @@ def test_a_mix_of_gelu_experts_with_gains(dtype):
     [
         ("fp8 by 64", False, (72, 16), [1]),
         ("int4 by 32", True, (40, 16), [2]),
-        pytest.param("fp8 by 128", False, (512, 704), [1, 40, 130, 700], marks=pytest.mark.gpu),
+        pytest.param("fp8 by 128", False, (512, 704), [1, 9, 40, 70, 130, 700], marks=pytest.mark.gpu),
         pytest.param("int4 by 32", True, (512, 256), [1, 40, 130, 700], marks=pytest.mark.gpu),
     ],
 )

@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+from draftline.kernels.gpu.packed_tiles import packed_tile
 from draftline.kernels.gpu.tiles import Tile, thin_tile, wide_tiles
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}
@@ -19,7 +20,15 @@ def shared_bytes(tile, capability):
     from draftline.kernels.gpu.projections import _gated
 
     types = POINTERS | {"count": "i32", "eps": "fp32"}
-    constants = {"bias": None, "addend": None, "N": 4096, "K": 4096, "BM": tile.rows, "BN": tile.columns, "BK": tile.depth}
+    constants = {
+        "bias": None,
+        "addend": None,
+        "N": 4096,
+        "K": 4096,
+        "BM": tile.rows,
+        "BN": tile.columns,
+        "BK": tile.depth,
+    }
     source = triton.compiler.ASTSource(
         _gated,
         {name: types.get(name, "constexpr") for name in _gated.arg_names},
@@ -53,3 +62,14 @@ def test_hopper_tiles_fit_shared_memory_for_any_shape():
         for wide in wide_tiles(choose(33, 9000)):
             assert wide.rows in range(8, 129, 8)
             assert 4 * 2 * (wide.rows + wide.columns) * wide.depth < SHARED_KIB[90] * 1024
+
+
+def test_packed_tiles_hold_two_stages_for_any_shape():
+    choose = random.Random(0).randrange
+    for _ in range(200):
+        rows, columns, bits = 8 * choose(1, 80), 16 * choose(1, 2 ** choose(1, 14)), 4 * choose(1, 3)
+        tile = packed_tile(rows, columns, bits, processors=choose(16, 133))
+        codes, scales = 2 * tile.warps * bits * tile.depth, 16 * tile.warps * 4 * tile.depth // 32
+        assert tile.depth * bits % 1024 == 0
+        assert tile.stages >= 2
+        assert 2 * (codes + scales + 2 * tile.rows * tile.depth + 1024) < SHARED_KIB[90] * 1024

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
 from draftline.kernels.gpu.packed import weight_argument
-from draftline.kernels.gpu.packed_tiles import choose_triton_tile
+from draftline.kernels.gpu.packed_tiles import choose_experts_tile, choose_triton_tile
 from draftline.kernels.gpu.product import activate, product
 from draftline.kernels.gpu.projections import linear, linear_of_stream
 from draftline.kernels.gpu.routing import LEAST, Routing, route
@@ -68,16 +68,22 @@ def _multiply(
     """
     (experts, count), top_k = routing.members.shape, routing.scores.shape[1]
     width, depth, rows_each = stack.outputs // (experts - bool(last)), rows.shape[1], count * top_k / experts
+    out = rows.new_empty(count * top_k, width // 2 if gated else width)
+    squares, eps = (gated.squares, gated.eps) if gated else (None, 0.0)
+    if stack.packing and not last and (cuda_tile := choose_experts_tile(rows, stack, experts, len(out))):
+        torch.ops.draftline.packed_experts.default(
+            rows, stack.weight, *stack.packing[:3], *cuda_tile, squares, eps, routing.sizes, routing.members, out,
+            gains, bool(gated), is_gelu,
+        )  # fmt: skip
+        return out
     if packed := next((layer for layer in (stack, last) if layer and layer.packing), None):
         tile = choose_triton_tile(rows_each, width * min(count * top_k, experts), packed)
     else:
         tile = choose_stacked_tile(rows_each, stack.weight)
-    out = rows.new_empty(count * top_k, width // 2 if gated else width)
     most_tiles = min(count * top_k, experts * -(-count // tile.rows), experts + count * top_k // tile.rows)
     _expert_product[(-(-width // tile.columns), most_tiles)](
-        rows, weight_argument(stack), last and weight_argument(last), gated and gated.squares,
-        gated.eps if gated else 0.0, routing.sizes, routing.members, count, out,
-        gains, is_gelu, experts, triton.next_power_of_2(experts), top_k, bool(gated), width, depth, *tile[:3],
+        rows, weight_argument(stack), last and weight_argument(last), squares, eps, routing.sizes, routing.members,
+        count, out, gains, is_gelu, experts, triton.next_power_of_2(experts), top_k, bool(gated), width, depth, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
     )  # fmt: skip
     return out

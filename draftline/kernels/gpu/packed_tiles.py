@@ -12,11 +12,13 @@ from draftline.kernels.records import Linear
 
 _EXPANDED_FROM = 640
 """With so many rows, a dense copy and the dense kernel take less time than the packed kernel."""
-_RING_BYTES = 226 * 1024
+_EXPERT_ROWS = 24
+"""The mean expert's, up to which the CUDA kernel is the faster."""
+_RING_BYTES, _HALF_RING_BYTES = 226 * 1024, 112 * 1024
 
 
 class PackedTile(NamedTuple):
-    """For the CUDA kernel in `ops/csrc/packed_product.cu`."""
+    """For the CUDA kernels in `ops/csrc/packed_*.cu`."""
 
     rows: int
     warps: int
@@ -30,38 +32,48 @@ def is_worth_expanding(rows: torch.Tensor, layer: Linear) -> bool:
 
 def choose_cuda_tile(rows: torch.Tensor, layer: Linear) -> PackedTile | None:
     """None where that kernel does not apply."""
-    assert layer.packing
-    _, bits, group, depth = layer.packing
-    processors = hopper_processors(layer.outputs, depth, rows.dtype, rows.device)
-    if not processors or layer.outputs % 16 or (bits, group) == (8, 32):
+    processors = _processors(rows, layer, layer.outputs)
+    return packed_tile(-(-len(rows) // 8) * 8, layer.outputs, layer.bits, processors) if processors else None
+
+
+def choose_experts_tile(rows: torch.Tensor, stack: Linear, experts: int, pairs: int) -> PackedTile | None:
+    """For `ops/csrc/packed_experts.cu`. None where it does not apply, or the experts have too many rows for it."""
+    columns = stack.outputs // experts
+    if not (processors := _processors(rows, stack, columns)) or pairs > _EXPERT_ROWS * experts:
         return None
-    return packed_tile(-(-len(rows) // 8) * 8, layer.outputs, bits, processors)
+    warps = 8 if min(pairs, experts) * columns >= 4 * 128 * processors else 4
+    return filled(8 if pairs <= 4 * experts else 16, warps, stack.bits, _HALF_RING_BYTES)
+
+
+def _processors(rows: torch.Tensor, layer: Linear, columns: int) -> int:
+    if not layer.packing or columns % 16 or (layer.bits, layer.packing.group) == (8, 32):
+        return 0
+    return hopper_processors(columns, layer.packing.inputs, rows.dtype, rows.device)
 
 
 @cache
 def packed_tile(rows: int, columns: int, bits: int, processors: int) -> PackedTile:
-    fewest = min(1 << (rows - 1).bit_length(), 128)
-    tiles = (filled(tile_rows, warps, bits) for tile_rows in {fewest, min(fewest, 64)} for warps in range(1, 9))
-    return min(tiles, key=lambda tile: _cycles(tile.rows, tile.warps, rows, columns, bits, processors))
+    shapes = [(size, warps) for size in (8, 16, 32, 64, 128) for warps in range(1, 9) if size < 2 * rows]
+    tile_rows, warps = min(shapes, key=lambda shape: _cycles(shape[0], shape[1], rows, columns, bits, processors))
+    return filled(tile_rows, warps, bits, _RING_BYTES)
 
 
-def filled(rows: int, warps: int, bits: int) -> PackedTile:
-    """A block takes all shared memory, as in the thin kernel, in three stages or more."""
-    most = _RING_BYTES // 3 // (2 * warps * bits + warps + 2 * rows)
-    return PackedTile(rows, warps, max(min(1 << most.bit_length() - 1, 1024), LINE_BITS // bits), 16)
+def filled(rows: int, warps: int, bits: int, ring_bytes: int) -> PackedTile:
+    """In three stages or more, as deep as may be. A stage has room for the scales of the smallest groups."""
+    for_each_input = 2 * (warps * bits + rows) + (warps / 4 if bits == 8 else 2 * warps)
+    depth = next((depth for depth in (1024, 512, 256) if 3 * depth * for_each_input <= ring_bytes), LINE_BITS // bits)
+    return PackedTile(rows, warps, depth, max(int(ring_bytes // (depth * for_each_input + 1024)), 2))
 
 
 def _cycles(tile_rows: int, warps: int, rows: int, columns: int, bits: int, processors: int) -> float:
-    """For 16 of the depth: a soft maximum of what unpacking, the tensor cores, L2 and memory allow."""
-    tiles, warpgroups = math.ceil(rows / tile_rows) * math.ceil(columns / 16 / warps), math.ceil(warps / 4)
-    unpacking = 25 if tile_rows <= 16 and warps <= 2 else 25 + 10 * warpgroups
-    fetched = 32 * (warps * bits + min(rows, tile_rows) * (rows > 8))
-    each = max(unpacking, warpgroups * tile_rows / 2, fetched / 45)
-    limits = (
-        math.ceil(tiles / processors) * each,
-        tiles * fetched / processors / 24,
-        2 * columns * bits / processors / 13,
-    )
+    """For 16 of the depth: a soft maximum of what a processor, L2 and memory allow."""
+    tiles, per_scheduler = math.ceil(rows / tile_rows) * math.ceil(columns / 16 / warps), math.ceil(warps / 4)
+    if tile_rows <= 16:
+        each = (27 if warps <= 2 else 18 + 13 * per_scheduler) + tile_rows / 2 * per_scheduler
+    else:
+        each = max(20 + 22 * per_scheduler, 12 + tile_rows / 2 * per_scheduler)
+    from_cache = tiles * 32 * (warps * bits + min(rows, tile_rows)) / processors / 45
+    limits = math.ceil(tiles / processors) * each, from_cache, 2 * columns * bits / processors / 13
     return sum(limit**4 for limit in limits) ** 0.25
 
 
