@@ -83,8 +83,8 @@ def _multiply(
     most_tiles = min(count * top_k, experts * -(-count // tile.rows), experts + count * top_k // tile.rows)
     _expert_product[(-(-width // tile.columns), most_tiles)](
         rows, weight_argument(stack), last and weight_argument(last), squares, eps, routing.sizes, routing.members,
-        count, out, gains, is_gelu, experts, triton.next_power_of_2(experts), top_k, bool(gated), width, depth, *tile[:3],
-        num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
+        count, out, gains, is_gelu, experts, triton.next_power_of_2(experts), top_k, bool(gated), width, depth,
+        *tile[:3], num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
     )  # fmt: skip
     return out
 
