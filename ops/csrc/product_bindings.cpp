@@ -1,4 +1,5 @@
-// torch.ops.draftline.thin_*, wide_* and packed_*: one op per epilogue, with the arguments of its Triton twin.
+// torch.ops.draftline.thin_*, wide_* and packed_*: one op per epilogue, with the arguments of its Triton
+// twin.
 #include <torch/csrc/stable/library.h>
 
 #include <optional>
@@ -22,7 +23,8 @@ Tile checked_tile(const Tensor&, const Tensor&, int64_t warps, int64_t depth, in
                   check_range("the tile's depth", depth, kDepthStep), check_range("stages", stages, 1)};
 }
 
-Tile checked_tile(const Tensor&, const Tensor&, int64_t rows, int64_t columns, int64_t depth, int64_t down, int64_t across) {
+Tile checked_tile(const Tensor&, const Tensor&, int64_t rows, int64_t columns, int64_t depth, int64_t down,
+                  int64_t across) {
   if (rows % 8 || columns % 16 || depth % kDepthStep) {
     fail("the tile's rows, columns and depth must be multiples of 8, 16 and ", kDepthStep);
   }
@@ -43,15 +45,15 @@ Tile checked_tile(const Tensor& x, const Tensor& weight, const Tensor& scales, i
   }
   const bool has_zeros = bits == 4 && scales.dim() == 3 && scales.size(2) == 2;
   const int64_t groups = (x.size(1) - 1) / check_range("group", group, 32) + 1;
-  return PackedTile{
-      check_range("the tile's rows", rows, 8, 128),
-      check_range("warps", warps, 1, kPackedMaxWarps),
-      check_range("the tile's depth", depth, 128, 4096),
-      check_range("stages", stages, 2),
-      TensorChecker(x).check<void>("scales", scales, {x.scalar_type()}, {groups, weight.size(0), 1 + has_zeros}),
-      int(bits),
-      int(group),
-      has_zeros};
+  return PackedTile{check_range("the tile's rows", rows, 8, 128),
+                    check_range("warps", warps, 1, kPackedMaxWarps),
+                    check_range("the tile's depth", depth, 128, 4096),
+                    check_range("stages", stages, 2),
+                    TensorChecker(x).check<void>("scales", scales, {x.scalar_type()},
+                                                 {groups, weight.size(0), 1 + has_zeros}),
+                    int(bits),
+                    int(group),
+                    has_zeros};
 }
 
 class Call : public TensorChecker {
@@ -93,16 +95,28 @@ class Call : public TensorChecker {
   }
 
   void run(const ProductOutput& output, const Optional& squares = {}, double eps = 0) {
-    product_.squares = optional<int64_t>("squares", squares, kInt64, {rows});
-    product_.eps = static_cast<float>(eps);
+    set_norm(squares, eps);
     const DeviceScope scope(device());
     std::visit([&](auto tile) { launch_product(product_, tile, output, scope.stream()); }, tile_);
+  }
+
+  // The weight is a stack, with a matrix for each expert.
+  void run_experts(const Routing& routing, const ExpertsOutput& output, const Optional& squares, double eps) {
+    set_norm(squares, eps);
+    product_.columns /= routing.experts;
+    const DeviceScope scope(device());
+    launch_experts(product_, std::get<PackedTile>(tile_), routing, output, scope.stream());
   }
 
   const int rows, columns;
   const ScalarType dtype;
 
  private:
+  void set_norm(const Optional& squares, double eps) {
+    product_.squares = optional<int64_t>("squares", squares, kInt64, {rows});
+    product_.eps = static_cast<float>(eps);
+  }
+
   const Tile tile_;
   Product product_{};
 };
@@ -110,23 +124,24 @@ class Call : public TensorChecker {
 // `Sizes` are the tile's, whose number picks the kernel.
 template <typename... Sizes>
 struct Ops {
-  static void linear(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares, double eps,
-                     Tensor out) {
+  static void linear(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares,
+                     double eps, Tensor out) {
     Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     void* data = call.check<void>("out", out, {call.dtype, ScalarType::Float}, {call.rows, call.columns});
     call.run(PlainOutput{data, out.scalar_type() == ScalarType::Float}, squares, eps);
   }
 
-  static void gated(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares, double eps,
-                    Tensor out, bool is_gelu) {
+  static void gated(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares,
+                    double eps, Tensor out, bool is_gelu) {
     Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     void* data = call.check<void>("out", out, {call.dtype}, {call.rows, call.columns / 2});
     if (is_gelu) return call.run(GatedOutput<true>{data}, squares, eps);
     call.run(GatedOutput<false>{data}, squares, eps);
   }
 
-  static void add_projection(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional old_residual,
-                             Optional gain, Tensor residual, Tensor values, Tensor squares, Tensor zeros) {
+  static void add_projection(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile,
+                             Optional old_residual, Optional gain, Tensor residual, Tensor values,
+                             Tensor squares, Tensor zeros) {
     Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     call.run(ResidualOutput{
         call.optional<float>("old_residual", old_residual, kFloat32, {call.rows, call.columns}),
@@ -138,10 +153,10 @@ struct Ops {
     });
   }
 
-  static void project_qkv(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares, double eps,
-                          Tensor slots, Tensor positions, Tensor rope_rows, Tensor rope_table,
-                          Tensor block_table, int64_t blocks, Tensor queries, Tensor keys, Tensor values,
-                          int64_t kv_size, int64_t head_size) {
+  static void project_qkv(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile,
+                          Optional squares, double eps, Tensor slots, Tensor positions, Tensor rope_rows,
+                          Tensor rope_table, Tensor block_table, int64_t blocks, Tensor queries, Tensor keys,
+                          Tensor values, int64_t kv_size, int64_t head_size) {
     Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     check_range("head_size", head_size, 2);
     if (head_size % (call.is_wide() ? 4 : 2))
@@ -171,10 +186,32 @@ struct Ops {
   }
 };
 
+void packed_experts(Tensor x, Tensor weight, Tensor scales, int64_t bits, int64_t group, int64_t rows,
+                    int64_t warps, int64_t depth, int64_t stages, Optional squares, double eps, Tensor sizes,
+                    Tensor members, Tensor out, Optional gains, bool is_gated, bool is_gelu) {
+  check_range("the tile's rows", rows, 8, 16);
+  Call call(x, weight, {}, {}, checked_tile(x, weight, scales, bits, group, rows, warps, depth, stages));
+  const int experts = check_range("the number of experts", members.size(0), 1);
+  const int tokens = check_range("the number of tokens", members.size(1), 1);
+  const int pairs = check_range("rows of out", out.size(0), tokens), columns = call.columns / experts;
+  if (call.columns % (16 * experts)) fail("each expert's rows must be a multiple of 16");
+  if (pairs % tokens || call.rows != (is_gated ? tokens : pairs)) {
+    fail("out must have as many rows for each token, and x one for each ", is_gated ? "token" : "of those");
+  }
+  const Routing routing{call.check<int32_t>("sizes", sizes, kInt32, {experts}),
+                        call.check<int32_t>("members", members, kInt32, {experts, tokens}), experts, tokens,
+                        pairs};
+  const ExpertsOutput output{
+      call.check<void>("out", out, {call.dtype}, {pairs, is_gated ? columns / 2 : columns}),
+      call.optional<float>("gains", gains, kFloat32, {experts}), is_gated, is_gelu};
+  call.run_experts(routing, output, squares, eps);
+}
+
 void define(torch::stable::detail::StableLibrary& library, const std::string& prefix,
             const std::string& tile) {
   const auto op = [&](const char* name, const char* rest) {
-    library.def((prefix + name + "(Tensor x, Tensor weight, Tensor? bias, Tensor? addend, " + tile + ", " + rest + ") -> ()")
+    library.def((prefix + name + "(Tensor x, Tensor weight, Tensor? bias, Tensor? addend, " + tile + ", " +
+                 rest + ") -> ()")
                     .c_str());
   };
   op("_linear", "Tensor? squares, float eps, Tensor(a!) out");
@@ -193,13 +230,19 @@ void define(torch::stable::detail::StableLibrary& library, const std::string& pr
 STABLE_TORCH_LIBRARY(draftline, library) {
   define(library, "thin", "int warps, int depth, int stages");
   define(library, "wide", "int rows, int columns, int depth, int down, int across");
-  define(library, "packed", "Tensor scales, int bits, int group, int rows, int warps, int depth, int stages");
+  const std::string packed = "Tensor scales, int bits, int group, int rows, int warps, int depth, int stages";
+  define(library, "packed", packed);
+  library.def(("packed_experts(Tensor x, Tensor weight, " + packed +
+               ", Tensor? squares, float eps, Tensor sizes, Tensor members, Tensor(a!) out, Tensor? gains, "
+               "bool is_gated, bool is_gelu) -> ()")
+                  .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(draftline, CUDA, library) {
   Ops<int64_t, int64_t, int64_t>::implement(library, "thin");
   Ops<int64_t, int64_t, int64_t, int64_t, int64_t>::implement(library, "wide");
   Ops<Tensor, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>::implement(library, "packed");
+  library.impl("packed_experts", TORCH_BOX(&packed_experts));
 }
 
 }  // namespace draftline
