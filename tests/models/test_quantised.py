@@ -73,6 +73,10 @@ def test_what_compressed_tensors_writes(folder, preset):
     plain = save_tiny_model(folder.with_name("plain"), hidden_size=128, intermediate_size=256, head_dim=32)
     plain.load_state_dict({name: read.state_dict()[name] for name in plain.state_dict()})
     assert_answers_as(plain, folder)
+    if "ASYM" in preset:
+        rewrite(folder, lambda tensors: tensors.pop(f"{QUERIES}weight_zero_point"))
+        with pytest.raises(SetupError, match="lacks its weight_zero_point"):
+            start_engine(folder)
 
 
 @pytest.mark.parametrize(("model_type", "form"), [("phi3", "fp8 small blocks"), ("phi3", "awq"), ("granite", "gptq")])

@@ -32,6 +32,8 @@ def _int4(weight, group, is_symmetric=False):
     groups = weight.T.unflatten(0, (-1, group or weight.shape[1]))
     scales = (groups.abs().amax(1) / 7).half()
     zeros = torch.full(scales.shape, 8) if is_symmetric else torch.randint(5, 11, scales.shape)
+    if not is_symmetric:
+        zeros[0, 1:3] = torch.tensor([0, 15])
     codes = ((groups / scales[:, None]).round() + zeros[:, None]).clamp(0, 15)
     return codes.flatten(0, 1), scales, zeros, ((codes - zeros[:, None]) * scales[:, None]).flatten(0, 1).T
 

@@ -27,20 +27,15 @@ def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *
     (count, depth), width = rows.shape, layer.outputs
     if layer.packing and packed_tiles.is_worth_expanding(rows, layer):
         layer = expanded(layer)
-    if layer.packing:
-        if packed_tile := packed_tiles.choose_cuda_tile(rows, layer):
-            sizes = layer.packing.bits, layer.packing.group, *packed_tile
-            _run(f"packed_{kernels.epilogue}", rows, *layer[:3], layer.packing.scales, *sizes, *arguments)
-            return
-        tile = packed_tiles.choose_triton_tile(count, width, layer)
-    elif thin_tile := tiles.choose_thin_tile(count, layer.weight):
-        _run(f"thin_{kernels.epilogue}", rows, *layer[:3], *thin_tile, *arguments)
+    if chosen := _cuda_kernel(rows, layer, kernels.may_be_wide):
+        name, sizes = chosen
+        getattr(torch.ops.draftline, f"{name}_{kernels.epilogue}").default(rows, *layer[:3], *sizes, *arguments)
         return
-    elif kernels.may_be_wide and (wide_tile := tiles.choose_wide_tile(count, layer.weight)):
-        _run(f"wide_{kernels.epilogue}", rows, *layer[:3], *wide_tile, *arguments)
-        return
-    else:
-        tile = tiles.choose_tile(count, layer.weight)
+    tile = (
+        packed_tiles.choose_triton_tile(count, width, layer)
+        if layer.packing
+        else tiles.choose_tile(count, layer.weight)
+    )
     # Row tiles vary fastest, so that programs which share weights run together.
     grid = (-(-count // tile.rows), -(-width // tile.columns))
     kernels.tiled[grid](
@@ -49,8 +44,15 @@ def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *
     )  # fmt: skip
 
 
-def _run(op: str, *arguments: Any) -> None:
-    getattr(torch.ops.draftline, op).default(*arguments)
+def _cuda_kernel(rows: torch.Tensor, layer: Linear, may_be_wide: bool) -> tuple[str, tuple[Any, ...]] | None:
+    """Its name, and what it takes besides the operands and the epilogue's arguments."""
+    if layer.packing:
+        packed = packed_tiles.choose_cuda_tile(rows, layer)
+        return ("packed", (*layer.packing[:3], *packed)) if packed else None
+    if thin := tiles.choose_thin_tile(len(rows), layer.weight):
+        return "thin", thin
+    wide = tiles.choose_wide_tile(len(rows), layer.weight) if may_be_wide else None
+    return ("wide", wide) if wide else None
 
 
 @triton.jit
@@ -77,7 +79,7 @@ def product(
 ) -> tl.tensor:  # fmt: skip
     """The tile of x @ weight.T + bias in float32, x being divided by its root mean square if that is due.
 
-    `matrix` picks one from a stack.
+    `weight` is a pointer or `Packed`, and `matrix` picks one from a stack.
     """
     steps = tl.arange(0, BK)
     live = rows < count
@@ -85,20 +87,17 @@ def product(
         row_squares = tl.load(squares + rows, live, 0)
     left = x + rows[:, None] * K + steps[None, :]
     outputs = tl.minimum(columns, N - 1)
-    if not isinstance(weight, tl.tensor):
-        if matrix is not None:
-            outputs += matrix * N
-    else:
+    if isinstance(weight, tl.tensor):
         if matrix is not None:
             weight += matrix.to(tl.int64) * N * K
         right = weight + outputs.to(tl.int64)[None, :] * K + steps[:, None]
+    elif matrix is not None:
+        outputs += matrix * N
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     for start in range(0, K, BK):
         if not isinstance(weight, tl.tensor):
-            a = tl.load(
-                left + start, live[:, None] if K % BK == 0 else live[:, None] & (steps < K - start)[None, :], 0.0
-            )
-            b = tl.trans(unpacked(weight, outputs, start, K, BK))
+            wanted = live[:, None] if K % BK == 0 else live[:, None] & (steps < K - start)[None, :]
+            a, b = tl.load(left + start, wanted, 0.0), tl.trans(unpacked(weight, outputs, start, K, BK))
         elif K % BK == 0:
             a, b = tl.load(left + start, live[:, None], 0.0), tl.load(right + start)
         else:

@@ -104,7 +104,8 @@ class StoredModule:
         if "weight_packed" in self.parts:
             group = self._group(scales, outputs, inputs)
             codes, zeros = _nibbles(words("weight_packed", outputs, -(-inputs // 8)))[:, :inputs], None
-            if "weight_zero_point" in self.parts:
+            is_symmetric = any(form.bits == 4 and not form.has_zeros for form in self.scheme.formats)
+            if "weight_zero_point" in self.parts or not is_symmetric:
                 zeros = _nibbles(words("weight_zero_point", -(-outputs // 8), scales.shape[1]).T).T[:outputs]
         else:
             scales = scales.t()
