@@ -16,7 +16,7 @@ from draftline.textfiles import read_json
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.expert_layouts import as_in_memory, by_expert, publish, transposed, write_mixture
 from tests.support.quantised import LEFT_PLAIN, PUBLISHED, quantise_folder
-from tests.support.tiny_gemmas import GEMMAS
+from tests.support.tiny_gemmas import write_gemma
 from tests.support.tiny_hybrids import HybridMtp, write_hybrid
 from tests.support.tiny_latents import LatentMtp, write_latent
 from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
@@ -104,11 +104,6 @@ def test_experts_behind_a_quantised_router(folder):
     assert_answers_as_its_twin(folder, "gptq", left_plain="embed_tokens|lm_head")
 
 
-def test_gemma_4_with_experts(folder):
-    save_tiny_model(folder, **GEMMAS["gemma4_moe"] | {"moe_intermediate_size": 32})
-    assert_answers_as_its_twin(folder, "fp8 small blocks", f"{LEFT_PLAIN}|router")
-
-
 def hybrid(folder, layout):
     model = write_hybrid(folder, True, moe_intermediate_size=96, shared_expert_intermediate_size=96)
     publish(model, folder, layout)
@@ -148,7 +143,7 @@ def test_stacks_stored_as_inputs_by_outputs(folder):
 
 
 def test_gemma_with_experts_and_a_quantised_tower(folder):
-    save_tiny_model(folder, **GEMMAS["gemma4_moe"])
+    write_gemma(folder, "gemma4_moe")
     twin = quantise_folder(folder, "fp8 small blocks", left_plain=f"{LEFT_PLAIN}|position_embedding|router")
     assert_answers_as(AutoModelForCausalLM.from_pretrained(twin), folder)
     tower = next(name for name in Checkpoint(str(twin)).keys() if "vision_tower" in name and "q_proj" in name)  # noqa: SIM118
