@@ -12,9 +12,9 @@ from draftline.kernels.records import Linear
 
 _EXPANDED_FROM = 640
 """With so many rows, a dense copy and the dense kernel take less time than the packed kernel."""
-_EXPERT_ROWS = 24
-"""The mean expert's, up to which the CUDA kernel is the faster."""
-_RING_BYTES, _HALF_RING_BYTES = 226 * 1024, 112 * 1024
+_EXPERT_ROWS = 16
+"""The mean expert's, up to which one tile of the CUDA kernel holds them."""
+_RING_BYTES = 226 * 1024
 
 
 class PackedTile(NamedTuple):
@@ -41,8 +41,10 @@ def choose_experts_tile(rows: torch.Tensor, stack: Linear, experts: int, pairs: 
     columns = stack.outputs // experts
     if not (processors := _processors(rows, stack, columns)) or pairs > _EXPERT_ROWS * experts:
         return None
-    warps = 8 if min(pairs, experts) * columns >= 4 * 128 * processors else 4
-    return filled(8 if pairs <= 4 * experts else 16, warps, stack.bits, _HALF_RING_BYTES)
+    tile_rows = 8 if pairs <= 4 * experts else 16
+    if min(pairs, experts) * columns >= 4 * 128 * processors:
+        return filled(tile_rows, 8, stack.bits, _RING_BYTES)
+    return filled(tile_rows, 4, stack.bits, _RING_BYTES // 2 - 1024)  # Two blocks then share a processor.
 
 
 def _processors(rows: torch.Tensor, layer: Linear, columns: int) -> int:
@@ -55,7 +57,10 @@ def _processors(rows: torch.Tensor, layer: Linear, columns: int) -> int:
 def packed_tile(rows: int, columns: int, bits: int, processors: int) -> PackedTile:
     shapes = [(size, warps) for size in (8, 16, 32, 64, 128) for warps in range(1, 9) if size < 2 * rows]
     tile_rows, warps = min(shapes, key=lambda shape: _cycles(shape[0], shape[1], rows, columns, bits, processors))
-    return filled(tile_rows, warps, bits, _RING_BYTES)
+    turns = math.ceil(_tiles(tile_rows, warps, rows, columns) / processors)
+    while turns > 1 and warps > 1 and _tiles(tile_rows, warps - 1, rows, columns) <= turns * processors:
+        warps -= 1  # More processors take part, in as many turns.
+    return filled(tile_rows, warps, bits, _RING_BYTES)  # Else two blocks may land on one processor, and finish late.
 
 
 def filled(rows: int, warps: int, bits: int, ring_bytes: int) -> PackedTile:
@@ -65,13 +70,17 @@ def filled(rows: int, warps: int, bits: int, ring_bytes: int) -> PackedTile:
     return PackedTile(rows, warps, depth, max(int(ring_bytes // (depth * for_each_input + 1024)), 2))
 
 
+def _tiles(tile_rows: int, warps: int, rows: int, columns: int) -> int:
+    return math.ceil(rows / tile_rows) * math.ceil(columns / 16 / warps)
+
+
 def _cycles(tile_rows: int, warps: int, rows: int, columns: int, bits: int, processors: int) -> float:
-    """For 16 of the depth: a soft maximum of what a processor, L2 and memory allow."""
-    tiles, per_scheduler = math.ceil(rows / tile_rows) * math.ceil(columns / 16 / warps), math.ceil(warps / 4)
+    """For 16 of the depth: a soft maximum of what a processor, L2 and memory allow. Fitted on Hopper."""
+    tiles, per_scheduler = _tiles(tile_rows, warps, rows, columns), math.ceil(warps / 4)
     if tile_rows <= 16:
         each = (27 if warps <= 2 else 18 + 13 * per_scheduler) + tile_rows / 2 * per_scheduler
     else:
-        each = max(20 + 22 * per_scheduler, 12 + tile_rows / 2 * per_scheduler)
+        each = max(20 + 22 * per_scheduler, 18 + tile_rows / 2 * per_scheduler)
     from_cache = tiles * 32 * (warps * bits + min(rows, tile_rows)) / processors / 45
     limits = math.ceil(tiles / processors) * each, from_cache, 2 * columns * bits / processors / 13
     return sum(limit**4 for limit in limits) ** 0.25
