@@ -30,6 +30,8 @@ def choose_tile(wanted_queries: int, group: int, features: int, itemsize: int, r
     """Where a block has much shared memory, it takes `roomy_keys` keys of a large head at once."""
     line, wanted = features * itemsize, max(triton.next_power_of_2(wanted_queries), 16)
     if roomy_keys and itemsize == 2 and features >= 256:
+        if roomy_keys == 32 and wanted <= 32 and group <= 16:  # Two small tiles beat one of 32 queries.
+            return Tile(16, roomy_keys, 8, 5)
         queries = min(wanted, 65536 // line)
         return Tile(queries, roomy_keys, 8, 3 if queries == 16 and features == 256 else 2)
     queries = max(min(wanted, 64, 16384 // line), triton.next_power_of_2(group), 16)
