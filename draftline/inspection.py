@@ -22,8 +22,9 @@ from draftline.models.decoder import context_bound, make_rope
 from draftline.models.families import LLAMA, LanguageFamily, language_family, recurrent_shape
 from draftline.models.formats import config_tables
 from draftline.models.heads.assistant import AssistantSpec
+from draftline.models.heads.blocks.config import is_block_config
 from draftline.models.heads.eagle_config import read_eagle_config
-from draftline.models.heads.spec import find_head
+from draftline.models.heads.spec import find_head, require_hidden_size
 from draftline.models.heads.unbuilt import refuse_unbuilt_design
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.schemes import Scheme
@@ -200,8 +201,9 @@ def _drafter(settings: Settings, target: LanguageCheckpoint, dtype: torch.dtype,
     names = [name for name in stored.keys() if name.startswith(head.own_prefixes)]  # noqa: SIM118
     scheme = _packed_as(target, device) if stored.folder == target.checkpoint.folder else None
     size = weight_bytes(((name, stored.shape(name)) for name in names), scheme, dtype) if stored.has_tensors else None
-    layers = choice.window or (head.eagle.num_hidden_layers if head.eagle else 1)
-    return _Drafter("head", stored.name, size, _token_bytes(head.config, layers, dtype, head.family))
+    return _Drafter(
+        "head", stored.name, size, _token_bytes(head.config, choice.window or head.layers, dtype, head.family)
+    )
 
 
 def _assistant_bytes(spec: AssistantSpec, dtype: torch.dtype) -> int:
@@ -213,6 +215,8 @@ def _is_eagle(draft: Outline, target: LanguageCheckpoint) -> bool:
     """Its tensors would tell for certain. The first EAGLE heads call themselves a Llama of one layer."""
     refuse_unbuilt_design(draft)
     config = draft.config
+    if is_block_config(config):  # Its config says all.
+        return False
     names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
     fits = target.is_native and (config.get("num_hidden_layers"), config.get("hidden_size")) == (1, target.hidden_size)
     return "eagle" in names or "draft_vocab_size" in config or fits
@@ -222,10 +226,7 @@ def _unseen_eagle(draft: Outline, target: LanguageCheckpoint, dtype: torch.dtype
     eagle = read_eagle_config(draft.name, draft.config)
     if not target.is_native:
         raise SetupError(f"draft heads need a target on Draftline's own decoder, not {target.config.model_type!r}")
-    if eagle.hidden_size != target.hidden_size:
-        raise SetupError(
-            f"head {draft.name} has hidden_size {eagle.hidden_size}, but the target's is {target.hidden_size}"
-        )
+    require_hidden_size(draft, eagle.hidden_size, target)
     return _Drafter("head", draft.name, None, _token_bytes(eagle.layer_config(), eagle.num_hidden_layers, dtype))
 
 

@@ -20,7 +20,7 @@ _MAX_TREE_NODES = 127
 
 @dataclass(frozen=True)
 class DrafterChoice:
-    kind: Literal["none", "ngram", "model", "eagle", "vanilla", "assistant"]
+    kind: Literal["none", "ngram", "model", "eagle", "vanilla", "block", "assistant"]
     head: HeadSpec | None = None
     model: LanguageCheckpoint | None = None
     tree: DraftTree | None = None
@@ -31,6 +31,11 @@ class DrafterChoice:
     @property
     def has_cache(self) -> bool:
         return bool(self.head or self.model)
+
+    @property
+    def most_drafts(self) -> int | None:
+        """In a round, if the drafter has a limit."""
+        return self.head.block.most_drafts if self.head and self.head.block else None
 
     @property
     def feature_layers(self) -> tuple[int, ...]:
@@ -90,6 +95,12 @@ def _choose(settings: Settings, target: LanguageCheckpoint, draft: Checkpoint | 
 
 def _with_head(head: HeadSpec, settings: Settings) -> DrafterChoice:
     speculation, modules = settings.speculation, len(head.prefixes)
+    if head.block:
+        if speculation.mtp_mode != "auto":
+            raise SetupError(
+                f"speculation.mtp_mode is not for a block drafter such as {head.checkpoint.name}; unset it"
+            )
+        return DrafterChoice("block", head)
     if speculation.mtp_mode == "eagle" or (speculation.mtp_mode == "auto" and modules == 1):
         return DrafterChoice("eagle", head)
     if head.format in ("eagle", "eagle3"):

@@ -2,6 +2,7 @@
 
 from draftline.config import Settings
 from draftline.devices import draft_device, dtype_on, target_device
+from draftline.drafters.block import BlockDrafter
 from draftline.drafters.choice import DrafterChoice
 from draftline.drafters.draft_model import ModelDrafter
 from draftline.drafters.eagle import EagleDrafter
@@ -10,6 +11,7 @@ from draftline.drafters.ngram import NgramDrafter
 from draftline.drafters.tree import TreeDrafter
 from draftline.drafters.vanilla import VanillaDrafter
 from draftline.models.decoder import Decoder, NativeDecoder, load_table_and_output
+from draftline.models.heads.blocks.head import BlockHead
 from draftline.models.heads.head import DraftHead
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
@@ -35,14 +37,14 @@ def load_drafter(
             table, output = beside.table, beside.output
         else:
             table, output = load_table_and_output(target, live_vocab, device, dtype)
-        is_own = choice.head.checkpoint.folder == target.checkpoint.folder
-        head = DraftHead(
-            choice.head, table, output, live_vocab, target.random_weights, target.rounding if is_own else None
-        )
-        if choice.kind == "vanilla":
-            drafter = VanillaDrafter(head, hook, choice.window)
+        parts = choice.head, table, output, live_vocab, target.random_weights
+        rounding = target.rounding if choice.head.checkpoint.folder == target.checkpoint.folder else None
+        if choice.kind == "block":
+            drafter = BlockDrafter(BlockHead(*parts), hook)
+        elif choice.kind == "vanilla":
+            drafter = VanillaDrafter(DraftHead(*parts, rounding), hook, choice.window)
         else:
-            drafter = (TreeDrafter if choice.tree else EagleDrafter)(head, hook)
+            drafter = (TreeDrafter if choice.tree else EagleDrafter)(DraftHead(*parts, rounding), hook)
     else:
         return NgramDrafter() if choice.kind == "ngram" else None, None
     return MirroredDrafter(drafter, device, dtype) if is_apart else drafter, decoder

@@ -18,8 +18,15 @@ class NetworkDrafter(ABC):
     _board = former_name("_state")
 
     def __init__(
-        self, table: torch.Tensor, cache_shape: CacheShape, make_rope: Callable[[int], Any], hook: str | None
+        self,
+        table: torch.Tensor,
+        cache_shape: CacheShape,
+        make_rope: Callable[[int], Any],
+        hook: str | None,
+        embedding_scale: float | None = None,
     ) -> None:
+        """The table's `embedding_scale` is the target's, unless it is given."""
+        self._embedding_scale = embedding_scale
         self._table, self._cache_shape, self._make_rope, self._hook = table, cache_shape, make_rope, hook
 
     def cache_cost(self) -> CacheCost:
@@ -28,7 +35,7 @@ class NetworkDrafter(ABC):
     def attach(self, state: BatchState, blocks: int) -> None:
         self._state = state
         self._rope = self._make_rope(state.config.capacity)
-        self._inputs = Inputs(state, self._table, self._rope, self._hook, for_drafter=True)
+        self._inputs = Inputs(state, self._table, self._rope, self._hook, for_drafter=True, scale=self._embedding_scale)
         self.cache = KVCache(self._cache_shape, blocks, state.device)
 
     def propose(self, spec: RoundSpec) -> None:

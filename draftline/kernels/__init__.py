@@ -39,6 +39,7 @@ class Kernels:
         self.attend = gpu.attention.attend if on_gpu else cpu.attention.attend
         self.cache_latents = gpu.latent.cache_latents if on_gpu else cpu.latent.cache_latents
         self.project_heads = gpu.latent.project_heads if on_gpu else cpu.latent.project_heads
+        self.convolve = gpu.blocks.convolve if on_gpu else cpu.blocks.convolve
         self.gate = gpu.gates.gate if on_gpu else cpu.rows.gate
         self.delta_net = gpu.recurrence.delta_net if on_gpu else cpu.recurrence.delta_net
         self.restore_states = gpu.recurrence.restore_states if on_gpu else cpu.recurrence.restore_states
@@ -53,6 +54,7 @@ class Kernels:
         self.locate = gpu.history.locate if on_gpu else cpu.history.locate
         self.commit = gpu.history.commit if on_gpu else cpu.history.commit
         self.pick_drafts = gpu.history.pick_drafts if on_gpu else cpu.history.pick_drafts
+        self.walk_candidates = gpu.blocks.walk_candidates if on_gpu else cpu.blocks.walk_candidates
         self.report_drafts = gpu.history.report_drafts if on_gpu else cpu.history.report_drafts
         self.scatter_words = gpu.history.scatter_words if on_gpu else cpu.history.scatter_words
         self.match_ending = gpu.ngram.match_ending if on_gpu else cpu.ngram.match_ending

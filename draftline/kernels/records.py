@@ -332,6 +332,13 @@ class Given(NamedTuple):
     rows: torch.Tensor
 
 
+class Selector(NamedTuple):
+    """DFlash 2's two tables, [vocabulary, rank], which score how well one token follows another."""
+
+    predecessors: torch.Tensor
+    successors: torch.Tensor
+
+
 class SamplingState(NamedTuple):
     """One entry per slot."""
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from tests.support.engine import start_engine
+from tests.support.tiny_blocks import VARIANTS, TinyBlocks
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import save_blurred_copy, save_tiny_model
 
 TREE = [[0], [1], [2], [0, 0], [0, 1], [1, 0], [0, 0, 0], [1, 0, 0]]
-DRAFTERS = ["twin", "blurred", "ngram", "eagle", "vanilla", "tree"]
+DRAFTERS = ["twin", "blurred", "ngram", "eagle", "vanilla", "tree", "block"]
 
 
 @pytest.fixture(autouse=True)
@@ -22,12 +23,13 @@ def one_thread():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A target, a draft model that pads its vocabulary differently, and two random heads."""
+    """A target, a draft model that pads its vocabulary differently, and three random heads."""
     root = tmp_path_factory.mktemp("tiny")
     model = save_tiny_model(root / "target")
     save_blurred_copy(model, root / "blurred", vocab_size=576)
     for name, modules in (("eagle", 1), ("vanilla", 3)):
         TinyHead("draftline", model, modules).save(root / "target", root / name)
+    TinyBlocks(VARIANTS["speculators DSpark"], model).save(root / "target", root / "block")
     return SimpleNamespace(model=model, folder=root / "target", root=root)
 
 

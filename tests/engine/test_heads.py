@@ -126,8 +126,8 @@ def test_a_tensor_that_nothing_reads_is_refused_by_name(target, tmp_path, style,
 def test_a_later_format_version_is_refused(target, tmp_path):
     draft = TinyHead("draftline", target).save(tmp_path / "target", tmp_path / "head")
     config = tmp_path / "head" / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"version": 2}))
-    with pytest.raises(SetupError, match="format version 2"):
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"version": 3}))
+    with pytest.raises(SetupError, match="format version 3"):
         start_engine(tmp_path / "target", draft)
 
 

@@ -17,6 +17,7 @@ from draftline.models.rope import Rope
 from draftline.prompts.prompt import Prompt
 from draftline_ops.tree import DraftTree
 from tests.engine.conftest import TREE
+from tests.models.test_block_configs import REAL as BLOCK_DRAFTERS
 from tests.support.engine import random_ids, start_engine
 from tests.support.published_heads import PICTURE_VARIANTS, VARIANTS, PublishedHead, flat, speculators
 from tests.support.recorded_drafts import Recorded
@@ -85,18 +86,11 @@ def test_a_norm_that_the_config_names_must_be_stored(target, tmp_path):
         (speculators(target_hidden_size=128), "target_hidden_size to 128"),
         (speculators({"model_type": "gemma4_text"}), "model_type to 'gemma4_text'"),
         (speculators(speculators_model_type="peagle"), "speculators drafter of type 'peagle'"),
-        (speculators(speculators_model_type="dflash"), "a DFlash block drafter"),
-        (flat("Qwen3DSparkModel", markov_rank=0), "a DFlash block drafter"),
     ],
 )
 def test_a_config_that_asks_for_what_is_not_built_is_refused_by_its_key(tmp_path, config, key):
     with pytest.raises(SetupError, match=key):
         described(tmp_path, config)
-
-
-def test_a_block_drafter_is_known_by_its_tensors_too(tmp_path):
-    with pytest.raises(SetupError, match="is a block drafter"):
-        described(tmp_path, flat(), ("fc.weight", "hidden_norm.weight"))
 
 
 def test_an_unknown_key_is_named_in_the_log(caplog):
@@ -105,13 +99,8 @@ def test_an_unknown_key_is_named_in_the_log(caplog):
 
 
 REFUSED = {
-    "XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash": "a DFlash block drafter",
-    "z-lab--Qwen3.5-4B-DFlash": "a DFlash block drafter",
-    "z-lab--Muse-Glimmer-30B-DFlash2": "a DFlash 2 block drafter",
-    "z-lab--Qwen3.8-27B-DFlash2": "a DFlash 2 block drafter",
-    "deepseek-ai--dspark_qwen3_8b_block7": "a DSpark block drafter",
-    "shadowpa0327--Qwen3.8-Flash-Next-DSpark": "a DSpark block drafter",
-    "google--gemma-4-E2B-it-assistant": "a Gemma 4 assistant with use_ordered_embeddings",
+    "XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash": "sets attention_sink_bias to True",
+    "google--gemma-4-E2B-it-assistant": "is a Gemma 4 assistant with use_ordered_embeddings",
 }
 READ = {
     # hidden size, taps in 48 layers, head size, features turned, RoPE's base, window, flags
@@ -131,12 +120,12 @@ def real_configs(shared):
 
 
 def test_every_real_config_has_a_case(real_configs):
-    assert real_configs.keys() == REFUSED.keys() | READ.keys()
+    assert real_configs.keys() == REFUSED.keys() | READ.keys() | BLOCK_DRAFTERS.keys()
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_real_drafter_of_another_design_is_refused_by_name(real_configs, tmp_path, name):
-    with pytest.raises(SetupError, match=f"is {REFUSED[name]}, which"):
+    with pytest.raises(SetupError, match=f"{REFUSED[name]}, which"):
         described(tmp_path, real_configs[name], ("fc.weight",))
 
 

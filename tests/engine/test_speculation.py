@@ -33,7 +33,7 @@ def test_a_seeded_sample_does_not_depend_on_drafts(engine, engines, sampling):
     assert run(engine, prompt, 40, sampling=Sampling(sampling.temperature, seed=12)).ids != expected
 
 
-@pytest.mark.parametrize("drafter", ["eagle", "vanilla", "tree"])
+@pytest.mark.parametrize("drafter", ["eagle", "vanilla", "tree", "block"])
 def test_heads_share_the_targets_noise(engines, drafter):
     """At this temperature the noise alone decides, so only the head's smaller vocabulary can make it wrong."""
     answer = run(engines(drafter), random_ids(9), 200, sampling=Sampling(1e6), num_draft_tokens=3)

@@ -19,6 +19,7 @@ from draftline.models.transformers_decoder import TransformersDecoder
 from draftline.prompts.fuser import Fuser
 from tests.support.engine import run, start_engine
 from tests.support.server import free_ports
+from tests.support.tiny_blocks import VARIANTS, TinyBlocks
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import oracle_ids, save_tiny_model
 from tests.support.tiny_vision import tiny, write_json
@@ -53,10 +54,11 @@ def test_the_json_agrees_with_the_engine(tmp_path, capsys, model_type, path):
         assert report["draft_kv_bytes_per_token"] == cache_bytes(engine.parts.drafter)
 
 
-@pytest.mark.parametrize("style", ["mimo", "eagle3", "draftline"])
+@pytest.mark.parametrize("style", ["mimo", "eagle3", "draftline", "z-lab DFlash 2"])
 def test_a_head_is_known_with_and_without_its_weights(tmp_path, style):
     target = tmp_path / "target"
-    head = TinyHead(style, save_tiny_model(target, num_hidden_layers=6))
+    model = save_tiny_model(target, num_hidden_layers=6)
+    head = TinyBlocks(VARIANTS[style], model) if style in VARIANTS else TinyHead(style, model)
     draft = head.save(target, tmp_path / "head")
     seen = inspect(target, draft=draft)
     assert seen.draft_weight_bytes == 4 * sum(tensor.numel() for tensor in head.weights.values())

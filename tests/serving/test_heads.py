@@ -6,6 +6,7 @@ from draftline.engine.request import Sampling
 from tests.engine.conftest import TREE
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.server import Server
+from tests.support.tiny_blocks import VARIANTS, TinyBlocks
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import oracle_ids, save_tiny_model
 
@@ -40,9 +41,10 @@ RELAXED = {
     for name, value in {"top_k": 300, "delta": 1.0, "begin_token": BEGIN, "end_token": END}.items()
 }
 MODES = {
-    # Modules, settings, and the ops that the mode calls.
+    # Modules (none in a block drafter), settings, and the ops that the mode calls.
     "eagle": (1, RELAXED, {GREEDY, "mtp_relaxed_acceptance_op"}),
     "vanilla": (3, {}, {GREEDY, "mtp_update_hidden_states_op", "mtp_prepare_drafter_inputs_op"}),
+    "block": (0, {}, {GREEDY}),
     "tree": (1, {"speculation__tree": TREE}, {GREEDY, "extract_real_draft_tokens_op"}),
 }
 
@@ -52,7 +54,8 @@ MODES = {
 def test_a_head_drafts_through_triton_and_changes_no_answer(tmp_path, mode, colocate):
     modules, settings, ops = MODES[mode]
     model = save_tiny_model(tmp_path / "target")
-    draft = TinyHead("draftline", model, modules).save(tmp_path / "target", tmp_path / "head")
+    head = TinyHead("draftline", model, modules) if modules else TinyBlocks(VARIANTS["DeepSpec DSpark"], model)
+    draft = head.save(tmp_path / "target", tmp_path / "head")
     (tmp_path / "spy.py").write_text(SPY)
     unmarked = {"bad_ids": ((BEGIN,),)}
     with start_engine(tmp_path / "target", draft, **settings) as engine:

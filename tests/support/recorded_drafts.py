@@ -1,5 +1,8 @@
 """Holds a head's drafts against its plain forward pass. Equal answers would prove nothing about a drafter."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import numpy as np
 import torch
 
@@ -11,6 +14,31 @@ from tests.support.engine import random_ids, run, start_engine
 DRAFTS = 3
 # Hot enough that a random head is right about half the time, and cool enough that its logits matter.
 TEMPERATURE = 4.0
+
+
+@contextmanager
+def watch_drafts(engine, count):
+    """Yields a list that gets the text's length and the drafts after every round of a lone request."""
+    drafter, state, rounds = engine.parts.drafter, engine.parts.state, []
+
+    def propose(spec, original=drafter.propose):
+        original(spec)
+        if (slot := state.batch[0]) != state.padding_slot:
+            length = int(state.history.lengths[slot])
+            rounds.append((length, state.tokens[slot, length : length + count].tolist()))
+
+    with mock.patch.object(drafter, "propose", propose):
+        yield rounds
+
+
+def with_noise(logits, position, temperature=TEMPERATURE):
+    """As a request with seed 0 sees them."""
+    noise = gumbel(torch.tensor([noise_key(0, 0)]), torch.tensor([position]), torch.arange(len(logits)))[0]
+    return logits / temperature + noise
+
+
+def chooser(temperature):
+    return lambda logits, position: int((with_noise(logits, position, temperature) if temperature else logits).argmax())
 
 
 class Recorded:
@@ -28,31 +56,21 @@ class Recorded:
             rows = prompt.rows
         else:
             prompt = Prompt(np.full(prompt_length, -1, dtype=np.int32), rows) if as_rows else ids
-        self.head, self.rounds = head, []
+        self.head = head
         settings |= {"target_device": device, "dtype": "float32", "engine__cuda_graphs": False}
         with start_engine(tmp_path / "target", draft, **settings) as engine:
             for stage in (engine.parts.target, engine.parts.drafter):
                 if hasattr(stage, "cache"):
                     stage.cache.entries.fill_(float("nan"))
-            self._watch(engine.parts.drafter, engine.parts.state, drafts)
-            answer = run(engine, prompt, tokens, sampling=Sampling(TEMPERATURE), num_draft_tokens=DRAFTS)
+            with watch_drafts(engine, drafts) as rounds:
+                answer = run(engine, prompt, tokens, sampling=Sampling(TEMPERATURE), num_draft_tokens=DRAFTS)
         self.embedded = torch.cat([rows, head.embed(answer.ids)])
         self.hidden = head.features(self.embedded)
-        self.rounds = [(length, drafts) for length, drafts in self.rounds if length <= len(self.embedded)]
+        self.rounds = [(length, drafts) for length, drafts in rounds if length <= len(self.embedded)]
         self.steps = set(np.diff([length for length, _ in self.rounds]).tolist())
 
-    def _watch(self, drafter, state, count):
-        def propose(spec, original=drafter.propose):
-            original(spec)
-            if state.batch[0] != state.padding_slot:
-                length = int(state.history.lengths[0])
-                self.rounds.append((length, state.tokens[0, length : length + count].tolist()))
-
-        drafter.propose = propose
-
     def ranked(self, logits, position):
-        noise = gumbel(torch.tensor([noise_key(0, 0)]), torch.tensor([position]), torch.arange(len(logits)))[0]
-        return (logits / TEMPERATURE + noise).topk(3).indices.tolist()
+        return with_noise(logits, position).topk(3).indices.tolist()
 
     def after(self, length, path):
         """The reused module's best tokens after the text's first `length` tokens and then `path`."""

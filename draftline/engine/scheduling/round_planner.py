@@ -19,7 +19,7 @@ class RoundPlanner:
         self._fixed_length = drafter.tree.size if drafter.tree else drafter.window
         self.pads = config.cuda_graphs
         """Whether specs are rounded up to the few that have graphs."""
-        self.policy = DraftLengthPolicy(config.max_drafts, on_cpu)
+        self.policy = DraftLengthPolicy(min(config.max_drafts, drafter.most_drafts or config.max_drafts), on_cpu)
 
     @property
     def chosen_length(self) -> int:

@@ -2,6 +2,7 @@
 
 from draftline.kernels.cpu import (
     attention,
+    blocks,
     controls,
     experts,
     history,
@@ -18,6 +19,7 @@ from draftline.kernels.cpu import (
 
 __all__ = [
     "attention",
+    "blocks",
     "controls",
     "experts",
     "history",

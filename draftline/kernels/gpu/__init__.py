@@ -7,6 +7,7 @@ a multiply with an add, since it would choose differently for different tiles.
 
 from draftline.kernels.gpu import (
     attention,
+    blocks,
     controls,
     experts,
     gates,
@@ -26,6 +27,7 @@ from draftline.kernels.gpu import (
 
 __all__ = [
     "attention",
+    "blocks",
     "controls",
     "experts",
     "gates",

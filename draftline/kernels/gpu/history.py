@@ -98,9 +98,9 @@ def _pick_drafts(
     logits: tl.tensor, token_ids: tl.tensor, step: tl.tensor, out: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0)
+    row, step = tl.program_id(0) + tl.program_id(1) * tl.num_programs(0), step + tl.program_id(1)
     wait_for_inputs(OVERLAP)
-    slot = tl.load(batch + row)
+    slot = tl.load(batch + tl.program_id(0))
     length, limit = tl.load(lengths + slot), tl.load(draft_limit + slot)
     best_score, best = float("-inf"), 0
     for start in range(0, V, BLOCK):
@@ -118,8 +118,8 @@ def _pick_drafts(
 def pick_drafts(
     history: History, batch: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
 ) -> torch.Tensor:
-    out, vocab = torch.empty_like(batch), logits.shape[1]
-    _pick_drafts[(len(batch),)](
+    out, vocab = batch.new_empty(len(logits)), logits.shape[1]
+    _pick_drafts[(len(batch), len(logits) // len(batch))](
         history.tokens, history.tokens.shape[1], history.lengths, history.draft_limit, batch, logits, token_ids, step,
         out, vocab, min(triton.next_power_of_2(vocab), 16384), num_warps=16, **launch_options(batch.device),
     )  # fmt: skip

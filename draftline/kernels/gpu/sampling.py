@@ -112,7 +112,7 @@ def _absorb(state: tl.tensor, counter: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(key: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
+def gumbel(key: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
     bits = _absorb(_absorb(key.to(tl.uint64, bitcast=True), position), ids)
     uniform = tl.minimum(((bits >> 11).to(tl.float32) + 0.5) * 2.0**-53, BELOW_ONE)
     # -log(1 - u), by its series where 1 - u would lose u's digits.
@@ -140,6 +140,6 @@ def _add_noise(
         if (top > float("-inf")) & (peak - top <= reach):  # After truncation or a guide, most tiles need no noise.
             distance = peak - tl.load(cells, columns < V, 0.0)
             ids = columns if token_ids is None else tl.load(token_ids + columns, columns < V, 0)
-            scores = tl.where(distance <= reach, _gumbel(key, position, ids) - distance / temperature, scores)
+            scores = tl.where(distance <= reach, gumbel(key, position, ids) - distance / temperature, scores)
         tl.store(cells, scores, columns < V)
         index = _next_row(rows, index, count)

@@ -13,7 +13,7 @@ class Fusion:
         self._kernels, self._width = kernels_for(loader.device), spec.config.hidden_size
         width, taps, eagle = self._width, len(spec.feature_layers), spec.eagle
         self._is_vast = spec.has_vast_features
-        name = "fc" if spec.format == "eagle3" else "fuse"
+        name = "fc" if spec.format in ("eagle3", "block") else "fuse"
         self._projection = loader.dense(name, width, taps * width) if taps > 1 or loader.has(f"{name}.weight") else None
         self._joint_norm = loader.norm("input_norm", taps * width) if eagle and eagle.norm_before_fc else None
         # Layers differ in scale by orders of magnitude, so some heads level each before mixing.

@@ -12,6 +12,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.families import LLAMA, LanguageFamily, language_family
+from draftline.models.heads.blocks.config import BlockConfig, is_block_config, read_block_config
 from draftline.models.heads.eagle_config import EagleConfig, read_eagle_config
 from draftline.models.heads.unbuilt import refuse_unbuilt_design
 from draftline.models.language import LanguageCheckpoint
@@ -19,10 +20,9 @@ from draftline.models.language import LanguageCheckpoint
 log = logging.getLogger(__name__)
 
 HEAD_FORMAT = "draftline-head"
-HEAD_VERSION = 1
 BUNDLED_HEADS = Path(__file__).parents[2] / "bundled_heads"
 
-HeadFormat = Literal["draftline", "deepseek", "mimo", "qwen", "eagle", "eagle3"]
+HeadFormat = Literal["draftline", "deepseek", "mimo", "qwen", "eagle", "eagle3", "block"]
 # Each MTP format by a tensor that only it has; the group is a module's prefix.
 _MTP_MARKS: dict[HeadFormat, str] = {
     "deepseek": r"(.*layers\.\d+\.)eh_proj\.weight",
@@ -50,15 +50,24 @@ class HeadTarget(BaseModel):
 
 
 class HeadConfig(BaseModel):
-    """The `config.json` of a head in our own format."""
+    """The `config.json` of a head in our own format, which drafts token by token."""
 
     format: str = HEAD_FORMAT
-    version: int = HEAD_VERSION
+    version: int = 1
     target: HeadTarget
     num_modules: PositiveInt
     intermediate_size: PositiveInt
     feature_layers: list[int]
     """The residual stream entering these layers; the layer count itself means the final hidden state."""
+
+
+class BlockHeadConfig(BaseModel):
+    """The same, of a block drafter."""
+
+    format: str = HEAD_FORMAT
+    version: int = 2
+    target: HeadTarget
+    block: BlockConfig
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,12 @@ class HeadSpec:
     own_prefixes: tuple[str, ...] = ("",)
     """The tensors under these are the head's. Any others are the target's, whose checkpoint it shares."""
     has_vast_features: bool = False
+    block: BlockConfig | None = None
+
+    @property
+    def layers(self) -> int:
+        """Of each module."""
+        return own.num_hidden_layers if (own := self.eagle or self.block) else 1
 
     @property
     def family(self) -> LanguageFamily:
@@ -101,6 +116,8 @@ def describe_head(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadS
     refuse_unbuilt_design(checkpoint)
     if checkpoint.config.get("format") == HEAD_FORMAT:
         spec: HeadSpec | None = _own_spec(checkpoint, language)
+    elif is_block_config(checkpoint.config) or ("fc.weight" in checkpoint and "hidden_norm.weight" in checkpoint):
+        spec = _block_spec(checkpoint, language)  # An EAGLE-3 head has its `hidden_norm` inside a layer.
     elif "fc.weight" in checkpoint or "midlayer.hidden_norm.weight" in checkpoint:
         spec = _eagle_spec(checkpoint, language)
     elif any(name.endswith("layers.0.mlp.down_proj.weight") and "mtp" not in name for name in checkpoint.keys()):  # noqa: SIM118
@@ -114,11 +131,11 @@ def describe_head(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadS
     return replace(spec, has_vast_features=language.family.is_vast)
 
 
-def _own_config(checkpoint: Checkpoint) -> HeadConfig:
-    if (version := checkpoint.config.get("version")) != HEAD_VERSION:
-        raise SetupError(f"head {checkpoint.name} has format version {version}; this Draftline reads {HEAD_VERSION}")
+def _own_config(checkpoint: Checkpoint) -> HeadConfig | BlockHeadConfig:
+    if (version := checkpoint.config.get("version")) not in (1, 2):
+        raise SetupError(f"head {checkpoint.name} has format version {version}; this Draftline reads 1 and 2")
     try:
-        return HeadConfig.model_validate(checkpoint.config)
+        return (HeadConfig if version == 1 else BlockHeadConfig).model_validate(checkpoint.config)
     except ValidationError as error:
         problem = error.errors()[0]
         raise SetupError(f"head {checkpoint.name}: config.json: {problem['loc']}: {problem['msg']}") from error
@@ -152,6 +169,8 @@ def _own_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec:
             head.target.name,
             language.checkpoint.name,
         )
+    if isinstance(head, BlockHeadConfig):
+        return _fitted_block_spec(checkpoint, "draftline", head.block, language)
     config = copy.copy(language.head_config)
     config.intermediate_size = head.intermediate_size
     prefixes = tuple(f"modules.{index}." for index in range(head.num_modules))
@@ -173,10 +192,7 @@ def _mtp_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec 
 
 def _eagle_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec:
     eagle = read_eagle_config(checkpoint.name, checkpoint.config)
-    if eagle.hidden_size != language.hidden_size:
-        raise SetupError(
-            f"head {checkpoint.name} has hidden_size {eagle.hidden_size}, but the target's is {language.hidden_size}"
-        )
+    require_hidden_size(checkpoint, eagle.hidden_size, language)
     prefix = "layers.0."
     if "midlayer.hidden_norm.weight" in checkpoint:  # One layer, whatever the config copied from the target's.
         prefix, eagle = "midlayer.", eagle.model_copy(update={"num_hidden_layers": 1})
@@ -187,3 +203,30 @@ def _eagle_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpe
     if not all(0 <= layer < layers for layer in features):
         raise SetupError(f"head {checkpoint.name} reads layers {list(features)}, but the target has {layers}")
     return HeadSpec(checkpoint, "eagle3", (prefix,), eagle.layer_config(), features, eagle)
+
+
+def _block_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec:
+    block = read_block_config(checkpoint.name, checkpoint.config, language.config.num_hidden_layers)
+    return _fitted_block_spec(checkpoint, "block", block, language)
+
+
+def _fitted_block_spec(
+    checkpoint: Checkpoint, head_format: HeadFormat, block: BlockConfig, language: LanguageCheckpoint
+) -> HeadSpec:
+    require_hidden_size(checkpoint, block.hidden_size, language)
+    name, layers, features = checkpoint.name, language.config.num_hidden_layers, block.feature_layers
+    if block.num_target_layers not in (None, layers):
+        raise SetupError(f"head {name} has num_target_layers {block.num_target_layers}, but the target has {layers}")
+    if not all(0 <= layer <= layers for layer in features):
+        raise SetupError(f"head {name} reads layers {list(features)}, but the target has {layers}")
+    for key, index in (("mask_token_id", block.mask_token_id or 0), ("selector_top_k", block.selector_top_k - 1)):
+        if index >= language.vocab_size:
+            raise SetupError(
+                f"head {name} has {key} {getattr(block, key)}, but the target has {language.vocab_size} tokens"
+            )
+    return HeadSpec(checkpoint, head_format, ("",), block.layer_config(), features, block=block)
+
+
+def require_hidden_size(checkpoint: Checkpoint, size: int, language: LanguageCheckpoint) -> None:
+    if size != language.hidden_size:
+        raise SetupError(f"head {checkpoint.name} has hidden_size {size}, but the target's is {language.hidden_size}")

@@ -7,6 +7,7 @@ from draftline.models.checkpoint import Checkpoint
 
 _OFF = (None, False)
 _QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+_SPECULATORS_TYPES = (None, "eagle3", "dflash", "dspark", "dflash2")
 _BUILT_VALUES: dict[str, tuple[Any, ...]] = {
     "model_type": (None, "llama", "mistral", "qwen2", "qwen3", *_QWEN_VL, *(f"{name}_text" for name in _QWEN_VL)),
     **dict.fromkeys(("hidden_act", "hidden_activation"), ("silu",)),
@@ -38,31 +39,17 @@ def unbuilt(name: str, key: str, value: Any) -> SetupError:
 
 
 def refuse_unbuilt_design(checkpoint: Checkpoint) -> None:
-    if design := _design_in(checkpoint.config) or _design_of_tensors(checkpoint):
+    if design := _design_in(checkpoint.config):
         raise SetupError(
             f"{checkpoint.name} is {design}, which Draftline does not run; "
-            "use an EAGLE or MTP head, or train one with `draftline train-head`"
+            "use an EAGLE, MTP or block head, or train one with `draftline train-head`"
         )
 
 
 def _design_in(config: dict[str, Any]) -> str | None:
-    algorithm = config.get("speculators_model_type")
-    values = config | (config.get("dflash_config") or {})
-    names = f"{config.get('architectures')} {algorithm}".lower()
-    if "dflash2" in names or values.get("selector_rank"):
-        return "a DFlash 2 block drafter"
-    # DeepSpec stores its DFlash as a DSpark of rank 0.
-    if values.get("markov_rank", "dspark" in names):
-        return "a DSpark block drafter"
-    if "dflash" in names or "dspark" in names or "dflash_config" in config:
-        return "a DFlash block drafter"
     if config.get("model_type") == "gemma4_unified_assistant":
         return "the assistant of a unified Gemma 4"
     if config.get("use_ordered_embeddings"):
         return "a Gemma 4 assistant with use_ordered_embeddings"
-    return None if algorithm in (None, "eagle3") else f"a speculators drafter of type {algorithm!r}"
-
-
-def _design_of_tensors(checkpoint: Checkpoint) -> str | None:
-    """An EAGLE-3 head has its `hidden_norm` inside a layer."""
-    return "a block drafter" if "fc.weight" in checkpoint and "hidden_norm.weight" in checkpoint else None
+    algorithm = config.get("speculators_model_type")
+    return None if algorithm in _SPECULATORS_TYPES else f"a speculators drafter of type {algorithm!r}"
