@@ -40,9 +40,8 @@ class BlockDrafter(NetworkDrafter):
             self._pick_in_turn(spec, head.markov, anchors.ids, logits)
         elif head.selector:
             best, candidates = logits.topk(head.config.selector_top_k, sorted=False)
-            state.kernels.walk_candidates(
-                state.history, state.sampling, batch, best, candidates, head.selector_inputs(hidden), head.selector
-            )
+            states, codebooks = state.kernels.linear(hidden, head.selector.projection), head.selector.codebooks
+            state.kernels.walk_candidates(state.history, state.sampling, batch, best, candidates, states, codebooks)
         else:
             if spec.sampled:
                 places = state.locate(self._draft_index(spec, drafts))

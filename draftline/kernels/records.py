@@ -332,7 +332,7 @@ class Given(NamedTuple):
     rows: torch.Tensor
 
 
-class Selector(NamedTuple):
+class Codebooks(NamedTuple):
     """DFlash 2's two tables, [vocabulary, rank], which score how well one token follows another."""
 
     predecessors: torch.Tensor

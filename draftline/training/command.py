@@ -24,6 +24,7 @@ def _number(kind: type, expected: str, holds: Callable[[float], bool]) -> Callab
 _COUNT = _number(int, "a whole number above 0", lambda value: value > 0)
 _INDEX = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
 _DRAFTS = _number(int, "a whole number from 1 to 31", lambda value: 1 <= value <= 31)
+_BLOCK_SIZE = _number(int, "a whole number from 2 to 31", lambda value: 2 <= value <= 31)
 _POSITIVE = _number(float, "a number above 0", lambda value: value > 0)
 _SHARE = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 
@@ -52,7 +53,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("the head").add_argument
     add("--init", metavar="HEAD", help='start from this head, or from "bundled", and keep its shape')
-    add("--modules", type=_DRAFTS, help="1 is reused for every draft; K draft one token each (default: 1)")
+    add("--design", choices=("mtp", "block"), help="a pass for each draft, or one for all (default: mtp, or as --init)")
+    add("--modules", type=_DRAFTS, help="mtp: 1 is reused for every draft; K draft one token each (default: 1)")
+    add("--block-size", type=_BLOCK_SIZE, help="block: the most drafts in a round (default: 8)")
+    add("--layers", type=_COUNT, help="block: how many (default: 2)")
     add("--intermediate-size", type=_COUNT, help="width of the MLP (default: the target's)")
     add("--feature-layers", nargs="+", type=_INDEX, metavar="N", help="read beside the final state (default: two)")
     add("--draft-vocab", type=_COUNT, help="how many tokens it can draft (default: 16384, or as --init)")
@@ -63,8 +67,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--batch-tokens", type=_COUNT, help="answer tokens in a step (default: 8192 on a GPU, 1024 on a CPU)")
     add("--learning-rate", type=_POSITIVE, help="(default: 0.0015, or 0.0003 with --init)")
     add("--label-temperature", type=_POSITIVE, default=0.7, help="below 1 favours greedy use (default: %(default)s)")
-    add("--unroll", type=_DRAFTS, default=4, help="draft steps that one module is trained on (default: %(default)s)")
-    add("--drafts", type=_DRAFTS, default=5, help="draft length that one module is scored at (default: %(default)s)")
+    add("--unroll", type=_DRAFTS, help="mtp: draft steps that one module is trained on (default: 4)")
+    add("--drafts", type=_DRAFTS, default=5, help="draft length of the score (default: %(default)s)")
     add("--cache-gib", type=_POSITIVE, help="for the target's features (default: a GPU's free memory, 2 on a CPU)")
     add("--report-seconds", type=_POSITIVE, default=30, help="between scores and checkpoints (default: %(default)s)")
 

@@ -24,11 +24,15 @@ class InitialHead:
         if spec is None or spec.format != "draftline":
             found = f"a head in the {spec.format} format" if spec else "not a head"
             raise SetupError(f"--init takes a head that train-head made, and {name} is {found}")
-        self.name, self._checkpoint = name, spec.checkpoint
+        self.name, self._checkpoint, self.block = name, spec.checkpoint, spec.block
         has_own_vocab = "token_ids" in spec.checkpoint
         self.token_ids = spec.checkpoint["token_ids"].long() if has_own_vocab else torch.arange(language.vocab_size)
         self.options = HeadOptions(
-            len(spec.prefixes), spec.config.intermediate_size, spec.feature_layers, len(self.token_ids)
+            len(spec.prefixes),
+            spec.config.intermediate_size,
+            spec.feature_layers,
+            len(self.token_ids),
+            *((spec.block.block_size, spec.layers) if spec.block else ()),
         )
 
     def __contains__(self, name: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from draftline.training.student import Student, ahead
+from draftline.training.students.base import Student, ahead
 from draftline.training.target_features import Channels, TargetFeatures
 from draftline.training.teacher import Teacher
 
@@ -64,5 +64,5 @@ class Objective:
         return tokens / rounds
 
     def _unroll(self, target: TargetFeatures, steps: int) -> Iterator[torch.Tensor]:
-        batch, teacher = target.batch, self._teacher
-        return self._student.unroll(batch, target.features(), teacher.embed(batch), teacher.head_turns(batch), steps)
+        student, batch = self._student, target.batch
+        return student.unroll(batch, target.features(), *student.inputs(self._teacher, batch), steps)

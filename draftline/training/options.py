@@ -27,6 +27,9 @@ class HeadOptions:
     intermediate_size: int
     feature_layers: tuple[int, ...]
     draft_vocab: int
+    block_size: int | None = None
+    layers: int | None = None
+    """These two are a block drafter's."""
 
 
 @dataclass(frozen=True)

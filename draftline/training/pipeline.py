@@ -20,6 +20,10 @@ from draftline.training.initial_head import InitialHead
 from draftline.training.options import GenerationOptions, HeadOptions, TrainingOptions
 from draftline.training.trainer import Trainer
 
+_DESIGNS_OF_FLAGS = {"modules": "mtp", "unroll": "mtp", "block_size": "block", "layers": "block"}
+_USUAL_BLOCK = 8, 2
+"""Its size and its layers."""
+
 
 def train_head(args: Namespace) -> None:
     settings = _settings(args)
@@ -88,30 +92,45 @@ def _mlp_width(config: Any) -> int:
     return getattr(config, "intermediate_size", None) or config.moe_intermediate_size * config.num_experts_per_tok
 
 
+def _design(args: Namespace, initial: InitialHead | None) -> str:
+    design = ("block" if initial.block else "mtp") if initial else args.design or "mtp"
+    if initial and args.design not in (None, design):
+        raise SetupError(f"--init {initial.name} has design {design}; leave out --design")
+    for name, own in _DESIGNS_OF_FLAGS.items():
+        if getattr(args, name) and own != design:
+            raise SetupError(f"--{name.replace('_', '-')} is for --design {own}, and this head's is {design}")
+    return design
+
+
 def _head_options(args: Namespace, language: LanguageCheckpoint, initial: InitialHead | None) -> HeadOptions:
     final = language.config.num_hidden_layers
     layers = sorted({*(args.feature_layers or (final * 3 // 8, final * 3 // 4)), final})
     if layers[-1] > final or len(layers) < 2:
         raise SetupError(f"--feature-layers must name layers from 0 to {final - 1}, got {args.feature_layers}")
-    usual = initial.options if initial else HeadOptions(1, _mlp_width(language.config), tuple(layers), 16384)
+    block = _USUAL_BLOCK if _design(args, initial) == "block" else (None, None)
+    usual = initial.options if initial else HeadOptions(1, _mlp_width(language.config), tuple(layers), 16384, *block)
     head = HeadOptions(
         args.modules or usual.modules,
         args.intermediate_size or usual.intermediate_size,
         tuple(layers) if args.feature_layers else usual.feature_layers,
         args.draft_vocab or usual.draft_vocab,
+        args.block_size or usual.block_size,
+        args.layers or usual.layers,
     )
-    for name in ("modules", "intermediate_size", "feature_layers"):
+    for name in ("modules", "intermediate_size", "feature_layers", "block_size", "layers"):
         if initial and getattr(head, name) != (own := getattr(usual, name)):
             raise SetupError(f"--init {initial.name} has {name} {own}; leave out --{name.replace('_', '-')}")
     return head
 
 
 def _training_options(args: Namespace, head: HeadOptions, on_gpu: bool) -> TrainingOptions:
-    is_reused = head.modules == 1
+    unroll, drafts = (args.unroll or 4, args.drafts) if head.modules == 1 else (head.modules, head.modules)
+    if head.block_size:
+        unroll, drafts = head.block_size, min(drafts, head.block_size)
     return TrainingOptions(
         output=args.output,
-        unroll=args.unroll if is_reused else head.modules,
-        drafts=args.drafts if is_reused else head.modules,
+        unroll=unroll,
+        drafts=drafts,
         epochs=args.epochs or (None if args.train_seconds else 6),
         seconds=args.train_seconds,
         batch_tokens=args.batch_tokens or (8192 if on_gpu else 1024),

@@ -17,7 +17,7 @@ from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.errors import SetupError
 from draftline.models.decoder import NativeDecoder
-from draftline.models.heads.spec import HeadConfig, HeadTarget
+from draftline.models.heads.spec import HeadTarget
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.training.corpus import Corpus, Pack
@@ -26,7 +26,9 @@ from draftline.training.initial_head import InitialHead
 from draftline.training.objective import Objective
 from draftline.training.optimizers import make_optimizers
 from draftline.training.options import HeadOptions, TrainingOptions
-from draftline.training.student import Student
+from draftline.training.students.base import Student
+from draftline.training.students.block import BlockStudent, new_block_config
+from draftline.training.students.mtp import MtpStudent
 from draftline.training.target_features import Channels, TargetFeatureCache
 from draftline.training.teacher import Teacher
 
@@ -57,8 +59,7 @@ class Trainer:
             NativeDecoder(language, tokenizer.size, device, dtype_on(device, settings)), data, corpus.packs
         )
         self._features = TargetFeatureCache(teacher, corpus, head, config.rms_norm_eps, options.cache_gib)
-        final_gain = language.reader()("norm.weight", (language.hidden_size,)).to(device)
-        self._student = Student(config, head, final_gain, options.seed)
+        self._student = self._new_student(teacher.decoder.table)
         self._optimizers = make_optimizers(list(self._student.weights.values()), options.learning_rate)
         live_vocab = min(tokenizer.size, language.vocab_size)
         known = initial.token_ids.tolist() if initial else []
@@ -93,6 +94,14 @@ class Trainer:
                 self._checkpoint()
                 reported_at, tokens = self._elapsed(), 0
         self._save_head(scores)
+
+    def _new_student(self, table: torch.Tensor) -> Student:
+        language, head, seed = self._language, self._head, self._options.seed
+        final_gain = language.reader()("norm.weight", (language.hidden_size,)).to(table.device)
+        if not head.block_size:
+            return MtpStudent(language.head_config, head, final_gain, seed)
+        block = (self._initial and self._initial.block) or new_block_config(language.head_config, head, table)
+        return BlockStudent(block, head, final_gain, seed)
 
     def _order(self) -> Iterator[Pack]:
         packs = self._corpus.training
@@ -186,13 +195,7 @@ class Trainer:
         }
 
     def _save_head(self, scores: dict[str, float]) -> None:
-        head, output = self._head, self._options.output
-        config = HeadConfig(
-            target=HeadTarget.of(self._language),
-            num_modules=head.modules,
-            intermediate_size=head.intermediate_size,
-            feature_layers=list(head.feature_layers),
-        )
+        config, output = self._student.stored_config(HeadTarget.of(self._language)), self._options.output
         training = {
             "answer_tokens": sum(pack.answer_tokens for pack in self._corpus.training),
             "steps": self._step,

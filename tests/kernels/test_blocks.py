@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draftline.kernels.records import AttentionInputs, History, SamplingState, Selector, Stream
+from draftline.kernels.records import AttentionInputs, Codebooks, History, SamplingState, Stream
 from tests.support.kernel_inputs import (
     assert_close,
     cpu,
@@ -36,8 +36,8 @@ def test_convolve(dtype, block, taps):
 
 def test_walk_candidates(dtype):
     sampling = SamplingState(torch.tensor([0.0, 0.7, 9.0, 0.0]), *[ints([0] * 4)] * 3, torch.tensor([1, -2, 3, 4]))
-    hidden, selector = torch.randn(20, 24).to(dtype), Selector(*torch.randn(2, 300, 24).to(dtype))
-    arguments = (history(), sampling, BATCH, *torch.randn(20, 300).topk(12), hidden, selector)
+    hidden, codebooks = torch.randn(20, 24).to(dtype), Codebooks(*torch.randn(2, 300, 24).to(dtype))
+    arguments = (history(), sampling, BATCH, *torch.randn(20, 300).topk(12), hidden, codebooks)
     gpu.walk_candidates(*(theirs := moved(arguments)))
     cpu.walk_candidates(*arguments)
     assert torch.equal(theirs[0].tokens.cpu(), arguments[0].tokens)

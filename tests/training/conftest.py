@@ -27,13 +27,14 @@ def prompts(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def train(target, prompts):
-    """Runs the command with flags given as keywords, and returns what the head's config says of its training."""
+    """Runs the command with the keywords that are not None as flags, and returns the config's `training`."""
 
     def run(output, **flags):
         defaults = {"model": target, "prompts": prompts, "device": "cpu", "max_answer_tokens": 24, "batch_tokens": 400}
         words = []
         for name, value in (defaults | {"output": output} | flags).items():
-            words += [f"--{name.replace('_', '-')}", *map(str, value if isinstance(value, list) else [value])]
+            if value is not None:
+                words += [f"--{name.replace('_', '-')}", *map(str, value if isinstance(value, list) else [value])]
         parser = argparse.ArgumentParser()
         command.add_arguments(parser)
         command.run(parser.parse_args(words))

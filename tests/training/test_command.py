@@ -62,14 +62,15 @@ def test_generation_resumes_after_its_last_shard(train, tmp_path, monkeypatch):
     assert first.stat().st_mtime_ns == written
 
 
-def test_resumed_training_with_no_cache_gives_the_same_head(train, tmp_path, monkeypatch, capsys):
-    flags = SMALL | {"data": tmp_path / "data", "epochs": 2}
+@pytest.mark.parametrize(("design", "other"), [({}, "modules"), ({"design": "block", "unroll": None}, "layers")])
+def test_resumed_training_with_no_cache_gives_the_same_head(train, tmp_path, monkeypatch, capsys, design, other):
+    flags = SMALL | design | {"data": tmp_path / "data", "epochs": 2}
     train(tmp_path / "whole", **flags)
     interrupt_after(monkeypatch, Trainer, "_learn", 3)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "resumed", report_seconds=1e-6, **flags)
-    with pytest.raises(SetupError, match="other modules"):
-        train(tmp_path / "resumed", modules=2, **flags)
+    with pytest.raises(SetupError, match=f"other {other}"):
+        train(tmp_path / "resumed", **flags | {other: 3})
     train(tmp_path / "resumed", cache_gib=1e-9, **flags)
 
     assert "resuming after step 3" in capsys.readouterr().out
@@ -96,12 +97,12 @@ def test_a_run_with_init_resumes_only_from_the_same_head(train, tmp_path, monkey
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
-def test_a_checkpoint_from_before_init_resumes(train, tmp_path, monkeypatch, capsys):
+def test_a_checkpoint_from_before_init_and_block_drafters_resumes(train, tmp_path, monkeypatch, capsys):
     interrupt_after(monkeypatch, Trainer, "_learn", 1)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, report_seconds=1e-6, **SMALL)
     state = torch.load(tmp_path / "checkpoint.pt")
-    del state["shape"]["--init"], state["initial_scores"]
+    del state["shape"]["--init"], state["shape"]["block_size"], state["shape"]["layers"], state["initial_scores"]
     torch.save(state, tmp_path / "checkpoint.pt")
 
     train(tmp_path, **SMALL)
@@ -177,6 +178,19 @@ def test_bad_flags_are_refused(train, target, tmp_path):
         train(target)
     with pytest.raises(SystemExit):
         train(tmp_path, epochs="nan")
+
+
+def test_flags_must_suit_the_design(train, tmp_path):
+    train(block := tmp_path / "block", **SMALL | {"design": "block", "unroll": None, "block_size": 2})
+    for flags, message in [
+        ({"layers": 3}, "--layers is for --design block, and this head's is mtp"),
+        ({"design": "block", "modules": 2}, "--modules is for --design mtp"),
+        ({"init": block, "unroll": 2}, "--unroll is for --design mtp, and this head's is block"),
+        ({"init": block, "design": "mtp"}, "has design block; leave out --design"),
+        ({"init": block, "block_size": 4}, "has block_size 2; leave out --block-size"),
+    ]:
+        with pytest.raises(SetupError, match=message):
+            train(tmp_path / "other", **flags)
 
 
 def test_answers_about_other_images_are_not_reused(train, tmp_path, capsys):

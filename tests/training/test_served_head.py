@@ -16,6 +16,8 @@ from tests.support.tiny_hybrids import write_hybrid
 from tests.support.tiny_latents import write_latent
 from tests.support.tiny_vision import picture, tiny
 
+DESIGNS = {"reused": {"unroll": 3}, "vanilla": {"modules": 3}, "block": {"design": "block", "block_size": 4}}
+
 
 def served_tokens_per_round(model, head, data, drafts, with_images=False):
     shards, prefixes = Shards(data), ImagePrefixStore(data)
@@ -43,9 +45,9 @@ def data(tmp_path_factory):
     return tmp_path_factory.mktemp("data")
 
 
-@pytest.mark.parametrize("modules", [1, 3])
-def test_training_raises_acceptance_as_reported(train, target, data, tmp_path, modules):
-    flags = {"data": data, "answers": 240, "modules": modules, "unroll": 3, "drafts": 3, "draft_vocab": 256}
+@pytest.mark.parametrize("design", DESIGNS)
+def test_training_raises_acceptance_as_reported(train, target, data, tmp_path, design):
+    flags = DESIGNS[design] | {"data": data, "answers": 240, "drafts": 3, "draft_vocab": 256}
     train(tmp_path / "untrained", epochs=0.01, learning_rate=1e-9, **flags)
     report = train(tmp_path / "trained", epochs=6, learning_rate=0.03, label_temperature=0.1, **flags)
 
@@ -65,13 +67,20 @@ def test_training_raises_acceptance_as_reported(train, target, data, tmp_path, m
     torch.testing.assert_close(after, before, atol=1e-3, rtol=0.01)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", pytest.param("gemma4", marks=pytest.mark.slow)])
-def test_images_train_and_are_scored_apart(train, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "design"),
+    [
+        *((family, {"unroll": 2}) for family in ("idefics3", "qwen3_vl")),
+        pytest.param("gemma4", {"unroll": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_vl", DESIGNS["block"], marks=pytest.mark.slow),
+    ],
+)
+def test_images_train_and_are_scored_apart(train, tmp_path, family, design):
     model = tiny(family).folder
     for seed in range(3):
         picture(64, 48, seed).save(tmp_path / f"{seed}.png")
     flags = {"model": model, "images": tmp_path, "scenes": 4, "image_share": 0.9, "image_size": 48, "answers": 48}
-    report = train(tmp_path / "head", epochs=8, learning_rate=0.03, unroll=2, drafts=2, label_temperature=0.1, **flags)
+    report = train(tmp_path / "head", epochs=8, learning_rate=0.03, drafts=2, label_temperature=0.1, **flags | design)
 
     served = served_tokens_per_round(model, tmp_path / "head", tmp_path / "head/data", 2, with_images=True)
     assert served == pytest.approx(report["held_out_tokens_per_round"]["images"], rel=0.04)

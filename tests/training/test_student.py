@@ -8,7 +8,7 @@ from draftline.models.rope import Rope
 from draftline.training.batch import lay_out
 from draftline.training.data.shards import NO_PREFIX, Answer
 from draftline.training.options import HeadOptions
-from draftline.training.student import Student
+from draftline.training.students.mtp import MtpStudent
 from draftline.training.target_features import Channels
 from tests.support.engine import random_ids
 from tests.support.tiny_heads import TinyHead
@@ -32,7 +32,7 @@ def plain_drafting(head, ids, anchor):
 def test_the_saved_head_drafts_as_it_was_trained(tmp_path, modules):
     target = save_tiny_model(tmp_path)
     config, head = target.config, TinyHead("draftline", target, modules)
-    student = Student(config, HeadOptions(modules, 96, tuple(head.layers), 200), torch.ones(64), seed=0)
+    student = MtpStudent(config, HeadOptions(modules, 96, tuple(head.layers), 200), torch.ones(64), seed=0)
     for weight in student.weights.values():
         weight.copy_((weight + 0.2 * torch.randn_like(weight)).bfloat16())
     channels = Channels(0.1 * torch.randn(2, 64), 2.0 ** torch.randint(-1, 2, (2, 64)))

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from draftline.kernels.noise import gumbel
-from draftline.kernels.records import History, SamplingState, Selector
+from draftline.kernels.records import Codebooks, History, SamplingState
 
 
 def convolve(
@@ -27,15 +27,15 @@ def walk_candidates(
     logits: torch.Tensor,
     candidates: torch.Tensor,
     hidden: torch.Tensor,
-    selector: Selector,
+    codebooks: Codebooks,
 ) -> None:
     """Drafts the candidate that best follows the token before it, from the newest token on, with the target's noise
     if the sequence samples. Rows are each entry's for the first draft, then for the second, and so on."""
     for entry, slot in enumerate(batch.tolist()):
         length, limit = int(history.lengths[slot]), int(history.draft_limit[slot])
         for position, row in enumerate(range(entry, len(logits), len(batch))[:limit], start=length):
-            query = selector.predecessors[history.tokens[slot, position - 1]].float() * hidden[row]
-            scores = logits[row] + selector.successors[candidates[row]].float() @ query
+            query = codebooks.predecessors[history.tokens[slot, position - 1]].float() * hidden[row]
+            scores = logits[row] + codebooks.successors[candidates[row]].float() @ query
             if temperature := float(sampling.temperature[slot]):
                 noise = gumbel(sampling.noise_key[slot, None], torch.tensor([position]), candidates[row])[0]
                 scores = (scores - scores.max()) / temperature + noise

@@ -7,7 +7,7 @@ import triton.language as tl
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
 from draftline.kernels.gpu.rows import narrow
 from draftline.kernels.gpu.sampling import gumbel
-from draftline.kernels.records import History, SamplingState, Selector
+from draftline.kernels.records import Codebooks, History, SamplingState
 
 _CHANNELS_AT_ONCE = 512
 
@@ -76,11 +76,11 @@ def walk_candidates(
     logits: torch.Tensor,
     candidates: torch.Tensor,
     hidden: torch.Tensor,
-    selector: Selector,
+    codebooks: Codebooks,
 ) -> None:
     sizes = logits.shape[1], hidden.shape[1]
     _walk_candidates[(len(batch),)](
         history.tokens, history.tokens.shape[1], history.lengths, history.draft_limit, sampling.temperature,
-        sampling.noise_key, batch, logits, candidates, hidden, *selector, len(logits) // len(batch), *sizes,
+        sampling.noise_key, batch, logits, candidates, hidden, *codebooks, len(logits) // len(batch), *sizes,
         *map(triton.next_power_of_2, sizes), **launch_options(batch.device),
     )  # fmt: skip

@@ -55,7 +55,7 @@ class LayerConfig(BaseModel):
     max_position_embeddings: PositiveInt = 2048
     rope_theta: PositiveFloat = 10000.0
     rope_parameters: dict[str, Any] = {}
-    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
 
     feature_layers: tuple[int, ...] = ()
     """In Draftline's numbering; empty if the file names none."""

@@ -67,7 +67,8 @@ class BlockHeadConfig(BaseModel):
     format: str = HEAD_FORMAT
     version: int = 2
     target: HeadTarget
-    block: BlockConfig
+    block: dict[str, Any]
+    """The fields of `BlockConfig`."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ def _own_spec(checkpoint: Checkpoint, language: LanguageCheckpoint) -> HeadSpec:
             language.checkpoint.name,
         )
     if isinstance(head, BlockHeadConfig):
-        return _fitted_block_spec(checkpoint, "draftline", head.block, language)
+        return _fitted_block_spec(checkpoint, "draftline", BlockConfig.read(checkpoint.name, head.block), language)
     config = copy.copy(language.head_config)
     config.intermediate_size = head.intermediate_size
     prefixes = tuple(f"modules.{index}." for index in range(head.num_modules))

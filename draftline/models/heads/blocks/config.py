@@ -64,18 +64,18 @@ class BlockConfig(LayerConfig):
 
     @property
     def _sliding(self) -> list[bool]:
-        kinds = self.layer_types or [FULL] * self.num_hidden_layers
-        return [kind == SLIDING for kind in kinds[: self.num_hidden_layers]]
+        kinds = self.layer_types or []
+        return [kind == SLIDING for kind in kinds[: self.num_hidden_layers]] or [False] * self.num_hidden_layers
 
     def _axes(self, stated: dict[str, Any]) -> dict[str, Any]:
         """It counts an image's tokens one by one, so all three axes would be alike."""
         return {}
 
     def _unbuilt(self) -> dict[str, bool]:
-        looks_ahead = any(window and not causal for window, causal in zip(self.windows, self.causal_layers))  # noqa: B905
+        layers = zip(self.windows, self.causal_layers, strict=False)
         return super()._unbuilt() | {
             "block_size": not self.most_drafts,
-            "sliding_window": looks_ahead and (self.sliding_window or 0) < self.block_size,
+            "sliding_window": any(window and window < self.block_size for window, is_causal in layers if not is_causal),
             "markov_head_type": self.markov_rank > 0 and self.markov_head_type != "vanilla",
             "markov_rank": self.markov_rank > 0 and self.selector_rank > 0,
             "conv_group_size": self.conv_kernel_size > 0 and self.hidden_size % self.conv_group_size > 0,
@@ -88,7 +88,9 @@ def is_block_config(stored: dict[str, Any]) -> bool:
 
 def read_block_config(name: str, stored: dict[str, Any], target_layers: int) -> BlockConfig:
     values = flattened(name, stored, "dflash_config")
-    defaults = {"sample_from_anchor": "dspark" in f"{_design_names(stored)} {values.get('projector_type')}"}
+    defaults: dict[str, Any] = {
+        "sample_from_anchor": "dspark" in f"{_design_names(stored)} {values.get('projector_type')}"
+    }
     if (algorithm := str(stored.get("speculators_model_type"))) in _SPECULATORS_DEFAULTS:
         defaults |= {"block_size": 8} | _SPECULATORS_DEFAULTS[algorithm]
     if "causal" in values:  # vLLM's name.

@@ -4,11 +4,10 @@ import logging
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
 from draftline.errors import SetupError
 from draftline.kernels import kernels_for
-from draftline.kernels.records import LayerCache, Layout, Linear, Selector
+from draftline.kernels.records import Codebooks, LayerCache, Layout, Linear
 from draftline.models.heads.blocks.layers import ConvolvedLayers, Layers
 from draftline.models.heads.fusion import Fusion
 from draftline.models.heads.spec import HeadSpec
@@ -24,6 +23,13 @@ class Markov(NamedTuple):
 
     table: torch.Tensor
     output: Linear
+
+
+class Selector(NamedTuple):
+    """DFlash 2's, which chooses among each row's best tokens."""
+
+    projection: Linear
+    codebooks: Codebooks
 
 
 class BlockHead:
@@ -44,7 +50,7 @@ class BlockHead:
         self.masks = self._masks(loader)
         """The embeddings of a whole block's rows after its anchor."""
         self.markov = self._markov(loader, output) if config.markov_rank else None
-        self.selector, self._selector_projection = self._selector(loader) if config.selector_rank else (None, None)
+        self.selector = self._selector(loader) if config.selector_rank else None
         if config.enable_confidence_head:
             inputs = config.hidden_size + config.confidence_head_with_markov * config.markov_rank
             loader.dense("confidence_head.proj", 1, inputs)
@@ -70,34 +76,33 @@ class BlockHead:
         cap = config.final_logit_softcapping
         return hidden, kernels.cap_logits(logits, cap) if cap else logits
 
-    def selector_inputs(self, hidden: torch.Tensor) -> torch.Tensor:
-        assert self._selector_projection
-        return self._kernels.linear(hidden, self._selector_projection)
-
     def _masks(self, loader: WeightLoader) -> torch.Tensor:
         config = self.config
         if config.mask_token_id is None:
             shape = config.block_size - 1, config.hidden_size
             return loader.matrix(loader.read("mask_embeddings.weight", shape))
-        return (self.table[config.mask_token_id] * config.input_embedding_scale).expand(config.block_size - 1, -1)
+        return (self.table[config.mask_token_id] * config.input_embedding_scale).repeat(config.block_size - 1, 1)
 
     def _markov(self, loader: WeightLoader, output: Linear) -> Markov:
         rank, (vocab_size, width) = self.config.markov_rank, self.table.shape
         if self._spec.format == "draftline":  # Its two tables are projections of the target's, and so small to store.
             down = loader.dense("markov_head.down", rank, width).weight
-            table = functional.rms_norm(self.table, [width], eps=self.config.rms_norm_eps) @ down.T
+            table = self.table @ down.T * self.config.input_embedding_scale
             weight = output.weight @ loader.dense("markov_head.up", width, rank).weight
         else:
             table = loader.matrix(loader.read("markov_head.markov_w1.weight", (vocab_size, rank)))
             weight = loader.matrix(loader.read("markov_head.markov_w2.weight", (output.outputs, rank)))
         return Markov(table, self._kernels.prepare(Linear(weight)))
 
-    def _selector(self, loader: WeightLoader) -> tuple[Selector, Linear]:
+    def _selector(self, loader: WeightLoader) -> Selector:
         if self.token_ids is not None:
-            raise SetupError(f"head {self._spec.checkpoint.name} has a selector and a reduced vocabulary, not built")
+            raise SetupError(
+                f"head {self._spec.checkpoint.name} has a selector and a reduced vocabulary, which do not go together"
+            )
         rank, (vocab_size, width) = self.config.selector_rank, self.table.shape
         names = (f"candidate_selector.{side}_codebook" for side in ("predecessor", "successor"))
         # Published without the ending, which transformers adds when it saves such a model again.
         names = (f"{name}.weight" if loader.has(f"{name}.weight") else name for name in names)
-        selector = Selector(*(loader.matrix(loader.read(name, (vocab_size, rank))) for name in names))
-        return selector, self._kernels.prepare(loader.dense("candidate_selector.hidden_projection", rank, width))
+        predecessors, successors = (loader.matrix(loader.read(name, (vocab_size, rank))) for name in names)
+        projection = self._kernels.prepare(loader.dense("candidate_selector.hidden_projection", rank, width))
+        return Selector(projection, Codebooks(predecessors, successors))

@@ -1,0 +1,1 @@
+"""The heads as they are trained."""
