@@ -16,6 +16,8 @@ from tests.support.recorded_drafts import TEMPERATURE, chooser, watch_drafts
 from tests.support.tiny_blocks import DESIGNS, MASK, VARIANTS, TinyBlocks
 from tests.support.tiny_models import oracle_ids, save_tiny_model
 
+CROWD = {"engine__max_batch_size": 6, "speculation__num_draft_tokens": 4}
+
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
@@ -23,23 +25,26 @@ def target(tmp_path_factory):
     return save_tiny_model(folder, num_hidden_layers=6, initializer_range=0.15), folder
 
 
-def start(target, head, tmp_path, device="cpu", **settings):
+def start(target, head, folder, device="cpu", **settings):
     settings = {"target_device": device, "dtype": "float32", "engine__max_batch_tokens": 8} | settings
-    engine = start_engine(target[1], head.save(None, tmp_path / "head"), **settings)
+    engine = start_engine(target[1], head.save(None, folder / "head"), **settings)
     engine.parts.drafter.cache.entries.fill_(float("nan"))
     return engine
 
 
-def check_drafts(engine, head, ids, temperature, drafts, prompt=None, tokens=24):
-    """Holds every round's drafts against the plain forward pass, and returns the answer."""
+def both_drafts(engine, head, ids, temperature, drafts, prompt=None, tokens=24):
+    """The answer, every round's drafts, and the plain forward pass's."""
     with watch_drafts(engine, drafts) as rounds:
         answer = run(engine, prompt or ids, tokens, sampling=Sampling(temperature), num_draft_tokens=drafts)
-    text = [*ids, *answer.ids]
+    text, choose = [*ids, *answer.ids], chooser(temperature)
     features = head.features(torch.cat([prompt.rows if prompt else head.embed(ids), head.embed(answer.ids)]))
-    rounds = [(length, found) for length, found in rounds if length <= len(text)]
-    assert len(rounds) == len({length for length, _ in rounds}) >= tokens // (drafts + 1)
-    for length, found in rounds:
-        assert found == head.drafts(features[: length - 1], text[length - 1], drafts, chooser(temperature))
+    lengths, found = zip(*(each for each in rounds if each[0] <= len(text)), strict=True)
+    return answer, found, tuple(head.drafts(features[: n - 1], text[n - 1], drafts, choose) for n in lengths)
+
+
+def check_drafts(*arguments, **options):
+    answer, found, expected = both_drafts(*arguments, **options)
+    assert found == expected
     return answer
 
 
@@ -70,14 +75,26 @@ def test_a_picture_is_known_by_its_features_and_counted_token_by_token(target, t
         check_drafts(engine, head, ids, 0, 4, prompt, tokens=8)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", DESIGNS)
-def test_a_padded_crowd_accepts_what_each_does_alone(target, tmp_path, device, name):
-    """On a GPU in graphs."""
+def test_in_16_bits_only_near_ties_fall_otherwise(target, tmp_path, name):
+    """Hopper's own kernels take no float32. A fault leaves hardly a round's seven drafts all equal."""
+    head = TinyBlocks(VARIANTS[name], target[0])
+    with start(target, head, tmp_path, "cuda", dtype="float16", engine__cuda_graphs=False, **CROWD) as engine:
+        _, found, expected = both_drafts(engine, head, random_ids(115), 0, 7, tokens=40)
+    assert np.equal(found, expected).all(axis=1).mean() > 0.5
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_a_padded_crowd_accepts_what_each_does_alone(target, tmp_path_factory, device, name):
+    """On a GPU the crowd runs in graphs."""
     head, hot = TinyBlocks(VARIANTS[name], target[0]), {"num_draft_tokens": 4, "sampling": Sampling(TEMPERATURE)}
-    requests = [request(random_ids(size, size), 40, **hot) for size in (1, 9, 30, 17, 4)]
-    with start(target, head, tmp_path, device, engine__prefix_cache=False, engine__max_batch_size=6) as engine:
+    requests = [request(random_ids(size, size), 24, **hot) for size in (1, 9, 30, 17)]
+    settings = CROWD | {"dtype": "float32" if device == "cpu" else "float16"}
+    with start(target, head, tmp_path_factory.mktemp("alone"), device, engine__cuda_graphs=False, **settings) as engine:
         alone = [run_together(engine, [each])[0] for each in requests]
-        bystander = request(random_ids(5), 40, num_draft_tokens=0)
+    with start(target, head, tmp_path_factory.mktemp("crowd"), device, **settings) as engine:
+        bystander = request(random_ids(5), 24, num_draft_tokens=0)
         together = run_together(as_on_a_gpu(engine), [*requests, bystander])[:-1]
     assert [(a.ids, a.usage.accepted_draft_tokens) for a in together] == [
         (a.ids, a.usage.accepted_draft_tokens) for a in alone

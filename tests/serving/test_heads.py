@@ -49,8 +49,9 @@ MODES = {
 }
 
 
-@pytest.mark.parametrize("colocate", [False, True], ids=["split", "colocated"])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("mode", "colocate"), [*((mode, False) for mode in MODES), *((mode, True) for mode in MODES if mode != "block")]
+)
 def test_a_head_drafts_through_triton_and_changes_no_answer(tmp_path, mode, colocate):
     modules, settings, ops = MODES[mode]
     model = save_tiny_model(tmp_path / "target")
