@@ -7,7 +7,7 @@ newest token, the anchor, and masks after it. Its own entries follow those, unti
 import numpy as np
 import torch
 
-from draftline.drafters.network import NetworkDrafter
+from draftline.drafters.network import NetworkDrafter, pick_draft
 from draftline.kernels.records import RowIndex, Rows, upload
 from draftline.models.heads.blocks.head import BlockHead, Markov
 from draftline.rounds.batch_state import BatchState
@@ -60,17 +60,15 @@ class BlockDrafter(NetworkDrafter):
         layouts = [causal if is_causal else whole for is_causal in head.config.causal_layers]
         masks = head.masks[: size - 1].expand(count, -1, -1)
         blocks = torch.cat([self._inputs.embed(spec, anchors)[:, None], masks], dim=1)
-        guessing = index.constant(
-            ("guessing", size), lambda: np.arange(count * size).reshape(-1, size).T[first:].ravel()
-        )
+        guessing = index.constant(("guessing", size), np.arange(count * size).reshape(count, size).T[first:].ravel)
         return head.layers.forward(blocks, layouts, self.cache.layers).index_select(0, guessing)
 
-    def _pick_in_turn(self, spec: RoundSpec, markov: Markov, previous: torch.Tensor, logits: torch.Tensor) -> None:
+    def _pick_in_turn(self, spec: RoundSpec, markov: Markov, anchors: torch.Tensor, logits: torch.Tensor) -> None:
         kernels = self._state.kernels
+        previous = kernels.lookup(markov.table, anchors)
         for step, unbiased in enumerate(logits.split(spec.batch_size)):
-            output, embedded = markov.output._replace(addend=unbiased), kernels.lookup(markov.table, previous)
-            biased = kernels.linear(embedded, output, torch.empty_like(unbiased))
-            previous = self._pick(spec, biased, self._head.token_ids, step)
+            biased = kernels.linear(previous, markov.output._replace(addend=unbiased), torch.empty_like(unbiased))
+            previous = pick_draft(self._state, spec, biased, self._head.token_ids, step, markov.table)
 
     def _draft_index(self, spec: RoundSpec, drafts: int) -> RowIndex:
         """In the order of the logits."""

@@ -48,8 +48,10 @@ def test_a_block_of_drafts_is_picked_as_its_steps_would_be():
     logits, ids, expected = torch.randn(20, 300), torch.randperm(300).int(), history()
     for step, own in enumerate(logits.split(4)):
         cpu.pick_drafts(expected, BATCH, own, ids, step)
+    table = torch.randn(300, 24)
     for kernels, move in ((cpu, lambda value: value), (gpu, moved)):
-        kernels.pick_drafts(*(arguments := move((history(), BATCH, logits, ids))), 0)
+        rows = kernels.pick_drafts(*(arguments := move((history(), BATCH, logits, ids, 0, table))))
+        assert torch.equal(rows.cpu(), table[ids[logits.argmax(1)]])
         assert torch.equal(arguments[0].tokens.cpu(), expected.tokens)
 
 

@@ -6,15 +6,13 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from draftline.errors import SetupError
 from draftline.models.heads.layer_config import LayerConfig, flattened
-from draftline.models.layer import FULL, SLIDING
+from draftline.models.layer import SLIDING
 
 _SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
     "dflash": {},
     "dspark": {"markov_rank": 256, "enable_confidence_head": True},
     "dflash2": {"sliding_window_non_causal": True, "conv_kernel_size": 2, "selector_rank": 256},
 }
-_FULL_LAYERS_FIRST = 28
-"""Qwen3's default for `max_window_layers`."""
 
 
 class BlockConfig(LayerConfig):
@@ -26,6 +24,7 @@ class BlockConfig(LayerConfig):
     num_target_layers: PositiveInt | None = None
     attention_mode: Literal["gqa"] = "gqa"
     projector_type: Literal["dflash", "dspark"] | None = None
+    max_window_layers: NonNegativeInt = 28
     is_causal: bool | None = None
     sliding_window_non_causal: bool = False
 
@@ -64,8 +63,11 @@ class BlockConfig(LayerConfig):
 
     @property
     def _sliding(self) -> list[bool]:
-        kinds = self.layer_types or []
-        return [kind == SLIDING for kind in kinds[: self.num_hidden_layers]] or [False] * self.num_hidden_layers
+        if self.layer_types:
+            return [kind == SLIDING for kind in self.layer_types[: self.num_hidden_layers]]
+        # As Qwen3's config fills the list in.
+        slides = "use_sliding_window" in self.model_fields_set and self.use_sliding_window and bool(self.sliding_window)
+        return [slides and layer >= self.max_window_layers for layer in range(self.num_hidden_layers)]
 
     def _axes(self, stated: dict[str, Any]) -> dict[str, Any]:
         """It counts an image's tokens one by one, so all three axes would be alike."""
@@ -88,9 +90,8 @@ def is_block_config(stored: dict[str, Any]) -> bool:
 
 def read_block_config(name: str, stored: dict[str, Any], target_layers: int) -> BlockConfig:
     values = flattened(name, stored, "dflash_config")
-    defaults: dict[str, Any] = {
-        "sample_from_anchor": "dspark" in f"{_design_names(stored)} {values.get('projector_type')}"
-    }
+    is_dspark = "dspark" in _design_names(stored) or values.get("projector_type") == "dspark"
+    defaults: dict[str, Any] = {"sample_from_anchor": is_dspark}
     if (algorithm := str(stored.get("speculators_model_type"))) in _SPECULATORS_DEFAULTS:
         defaults |= {"block_size": 8} | _SPECULATORS_DEFAULTS[algorithm]
     if "causal" in values:  # vLLM's name.
@@ -98,13 +99,8 @@ def read_block_config(name: str, stored: dict[str, Any], target_layers: int) -> 
     config = BlockConfig.read(name, defaults | values)
     if config.mask_token_id is None:
         raise SetupError(f"head {name} is a block drafter, but its config.json has no mask_token_id")
-    changes: dict[str, Any] = {}
-    if not config.feature_layers:
-        changes["feature_layers"] = _even_taps(target_layers, config.num_hidden_layers)
-    if values.get("use_sliding_window") and config.sliding_window and not config.layer_types:
-        full = values.get("max_window_layers", _FULL_LAYERS_FIRST)
-        changes["layer_types"] = [FULL if layer < full else SLIDING for layer in range(config.num_hidden_layers)]
-    return config.model_copy(update=changes)
+    taps = config.feature_layers or _even_taps(target_layers, config.num_hidden_layers)
+    return config.model_copy(update={"feature_layers": taps})
 
 
 def _design_names(stored: dict[str, Any]) -> str:
