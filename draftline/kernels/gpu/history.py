@@ -115,7 +115,7 @@ def _pick_drafts(
         tl.store(out + row, best)
     else:  # Unlike a `lookup`, this lets the next product load its weights meanwhile.
         features = tl.arange(0, BLOCK_WIDTH)
-        found = tl.load(table + best.to(tl.int64) * WIDTH + features, features < WIDTH)
+        found = tl.load(table + tl.cast(best, tl.int64) * WIDTH + features, features < WIDTH)
         tl.store(out + row * WIDTH + features, found, features < WIDTH)
     tl.store(tokens + slot * capacity + length + step, best, step < limit)
 
