@@ -7,7 +7,7 @@ newest token, the anchor, and masks after it. Its own entries follow those, unti
 import numpy as np
 import torch
 
-from draftline.drafters.network import NetworkDrafter, pick_draft
+from draftline.drafters.network import NetworkDrafter
 from draftline.kernels.records import RowIndex, Rows, upload
 from draftline.models.heads.blocks.head import BlockHead, Markov
 from draftline.rounds.batch_state import BatchState
@@ -43,9 +43,7 @@ class BlockDrafter(NetworkDrafter):
             states, codebooks = state.kernels.linear(hidden, head.selector.projection), head.selector.codebooks
             state.kernels.walk_candidates(state.history, state.sampling, batch, best, candidates, states, codebooks)
         else:
-            if spec.sampled:
-                places = state.locate(self._draft_index(spec, drafts))
-                state.kernels.perturb(logits, state.sampling, places.slots, places.positions, head.token_ids)
+            self._perturb(spec, logits, range(drafts))
             state.kernels.pick_drafts(state.history, batch, logits, head.token_ids, 0)
 
     def _run_blocks(self, spec: RoundSpec, anchors: Rows, drafts: int) -> torch.Tensor:
@@ -60,25 +58,32 @@ class BlockDrafter(NetworkDrafter):
         layouts = [causal if is_causal else whole for is_causal in head.config.causal_layers]
         masks = head.masks[: size - 1].expand(count, -1, -1)
         blocks = torch.cat([self._inputs.embed(spec, anchors)[:, None], masks], dim=1)
+        output = head.layers.forward(blocks, layouts, self.cache.layers)
+        if count == 1:
+            return output[first:]
         guessing = index.constant(("guessing", size), np.arange(count * size).reshape(count, size).T[first:].ravel)
-        return head.layers.forward(blocks, layouts, self.cache.layers).index_select(0, guessing)
+        return output.index_select(0, guessing)
 
     def _pick_in_turn(self, spec: RoundSpec, markov: Markov, anchors: torch.Tensor, logits: torch.Tensor) -> None:
-        kernels = self._state.kernels
+        kernels, batch, token_ids = self._state.kernels, self._state.batch[: spec.batch_size], self._head.token_ids
         previous = kernels.lookup(markov.table, anchors)
         for step, unbiased in enumerate(logits.split(spec.batch_size)):
             biased = kernels.linear(previous, markov.output._replace(addend=unbiased), torch.empty_like(unbiased))
-            previous = pick_draft(self._state, spec, biased, self._head.token_ids, step, markov.table)
+            self._perturb(spec, biased, range(step, step + 1))
+            previous = kernels.pick_and_look_up(self._state.history, batch, biased, token_ids, step, markov.table)
 
-    def _draft_index(self, spec: RoundSpec, drafts: int) -> RowIndex:
-        """In the order of the logits."""
+    def _perturb(self, spec: RoundSpec, logits: torch.Tensor, steps: range) -> None:
+        """Adds the very noise that the target will add at each draft's position."""
         state, count = self._state, spec.batch_size
 
-        def make() -> RowIndex:
-            steps, entries = (upload(part, state.device) for part in np.divmod(np.arange(drafts * count), count))
-            return RowIndex(state.batch[:count], entries, steps, steps)
+        def by_step() -> RowIndex:
+            columns = np.divmod(np.arange(steps.start * count, steps.stop * count), count)
+            offsets, entries = (upload(column, state.device) for column in columns)
+            return RowIndex(state.batch[:count], entries, offsets, offsets)
 
-        return state.index(spec).once(("by step", drafts), make)
+        if spec.sampled:
+            places = state.locate(state.index(spec).once(("by step", steps), by_step))
+            state.kernels.perturb(logits, state.sampling, places.slots, places.positions, self._head.token_ids)
 
     def _locate(self, index: RowIndex, lengths: torch.Tensor) -> Rows:
         return self._state.kernels.locate(self._history, lengths, index, 0, self._state.skipped)

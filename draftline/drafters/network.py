@@ -49,16 +49,10 @@ class NetworkDrafter(ABC):
 
 
 def pick_draft(
-    state: BatchState,
-    spec: RoundSpec,
-    logits: torch.Tensor,
-    token_ids: torch.Tensor | None,
-    step: int,
-    table: torch.Tensor | None = None,
+    state: BatchState, spec: RoundSpec, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
 ) -> torch.Tensor:
-    """Writes draft number `step`, chosen with the very noise that the target will add at its position.
-    Returns the ids, or their rows of `table`."""
+    """Writes draft number `step`, chosen with the very noise that the target will add at its position."""
     if spec.sampled:
         places = state.locate(state.index(spec).drafting_index([step]))
         state.kernels.perturb(logits, state.sampling, places.slots, places.positions, token_ids)
-    return state.kernels.pick_drafts(state.history, state.batch[: spec.batch_size], logits, token_ids, step, table)
+    return state.kernels.pick_drafts(state.history, state.batch[: spec.batch_size], logits, token_ids, step)

@@ -54,6 +54,7 @@ class Kernels:
         self.locate = gpu.history.locate if on_gpu else cpu.history.locate
         self.commit = gpu.history.commit if on_gpu else cpu.history.commit
         self.pick_drafts = gpu.history.pick_drafts if on_gpu else cpu.history.pick_drafts
+        self.pick_and_look_up = gpu.blocks.pick_and_look_up if on_gpu else cpu.blocks.pick_and_look_up
         self.walk_candidates = gpu.blocks.walk_candidates if on_gpu else cpu.blocks.walk_candidates
         self.report_drafts = gpu.history.report_drafts if on_gpu else cpu.history.report_drafts
         self.scatter_words = gpu.history.scatter_words if on_gpu else cpu.history.scatter_words

@@ -48,11 +48,19 @@ def test_a_block_of_drafts_is_picked_as_its_steps_would_be():
     logits, ids, expected = torch.randn(20, 300), torch.randperm(300).int(), history()
     for step, own in enumerate(logits.split(4)):
         cpu.pick_drafts(expected, BATCH, own, ids, step)
-    table = torch.randn(300, 24)
     for kernels, move in ((cpu, lambda value: value), (gpu, moved)):
-        rows = kernels.pick_drafts(*(arguments := move((history(), BATCH, logits, ids, 0, table))))
-        assert torch.equal(rows.cpu(), table[ids[logits.argmax(1)]])
+        kernels.pick_drafts(*(arguments := move((history(), BATCH, logits, ids))), 0)
         assert torch.equal(arguments[0].tokens.cpu(), expected.tokens)
+
+
+@pytest.mark.parametrize(("vocab", "step"), [(300, 0), (2500, 2)])
+def test_pick_and_look_up(dtype, vocab, step):
+    logits, table = torch.randn(4, vocab), torch.randn(vocab, 24).to(dtype)
+    logits[0, -1] = 9
+    for ids in (None, torch.randperm(vocab).int()):
+        theirs = moved(arguments := (history(), BATCH, logits, ids, step, table))
+        assert torch.equal(gpu.pick_and_look_up(*theirs).cpu(), cpu.pick_and_look_up(*arguments))
+        assert torch.equal(theirs[0].tokens.cpu(), arguments[0].tokens)
 
 
 def test_keys_and_values_are_cached_without_queries(dtype):

@@ -1,8 +1,9 @@
-"""What DFlash 2 adds to a block drafter."""
+"""What DSpark and DFlash 2 add to a block drafter."""
 
 import torch
 from torch.nn import functional
 
+from draftline.kernels.cpu.history import pick_drafts
 from draftline.kernels.noise import gumbel
 from draftline.kernels.records import Codebooks, History, SamplingState
 
@@ -40,3 +41,15 @@ def walk_candidates(
                 noise = gumbel(sampling.noise_key[slot, None], torch.tensor([position]), candidates[row])[0]
                 scores = (scores - scores.max()) / temperature + noise
             history.tokens[slot, position] = candidates[row, scores.argmax()]
+
+
+def pick_and_look_up(
+    history: History,
+    batch: torch.Tensor,
+    logits: torch.Tensor,
+    token_ids: torch.Tensor | None,
+    step: int,
+    table: torch.Tensor,
+) -> torch.Tensor:
+    """As `pick_drafts` for one step, but returns the drafts' rows of `table`."""
+    return table[pick_drafts(history, batch, logits, token_ids, step)]

@@ -51,21 +51,16 @@ def commit(
 
 
 def pick_drafts(
-    history: History,
-    batch: torch.Tensor,
-    logits: torch.Tensor,
-    token_ids: torch.Tensor | None,
-    step: int,
-    table: torch.Tensor | None = None,
+    history: History, batch: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
 ) -> torch.Tensor:
     """Takes each row's best column, whose id `token_ids` gives, as its sequence's draft number `step`.
-    Rows past the batch's go through it again, for the next steps. Returns the ids, or their rows of `table`."""
+    Rows past the batch's go through it again, for the next steps."""
     best = logits.argmax(dim=1).int()
     ids = best if token_ids is None else token_ids[best]
     for number, drafts in enumerate(ids.split(len(batch)), start=step):
         wanted = number < history.draft_limit[batch]
         history.tokens[batch[wanted], history.lengths[batch[wanted]] + number] = drafts[wanted]
-    return ids if table is None else table[ids]
+    return ids
 
 
 def report_drafts(history: History, batch: torch.Tensor, report: torch.Tensor) -> None:

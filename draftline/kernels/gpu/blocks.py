@@ -1,4 +1,4 @@
-"""What DFlash 2 adds to a block drafter."""
+"""What DSpark and DFlash 2 add to a block drafter."""
 
 import torch
 import triton
@@ -10,6 +10,7 @@ from draftline.kernels.gpu.sampling import gumbel
 from draftline.kernels.records import Codebooks, History, SamplingState
 
 _CHANNELS_AT_ONCE = 512
+_LOGITS_AT_ONCE = 1024
 
 
 @triton.jit(do_not_specialize=["block"], do_not_specialize_on_alignment=["dynamic"])
@@ -84,3 +85,56 @@ def walk_candidates(
         sampling.noise_key, batch, logits, candidates, hidden, *codebooks, len(logits) // len(batch), *sizes,
         *map(triton.next_power_of_2, sizes), **launch_options(batch.device),
     )  # fmt: skip
+
+
+@triton.jit
+def _best_of_tiles(
+    logits: tl.tensor, scores: tl.tensor, columns: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    row, start = tl.program_id(0), tl.program_id(1) * BLOCK
+    own, place = start + tl.arange(0, BLOCK), row * tl.num_programs(1) + tl.program_id(1)
+    wait_for_inputs(OVERLAP)
+    score, best = tl.max(tl.load(logits + row.to(tl.int64) * V + own, own < V, float("-inf")), 0, return_indices=True)
+    tl.store(scores + place, score)
+    tl.store(columns + place, tl.minimum(start + best, V - 1))  # A sequence that does not draft may have NaNs.
+
+
+@triton.jit(do_not_specialize=["capacity", "step"], do_not_specialize_on_alignment=["batch"])
+def _pick_and_look_up(
+    tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, draft_limit: tl.tensor, batch: tl.tensor,
+    scores: tl.tensor, columns: tl.tensor, token_ids: tl.tensor, step: tl.tensor, table: tl.tensor, out: tl.tensor,
+    TILES: tl.constexpr, WIDTH: tl.constexpr, BLOCK_TILES: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    row, tiles, features = tl.program_id(0), tl.arange(0, BLOCK_TILES), tl.arange(0, BLOCK_WIDTH)
+    wait_for_inputs(OVERLAP)
+    slot, offered = tl.load(batch + row), tl.load(columns + row * TILES + tiles, tiles < TILES, 0)
+    winner = tl.argmax(tl.load(scores + row * TILES + tiles, tiles < TILES, float("-inf")), 0)
+    best = tl.sum(tl.where(tiles == winner, offered, 0))
+    if token_ids is not None:
+        best = tl.load(token_ids + best)
+    found = tl.load(table + best.to(tl.int64) * WIDTH + features, features < WIDTH)
+    tl.store(out + row * WIDTH + features, found, features < WIDTH)
+    tl.store(tokens + slot * capacity + tl.load(lengths + slot) + step, best, step < tl.load(draft_limit + slot))
+
+
+def pick_and_look_up(
+    history: History,
+    batch: torch.Tensor,
+    logits: torch.Tensor,
+    token_ids: torch.Tensor | None,
+    step: int,
+    table: torch.Tensor,
+) -> torch.Tensor:
+    """Many blocks share a row, since one takes 14 µs over 128k logits. And unlike a `lookup` this is no barrier, so
+    the next product loads its weights meanwhile."""
+    (count, vocab), width, options = logits.shape, table.shape[1], launch_options(batch.device)
+    tiles = triton.cdiv(vocab, _LOGITS_AT_ONCE)
+    scores, columns, out = logits.new_empty(count, tiles), batch.new_empty(count, tiles), table.new_empty(count, width)
+    _best_of_tiles[(count, tiles)](logits, scores, columns, vocab, _LOGITS_AT_ONCE, **options)
+    _pick_and_look_up[(count,)](
+        history.tokens, history.tokens.shape[1], history.lengths, history.draft_limit, batch, scores, columns,
+        token_ids, step, table, out, tiles, width, *map(triton.next_power_of_2, (tiles, width)), num_warps=1, **options,
+    )  # fmt: skip
+    return out

@@ -95,8 +95,8 @@ def commit(
 @triton.jit(do_not_specialize=["capacity", "step"], do_not_specialize_on_alignment=["batch"])
 def _pick_drafts(
     tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, draft_limit: tl.tensor, batch: tl.tensor,
-    logits: tl.tensor, token_ids: tl.tensor, step: tl.tensor, table: tl.tensor, out: tl.tensor, V: tl.constexpr,
-    BLOCK: tl.constexpr, WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    logits: tl.tensor, token_ids: tl.tensor, step: tl.tensor, out: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, step = tl.program_id(0) + tl.program_id(1) * tl.num_programs(0), step + tl.program_id(1)
     wait_for_inputs(OVERLAP)
@@ -111,29 +111,17 @@ def _pick_drafts(
         best_score = tl.maximum(score, best_score)
     if token_ids is not None:
         best = tl.load(token_ids + best)
-    if table is None:
-        tl.store(out + row, best)
-    else:  # Unlike a `lookup`, this lets the next product load its weights meanwhile.
-        features = tl.arange(0, BLOCK_WIDTH)
-        found = tl.load(table + tl.cast(best, tl.int64) * WIDTH + features, features < WIDTH)
-        tl.store(out + row * WIDTH + features, found, features < WIDTH)
+    tl.store(out + row, best)
     tl.store(tokens + slot * capacity + length + step, best, step < limit)
 
 
 def pick_drafts(
-    history: History,
-    batch: torch.Tensor,
-    logits: torch.Tensor,
-    token_ids: torch.Tensor | None,
-    step: int,
-    table: torch.Tensor | None = None,
+    history: History, batch: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
 ) -> torch.Tensor:
-    (count, vocab), width = logits.shape, 1 if table is None else table.shape[1]
-    out = batch.new_empty(count) if table is None else table.new_empty(count, width)
-    _pick_drafts[(len(batch), count // len(batch))](
+    out, vocab = batch.new_empty(len(logits)), logits.shape[1]
+    _pick_drafts[(len(batch), len(logits) // len(batch))](
         history.tokens, history.tokens.shape[1], history.lengths, history.draft_limit, batch, logits, token_ids, step,
-        table, out, vocab, min(triton.next_power_of_2(vocab), 16384), width, triton.next_power_of_2(width),
-        num_warps=16, **launch_options(batch.device),
+        out, vocab, min(triton.next_power_of_2(vocab), 16384), num_warps=16, **launch_options(batch.device),
     )  # fmt: skip
     return out
 
