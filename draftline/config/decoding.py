@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from draftline.config.section import Folder, Location, Section
 
@@ -35,6 +35,8 @@ class SpeculationSettings(Section):
     """Static tree choices: each is a path of child ranks from the root."""
     relaxed: RelaxedSettings | None = None
     """Accept drafts that are merely likely. This changes answers."""
+    head_poll_seconds: NonNegativeFloat = 2.0
+    """How often to look for a replaced head in the folder that `draft` names. 0 never looks."""
     record_dir: Folder | None = None
     """Keep users' prompts, images and answers in this folder, for `train-head` and `bench`. Unset keeps nothing."""
     record_gib: PositiveFloat = 1.0

@@ -8,7 +8,9 @@ import torch
 from draftline.config import Settings
 from draftline.devices import draft_device, target_device, use_device
 from draftline.drafters.choice import DrafterChoice, choose_drafter
+from draftline.drafters.head_files import HeadShape, watched_folder
 from draftline.engine.adapter_store import AdapterStore, check_adapter_settings
+from draftline.engine.head_watcher import HeadWatcher
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_cache.blocks import BlockPool
 from draftline.engine.kv_cache.manager import KVCacheManager
@@ -51,6 +53,7 @@ class Parts(NamedTuple):
     choice: DrafterChoice
     max_context: int
     exactness: Exactness
+    head_watcher: HeadWatcher | None
 
 
 def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer) -> Parts:
@@ -58,6 +61,8 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
     use_device(device)
     language = LanguageCheckpoint(settings.model, settings.engine.random_weights, settings.quantize)
     choice = choose_drafter(settings, language)
+    folder = watched_folder(settings)
+    head_shape = HeadShape(choice.head.checkpoint) if choice.head and folder else None
     wanted = batch_config(settings, language, choice)
     check_adapter_settings(settings, language, locate_adapter(settings.model))
     target, drafter = placement.load(language, choice, tokenizer.size)
@@ -111,7 +116,10 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         log.info("CUDA ops library loaded; %d CUDA graphs captured in this process", len(state.graphs.captured))
     exactness = target.check_exactness()
     log.log(logging.WARNING if exactness.holds is False else logging.INFO, "%s", exactness.finding)
-    return Parts(loop, input_processor, state, target, drafter, choice, max_context, exactness)
+    watcher, seconds = None, settings.speculation.head_poll_seconds
+    if folder and head_shape and placement.head:
+        watcher = HeadWatcher(folder, seconds, head_shape, placement.head, input_processor.note_new_head)
+    return Parts(loop, input_processor, state, target, drafter, choice, max_context, exactness, watcher)
 
 
 def _cache_manager(config: BatchConfig, pools: Pools, has_drafter: bool) -> KVCacheManager:

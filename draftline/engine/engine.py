@@ -86,6 +86,8 @@ class Engine:
         self.parts = assembled.result()
         self.vocab_size, self.hidden_size = self.parts.state.config.vocab_size, self.parts.state.config.hidden_size
         self.max_context = self.parts.max_context
+        if self.parts.head_watcher:
+            self.parts.head_watcher.start(self._post)
 
     @property
     def turn_seconds(self) -> float:
@@ -127,6 +129,8 @@ class Engine:
             self._draft_engine.close()
         self._post(partial(self._fail, Overloaded("the engine is shutting down")))
         self._thread.join()
+        if self.parts.head_watcher:
+            self.parts.head_watcher.close()
 
     def __enter__(self) -> "Engine":
         return self

@@ -38,6 +38,11 @@ class InputProcessor:
         self._end_ids = tuple(token for token in tokenizer.end_ids if token < config.vocab_size)
         self._validator = Validator(settings, config, max_context, tokenizer.size)
         self._guides, self._adapters = guides, adapters
+        self._replaced_heads = 0
+
+    def note_new_head(self) -> None:
+        """Later requests pass over cached prefixes, whose drafter's entries an earlier head wrote."""
+        self._replaced_heads += 1
 
     def sequences(self, request: Request, listener: Listener) -> list[Sequence]:
         arrival_ns = time.monotonic_ns()
@@ -51,7 +56,7 @@ class InputProcessor:
         fills_draft_cache = draft_limit > 0 and self._drafter.has_cache
         adapter = self._adapters.get(request.lora)
         digests = request.edits and request.edits.digest, adapter and adapter.digest
-        salt = repr((fills_draft_cache, digests, request.cache_salt)).encode()
+        salt = repr((fills_draft_cache and 1 + self._replaced_heads, digests, request.cache_salt)).encode()
         block_hashes = PrefixHashes(request.prompt, salt).of if self._settings.engine.prefix_cache else lambda _: []
         processors = LogitsProcessors.of(request, end_ids, self._config.vocab_size)
         alike = listener, max_tokens, end_ids, block_hashes, draft_limit, is_adaptive, fills_draft_cache, processors

@@ -8,6 +8,8 @@ from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.drafters.assistant import AssistantDrafter
 from draftline.drafters.choice import DrafterChoice
+from draftline.drafters.head_files import stamp_of, watched_folder
+from draftline.drafters.live_head import LiveHead, ReplaceableHead
 from draftline.drafters.loading import load_drafter
 from draftline.models.decoder import Decoder
 from draftline.models.language import LanguageCheckpoint
@@ -21,6 +23,8 @@ class Placement(Protocol):
     is_colocated: bool
     launch_seconds: float
     """How long a busy host may take over a launch."""
+    head: ReplaceableHead | None
+    """After `load`, if the drafter is a head in a folder that is watched."""
 
     def load(
         self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int
@@ -41,6 +45,8 @@ class Colocated:
     def __init__(self, settings: Settings, decoder: Decoder | None = None) -> None:
         self._settings, self.decoder = settings, decoder
         self._draft_decoder: Decoder | None = None
+        self._head_stamp = stamp_of(watched_folder(settings))
+        self.head: ReplaceableHead | None = None
 
     def load(self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int) -> tuple[Target, Drafter | None]:
         settings, device = self._settings, target_device(self._settings)
@@ -49,6 +55,8 @@ class Colocated:
         if choice.assistant:
             return model, AssistantDrafter(choice.assistant, model, live_vocab, settings.embeddings.hook)
         drafter, self._draft_decoder = load_drafter(settings, choice, target, live_vocab, self.decoder)
+        if drafter and choice.head and self._head_stamp:
+            self.head = LiveHead(drafter, self._head_stamp, settings, target, live_vocab, self.decoder)
         return model, drafter
 
     def make_state(self, config: BatchConfig, device: torch.device) -> BatchState:

@@ -10,6 +10,8 @@ import torch
 
 from draftline.config import Settings
 from draftline.drafters.choice import DrafterChoice
+from draftline.drafters.head_files import watched_folder
+from draftline.drafters.live_head import ReplaceableHead
 from draftline.engine.placement import draft_model_settings
 from draftline.models.adapters.projection import Module
 from draftline.models.language import LanguageCheckpoint
@@ -33,6 +35,7 @@ class SplitPlacement:
     def __init__(self, settings: Settings, to_target: Calls, to_drafter: Calls, stage: str = MAIN) -> None:
         self._settings, self._to_target, self._to_drafter, self._stage = settings, to_target, to_drafter, stage
         self.buffer_handle = ""
+        self.head: ReplaceableHead | None = None
 
     @classmethod
     def connect(cls, settings: Settings, on_failure: Callable[[Exception], None]) -> "SplitPlacement":
@@ -41,6 +44,7 @@ class SplitPlacement:
     def load(self, target: LanguageCheckpoint, choice: DrafterChoice, live_vocab: int) -> tuple[Target, Drafter | None]:
         where = (self._to_target, ASSISTANT) if choice.assistant else (self._to_drafter, MAIN)
         drafter = None if choice.kind == "none" else RemoteStage(self, *where, number=1)
+        self.head = drafter if choice.head and watched_folder(self._settings) else None
         return RemoteStage(self, self._to_target, self._stage), drafter
 
     def make_state(self, config: BatchConfig, device: torch.device) -> BatchState:
@@ -92,6 +96,12 @@ class RemoteStage:
 
     def propose(self, spec: RoundSpec) -> None:
         self._run("propose", spec)
+
+    def first_stamp(self) -> str:
+        return self._ask("first_stamp", None)
+
+    def replace(self, folder: str) -> str | None:
+        return self._ask("replace", folder)
 
     def _ask(self, method: str, argument: Any) -> Any:
         with _queueing:

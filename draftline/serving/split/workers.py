@@ -12,6 +12,8 @@ from draftline.config import Settings
 from draftline.devices import dtype_on, target_device, use_device
 from draftline.drafters.assistant import AssistantDrafter
 from draftline.drafters.choice import choose_drafter
+from draftline.drafters.head_files import stamp_of, watched_folder
+from draftline.drafters.live_head import LiveHead
 from draftline.drafters.loading import load_drafter
 from draftline.errors import InvalidRequest
 from draftline.models.language import LanguageCheckpoint
@@ -52,6 +54,7 @@ class WorkerHost:
         live_vocab = ChatTokenizer(settings).size
         self._links: dict[str, _Link] = {}
         self._stages: dict[str, Any] = {}
+        head_stamp = stamp_of(watched_folder(settings))
         choice, hook = choose_drafter(settings, language), settings.embeddings.hook
         if role == "target":
             decoder = load_decoder(language, live_vocab, device, dtype_on(device, settings))
@@ -62,6 +65,8 @@ class WorkerHost:
         drafter, draft_decoder = load_drafter(settings, choice, language, live_vocab, None)
         if drafter:
             self._stages[MAIN] = drafter
+        if drafter and choice.head and head_stamp:
+            self._head = LiveHead(drafter, head_stamp, settings, language, live_vocab, None)
         if draft_decoder:
             self._stages[DRAFT_MODEL_ALONE] = TargetModel(draft_decoder, None)
 
@@ -81,6 +86,11 @@ class WorkerHost:
         elif order.method == "check_exactness":
             use_device(link.state.device)
             return pack(stage.check_exactness())
+        elif order.method == "first_stamp":
+            return pack(self._head.first_stamp())
+        elif order.method == "replace":
+            use_device(link.state.device)
+            return pack(self._head.replace(order.argument))
         elif order.method == "listen":
             self._listen(*map(Path, order.argument))
         else:
