@@ -4,7 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from draftline.engine.output import EngineStats, Update
 from draftline.engine.runner.model_runner import Launched, ModelRunner
@@ -13,6 +13,7 @@ from draftline.engine.sampling.guide_masks import GuideMasks
 from draftline.engine.scheduling.pacing import Pacer
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan, Scheduler
+from draftline.engine.scheduling.suffix_planner import SuffixPlanner
 from draftline.errors import InvalidRequest, SetupError
 from draftline.kernels.records import PAGE
 from draftline.rounds.batch_state import OVERFLOWED, BatchConfig
@@ -34,6 +35,7 @@ class Loop:
     ) -> None:
         self.scheduler, self.planner, self.runner = scheduler, planner, runner
         self._masks, self._config, self._pacer = masks, config, pacer
+        self._suffixes = SuffixPlanner(config, planner, scheduler.cache) if config.suffix_drafts else None
         self._totals = EngineStats()
         self._verdicts: Counter[tuple[int, int]] = Counter()
         """Sequences' rounds, by how many drafts were offered and how many accepted."""
@@ -56,13 +58,16 @@ class Loop:
 
     def warm_up(self, with_drafter: bool, every_length: bool = False, adapted: Collection[bool] = (False,)) -> None:
         """Runs rounds of padding, which touch no sequence's cache."""
-        for spec in self.planner.warm_up_specs(every_length):
+        suffixes = self._suffixes
+        for spec in chain(self.planner.warm_up_specs(every_length), suffixes.wide_specs() if suffixes else ()):
             for kind in adapted:
                 self.runner.run(spec._replace(adapted=kind, proposals=spec.proposals if with_drafter else None))
+        for spec in suffixes.drafting_specs() if suffixes else ():
+            self.runner.suffix_drafter.propose(spec)
 
     def stats(self) -> EngineStats:
         """For any thread."""
-        scheduler, verdicts, positions = self.scheduler, list(self._verdicts.items()), range(self._config.max_drafts)
+        scheduler, verdicts, positions = self.scheduler, list(self._verdicts.items()), range(self._config.widest)
         pool = scheduler.cache.fullest_pool
         return replace(
             self._totals,
@@ -88,14 +93,17 @@ class Loop:
 
     def _queue(self, plan: Plan, most_rounds: int) -> list[Launched]:
         spec = self.planner.spec(plan)
-        can_repeat = most_rounds > 1 and not (plan.prefills or spec.tree or spec.strict)
+        if self._suffixes:
+            spec = self._suffixes.revise(plan, spec)
+        is_wide = spec.drafts > self._config.max_drafts
+        can_repeat = most_rounds > 1 and not (plan.prefills or spec.tree or spec.strict or is_wide)
         return self.runner.launch(plan, spec, self.scheduler.repeat(plan, most_rounds) if can_repeat else 1)
 
     def _record_cost(self, launched: Launched) -> None:
         spec, previous, self._last_collected = launched.spec, self._last_collected, launched.download
         if previous and not (spec.strict or spec.has_prefill):
             seconds = self._pacer.round_seconds = launched.download.seconds_after(previous)
-            if spec.drafts == (spec.proposals or 0):
+            if spec.drafts == (spec.proposals or 0) or spec.drafts > self._config.max_drafts:
                 self.planner.policy.record_cost(size_class(len(launched.plan.sequences)), spec.drafts, seconds)
 
     def _collect(self, launched: Launched) -> None:
@@ -117,7 +125,10 @@ class Loop:
                 emit(launched, entry, row[2 : 2 + count], drafted if entry >= prefills else None, now_ns)
             if sequence.guide and not launched.spec.strict:
                 self._masks.follow(sequence, launched.spec, row, is_alone=len(report) == 1)
-        self.planner.policy.record_acceptance(outcomes)
+        if (extra := launched.spec.drafts - self._config.max_drafts) > 0:
+            self.scheduler.cache.end_widening(plan.decoding, extra)
+        else:
+            self.planner.policy.record_acceptance(outcomes)
 
     def _emit_until_overflow(
         self, launched: Launched, entry: int, accepted: list[int], drafted: int | None, now_ns: int

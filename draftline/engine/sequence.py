@@ -14,6 +14,7 @@ from draftline.kernels.records import PAGE
 if TYPE_CHECKING:
     from draftline.engine.sampling.guides import GuideState
     from draftline.engine.sampling.logits_processors import LogitsProcessors
+    from draftline.engine.scheduling.suffix_match import SuffixMatch
     from draftline.models.adapters.adapter import Adapter
 
 
@@ -53,6 +54,9 @@ class Sequence:
         self.given_length = 0 if request.prompt.rows is None else len(request.prompt.rows)
         self.is_scored = request.returns != Returns()
         self.is_controlled = bool(self.processors or self.guide or self.is_scored)
+        self.match: SuffixMatch | None = None
+        self.is_copying = self.is_adaptive and bool(request.prediction)
+        """Whether its match is followed in every round."""
         self.opening = self._forced_opening()
         """It is prefilled with the prompt, and handed out with the first token that the model chooses."""
         self.tokens += self.opening
@@ -89,6 +93,8 @@ class Sequence:
         """Those of `prefill_ids` that are in the KV cache, or scheduled to be."""
         self.in_flight = 0
         """Launched rounds that may each add tokens."""
+        self.extra_reach = 0
+        """How many more they may add for being wide."""
         self.proposed = 0
         """How many drafts the drafter was last asked for."""
         self.context_logits: list[np.ndarray] = []

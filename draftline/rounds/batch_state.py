@@ -23,6 +23,10 @@ SCORED_TOKENS = 256
 LAUNCHES_IN_FLIGHT = 2
 """On a GPU: one runs while the host prepares the next."""
 INBOX_WRITES = 2**15
+WIDE_BATCH_SIZE = 8
+"""The most sequences in a wide round: one with more than `max_drafts`, for suffix drafts."""
+PASSAGE_BEHIND, PASSAGE_TOKENS = 16, 144
+"""A passage starts so far before the host's place in it, and outlasts the rounds in flight and their drafts."""
 PADDING_LENGTH = -(2**20)
 NO_EDIT = 2**62
 OVERFLOWED = -1
@@ -64,6 +68,12 @@ class BatchConfig:
     embedding_scale: float = 1.0
     span_token: int | None = None
     """Given embeddings in a run of this id see each other."""
+    suffix_drafts: int = 0
+
+    @property
+    def widest(self) -> int:
+        """The most drafts that any round has."""
+        return max(self.max_drafts, self.suffix_drafts)
 
     @property
     def overrun(self) -> int:
@@ -79,7 +89,8 @@ class BatchConfig:
 
     @property
     def capacity(self) -> int:
-        return math.ceil((self.max_context + self.overrun) / PAGE) * PAGE
+        widening = (LAUNCHES_IN_FLIGHT + 1) * (self.widest - self.max_drafts)
+        return math.ceil((self.max_context + self.overrun + widening) / PAGE) * PAGE
 
     @cached_property
     def tree(self) -> DraftTree | None:
@@ -92,8 +103,9 @@ class BatchConfig:
     def tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         batch, width, hidden = self.max_batch_size, self.max_drafts + 1, self.hidden_size
         slots = math.ceil((batch + 1) / 4) * 4  # With one for padding, and so that stacked tensors stay aligned.
+        rows = max(batch * width, min(batch, WIDE_BATCH_SIZE) * (self.widest + 1))
         # Each run may need one more, for the token after it.
-        tokens, dtype = token_class(self.max_batch_tokens + batch * width) + slots, getattr(torch, self.dtype)
+        tokens, dtype = token_class(self.max_batch_tokens + rows) + slots, getattr(torch, self.dtype)
         return {
             "inbox": ((1 + 2 * INBOX_WRITES,), torch.int32),
             "slot_fields": ((len(SLOT_FIELDS), slots), torch.int32),
@@ -105,8 +117,9 @@ class BatchConfig:
             "tables": ((3, slots, self.capacity // PAGE), torch.int32),
             "sliding_table": ((slots, self.capacity // PAGE * bool(self.window)), torch.int32),
             "entries": ((1 + len(RunTable._fields), slots), torch.int32),
-            "report": ((batch, 2 + width + self.max_drafts), torch.int32),
+            "report": ((batch, 3 + 2 * self.widest), torch.int32),
             "paths": ((batch, width), torch.int32),
+            "passages": ((batch * bool(self.suffix_drafts), 2 + PASSAGE_TOKENS), torch.int32),
             "drafter_ids": ((tokens,), torch.int32),
             "given_index": ((2, tokens), torch.int32),
             "given_positions": ((tokens, 3), torch.int32),
@@ -117,7 +130,7 @@ class BatchConfig:
             "given_rows": ((tokens, hidden), dtype),
             "given_layer_rows": ((tokens, self.added_layers, hidden), dtype),
             "features": ((tokens, len(self.feature_layers) * hidden), dtype),
-            "logits": ((batch * width, self.vocab_size), torch.float32),
+            "logits": ((rows, self.vocab_size), torch.float32),
             "context_logits": ((SCORED_TOKENS, self.vocab_size), torch.float32),
             "adapter_places": ((1 + self.max_adapters, self.adapter_modules, 2), torch.int32),
             "adapter_weights": ((self.max_adapters, self.adapter_rank_steps * RANK_STEP * self.adapter_width), dtype),
@@ -150,6 +163,9 @@ class BatchState:
     the tokens, then, if the round was controlled, the next drafts."""
     paths: torch.Tensor
     """Per entry: the accepted nodes of its tree."""
+    passages: torch.Tensor
+    """Per entry, for suffix drafts: the shortest match that counts, the sequence's length as the host knows it, and
+    the text that it is repeating."""
     drafter_ids: torch.Tensor
     """For vanilla MTP: the id to pair with each decoding token's `features`."""
     given_index: torch.Tensor
@@ -209,6 +225,7 @@ class BatchState:
         self.batch.fill_(self.padding_slot)
         self.run_table.slots.fill_(self.padding_slot)
         self.paths.zero_()
+        self.passages.fill_(-1)
         self.sliding_table.zero_()
         self.adapter_places.zero_()
         self.given_index.fill_(-1)

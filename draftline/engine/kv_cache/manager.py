@@ -68,6 +68,18 @@ class KVCacheManager:
             self._grow(sequence, count)
         return True
 
+    def widen(self, decoding: list[Sequence], extra: int) -> bool:
+        """Makes room for so many more drafts in the round that each has just been booked for, if it can for all."""
+        for sequence in decoding:
+            sequence.extra_reach += extra
+        if not (has_room := self.reserve(decoding, rounds=0)):
+            self.end_widening(decoding, extra)
+        return has_room
+
+    def end_widening(self, decoding: list[Sequence], extra: int) -> None:
+        for sequence in decoding:
+            sequence.extra_reach -= extra
+
     def cache_prefill(self, sequence: Sequence, start: int) -> None:
         """Even the round that computes them may share the blocks: a layer caches all its tokens before any attends."""
         pages = slice(start // PAGE, sequence.num_computed_tokens // PAGE)
@@ -89,7 +101,7 @@ class KVCacheManager:
 
     def _blocks_to_decode(self, sequence: Sequence, rounds: int) -> int:
         """How many it lacks for so many more rounds, and for the drafts that follow them."""
-        reach = sequence.length + (sequence.in_flight + rounds + 1) * self._stride
+        reach = sequence.length + (sequence.in_flight + rounds + 1) * self._stride + sequence.extra_reach
         return max(-(-reach // PAGE) - len(sequence.blocks), 0)
 
     def _grow(self, sequence: Sequence, count: int) -> None:

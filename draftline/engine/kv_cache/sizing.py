@@ -62,7 +62,18 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         window=sliding.window if (sliding := sliding_shape(target.config)) else 0,
         embedding_scale=target.embedding_scale(dtype_on(device, settings)),
         span_token=target.span_token,
+        suffix_drafts=_suffix_drafts(settings, target, drafter),
     )
+
+
+def _suffix_drafts(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> int:
+    speculation = settings.speculation
+    has_fixed_length = drafter.tree or drafter.window or speculation.num_draft_tokens is not None
+    if drafter.kind == "none" or has_fixed_length or speculation.relaxed:  # Relaxed, drafts would shape the answer.
+        return 0
+    if recurrent_shape(target.config):  # Longer rings would cost every slot and snapshot.
+        return min(speculation.suffix_draft_tokens, speculation.max_draft_tokens)
+    return speculation.suffix_draft_tokens
 
 
 def _snapshots(settings: Settings, target: LanguageCheckpoint) -> int:

@@ -13,11 +13,13 @@ from draftline.kernels.adapters import RANK_STEP
 from draftline.kernels.noise import noise_key
 from draftline.kernels.records import PAGE
 from draftline.models.adapters.adapter import Adapter
-from draftline.rounds.batch_state import NO_EDIT, PADDING_LENGTH, SLOT_FIELDS, BatchState
+from draftline.rounds.batch_state import NO_EDIT, PADDING_LENGTH, PASSAGE_TOKENS, SLOT_FIELDS, BatchState
 from draftline.rounds.spec import RoundSpec
 
 _POLLS_FOR_MASKS = 2048
 """A round of guided sequences alone has nothing better to do than wait for their masks. This is a few milliseconds."""
+_NO_PASSAGE = array("i", [PASSAGE_TOKENS])
+"""No match is that long."""
 
 
 class InputUploader:
@@ -27,6 +29,7 @@ class InputUploader:
         self._blocks, self._draft_blocks, self._draft_pages = map(scatter.table, state.tables)
         self._noise_keys = scatter.table(state.noise_keys[:, None].view(torch.int32))
         self._entry_table, self._patience = scatter.table(state.entries), scatter.table(state.guide_patience[None])
+        self._passages = scatter.table(state.passages)
         self._entries: list[tuple[int, int, int, int, int]] = []
         self._edit_sets: set[int] = set()
         self._adapter_digests: dict[int, bytes] = {}
@@ -55,6 +58,8 @@ class InputUploader:
                 len(sequence.sliding_blocks),
             )
             self._sliding_blocks.put(sequence.slot, sequence.sliding_blocks[known:], known)
+        for entry, passage in enumerate(plan.passages or ()):
+            self._passages.put(entry, passage or _NO_PASSAGE)
         self._list_entries(plan, spec)
         if spec.given:
             self._give(plan, spec)
@@ -101,9 +106,7 @@ class InputUploader:
         self._marks[slot] = sequence.mark
         self._fields.put(slot, [fields[name] for name in SLOT_FIELDS])
         text = array("i", sequence.prefill_ids.tobytes())
-        text.extend(
-            [*(request.client_drafts.ids if request.client_drafts else ()), *[-1] * (state.config.max_drafts + 1)]
-        )
+        text.extend([*(request.client_drafts.ids if request.client_drafts else ()), *[-1] * (state.config.widest + 1)])
         self._tokens.put(slot, text)
         self._blocks.put(slot, blocks)
         self._draft_blocks.put(slot, [blocks[page] for page in pages])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from draftline.drafters.suffix import SuffixDrafter
 from draftline.engine.placement import Placement
 from draftline.engine.runner.input_upload import InputUploader
 from draftline.engine.runner.output_download import OutputDownload, OutputDownloader
@@ -37,6 +38,7 @@ class ModelRunner:
     ) -> None:
         self._state, self._uploader, self._placement, self._is_one_graph = state, uploader, placement, is_one_graph
         self._target, self._sampler, self._acceptor, self._drafter = target, sampler, acceptor, drafter
+        self.suffix_drafter = SuffixDrafter(state)
         # A CPU has nothing to overlap with, and would only waste a round at each answer's end.
         self.max_in_flight = LAUNCHES_IN_FLIGHT if state.device.type == "cuda" else 1
         self._downloader = OutputDownloader(state, sampler.scores, LAUNCHES_IN_FLIGHT * state.config.rounds_per_launch)
@@ -67,9 +69,12 @@ class ModelRunner:
             self._acceptor.accept(spec)
         else:
             self.run(spec)
+        if plan.suffix:
+            self.suffix_drafter.propose(plan.suffix)
         is_scored = spec.controlled and any(sequence.is_scored for sequence in plan.sequences)
         logprobs = Logprobs(self._state, self._sampler, plan, spec) if is_scored else None
-        download = self._downloader.post(len(plan.sequences), logprobs.entries if logprobs else range(0))
+        columns = None if spec.controlled else 2 + spec.width  # Only guides read the next drafts.
+        download = self._downloader.post(len(plan.sequences), columns, logprobs.entries if logprobs else range(0))
         return Launched(plan, spec, download, asked, logprobs)
 
     def _run_stages(self, spec: RoundSpec) -> None:

@@ -51,7 +51,8 @@ class OutputDownloader:
         # With the one that they are timed from.
         self._buffers = cycle([(pinned(state.report), pinned(scores), event()) for _ in range(in_flight + 1)])
 
-    def post(self, entries: int, scored: range) -> OutputDownload:
+    def post(self, entries: int, columns: int | None, scored: range) -> OutputDownload:
+        """Only so many of the report's `columns` are handed out."""
         report, scores, arrived = next(self._buffers)
         for array, source, part in zip((report, scores), self._sources, (range(entries), scored), strict=True):
             if part:
@@ -59,4 +60,4 @@ class OutputDownloader:
                 self._stream.copy(array.ctypes.data + start, source.data_ptr() + start, size)
         if arrived:
             self._stream.record(arrived)
-        return OutputDownload(report[:entries], scores, arrived)
+        return OutputDownload(report[:entries, :columns], scores, arrived)

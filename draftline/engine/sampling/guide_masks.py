@@ -27,7 +27,7 @@ class GuideMasks:
         """`vocab_size` is the guides', which may be above the model's."""
         config = self._config = state.config
         self._on_cpu = state.device.type == "cpu"
-        size = config.max_batch_size, config.max_drafts + 2, -(-vocab_size // 32)
+        size = config.max_batch_size, config.widest + 2, -(-vocab_size // 32)
         bits = torch.zeros(size, dtype=torch.int32, pin_memory=not self._on_cpu)
         stamps = torch.zeros(config.max_batch_size, dtype=torch.int64, pin_memory=not self._on_cpu)
         self.shared, self._stamps = Masks(bits, stamps, state.guide_patience), stamps.numpy()
@@ -62,8 +62,8 @@ class GuideMasks:
         if self._occupants[sequence.slot] != sequence.guide.number:  # It has ended, and the stamp is another's.
             return
         sequence.guide.device_length += report[0]
-        parents = self._config.parents(spec._replace(drafts=spec.proposals or 0))
-        self._prepare(sequence, report[3 + self._config.max_drafts :], parents, is_alone)
+        parents = self._config.parents(spec._replace(drafts=self._config.widest))  # Places without a draft hold -1.
+        self._prepare(sequence, report[3 + self._config.widest :], parents, is_alone)
 
     def _prepare(self, sequence: Sequence, drafts: Values[int], parents: Values[int], is_alone: bool) -> None:
         """With no other sequence to serve, or on a CPU, whose target needs the cores, the loop does the work itself.

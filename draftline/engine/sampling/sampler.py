@@ -31,7 +31,7 @@ class Sampler:
         self._controls = Controls(**fields, ban_addresses=state.ban_addresses, bias=bias, counts=counts)
         self._bans: dict[int, torch.Tensor] = {}
         self._raw = torch.empty_like(state.logits)
-        self.scores = state.logits.new_empty(config.max_batch_size, config.max_drafts + 1, 1 + 2 * MAX_TOP_LOG_PROBS)
+        self.scores = state.logits.new_empty(config.max_batch_size, config.widest + 1, 1 + 2 * MAX_TOP_LOG_PROBS)
         """By entry and new token: its log-probability, those of the likeliest tokens, and their ids."""
 
     def admit(self, sequence: Sequence) -> None:

@@ -12,11 +12,18 @@ _MEMORY = 0.995
 """How much of the past counts after each sequence's round."""
 _CPU_MARGIN = 1.08
 """For what a round's cost does not show: drafts past an answer's end, and sequences that finish apart."""
+_CPU_ROW_COST, _GPU_ROWS_PER_ROUND = 0.09, 256
 
 
 def _typical_cpu_cost(batch: int, length: int) -> float:
     """In reads of the weights, as fitted to SmolVLM-500M on two cores. Only the ratios matter."""
-    return 1 + 0.15 * batch + (0.05 * batch if length else 0) + length * (0.13 + 0.09 * batch)
+    return 1 + 0.15 * batch + (0.05 * batch if length else 0) + length * (0.13 + _CPU_ROW_COST * batch)
+
+
+def _typical_cost_ratio(batch: int, width: int, length: int, on_cpu: bool) -> float:
+    """Of a round that verifies `width` drafts, with no more work for the drafter, to one with `length`."""
+    rows = batch * (width - length)
+    return 1 + (_CPU_ROW_COST * rows / _typical_cpu_cost(batch, length) if on_cpu else rows / _GPU_ROWS_PER_ROUND)
 
 
 def _cpu_cost_from(measured: dict[int, float], batch: int, length: int) -> float:
@@ -66,6 +73,13 @@ class DraftLengthPolicy:
         if len(self._outcomes) > _MOST_UNREAD_OUTCOMES:
             self._learn()
 
+    def cost_ratio(self, batch: int, width: int, length: int) -> float:
+        """Of a wide round to an ordinary one."""
+        wide, ordinary = self._seconds[batch, width], self._seconds[batch, length]
+        if min(len(wide), len(ordinary)) < _SAMPLES_TO_TRUST:
+            return _typical_cost_ratio(batch, width, length, self._on_cpu)
+        return min(wide) / min(ordinary)
+
     def _learn(self) -> None:
         alike, self._outcomes = Counter(self._outcomes).items(), []
         for position in range(len(self._reached)):
@@ -78,17 +92,17 @@ class DraftLengthPolicy:
             self._reached[position] = self._reached[position] * kept + weight
             self._accepted[position] = self._accepted[position] * kept + weight * share
 
-    def _expected_tokens(self, length: int) -> float:
+    def expected_tokens(self, length: int) -> float:
         total = survival = 1.0
-        for position in range(length):
-            survival *= self._accepted[position] / self._reached[position]
+        for accepted, reached in zip(self._accepted[:length], self._reached, strict=False):
+            survival *= accepted / reached
             total += survival
         return total
 
     def _speed(self, batch: int, length: int, room: int | None) -> float:
         margin = _CPU_MARGIN if self._on_cpu and length else 1
         useful = length if room is None else min(length, room)
-        return self._expected_tokens(useful) / self._cost(batch, length) / margin
+        return self.expected_tokens(useful) / self._cost(batch, length) / margin
 
     def _cost(self, batch: int, length: int) -> float:
         """Until a length is measured it gets the lowest cost it could have, so that it is tried if it could win.

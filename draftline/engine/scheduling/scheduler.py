@@ -2,6 +2,7 @@
 
 import math
 import time
+from array import array
 from bisect import insort
 from dataclasses import dataclass
 from heapq import merge
@@ -15,6 +16,7 @@ from draftline.engine.scheduling.prefill_budget import PrefillBudget
 from draftline.engine.sequence import Sequence
 from draftline.kernels.records import PAGE
 from draftline.rounds.batch_state import SCORED_TOKENS
+from draftline.rounds.spec import RoundSpec
 
 _HORIZON = 64
 """A newcomer starts only if the pool then lasts for so many more tokens of each sequence."""
@@ -41,6 +43,10 @@ class Plan:
     prefills: list[PrefillChunk]
     """Those that go on come first."""
     decoding: list[Sequence]
+    suffix: RoundSpec | None = None
+    """The suffix drafter's, if it is to run."""
+    passages: list[array | None] | None = None
+    """For it, by entry."""
 
     def __post_init__(self) -> None:
         self.sequences = [chunk.sequence for chunk in self.prefills] + self.decoding

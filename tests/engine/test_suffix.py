@@ -1,0 +1,156 @@
+"""Suffix drafts: they are taken where an answer repeats its input, and never change it."""
+
+import random
+from array import array
+from dataclasses import replace
+
+import pytest
+import torch
+
+from draftline.drafters.suffix import SuffixDrafter
+from draftline.engine.request import Guide, Penalties, Returns, Sampling
+from draftline.engine.scheduling.suffix_match import SuffixMatch
+from draftline.rounds.batch_state import BatchConfig, BatchState
+from draftline.rounds.spec import RoundSpec
+from tests.engine.conftest import start_tiny
+from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
+
+HOT, TOKENS = Sampling(4.0), 200
+"""So hot that an answer repeats nothing by itself."""
+TEXT = random.Random(0).sample(range(1, 70_000), 600)
+
+
+def edited(ids):
+    """With a token changed, five left out and three put in."""
+    return (*ids[:50], 1, *ids[51:100], *ids[105:150], 2, 3, 4, *ids[150:])
+
+
+def predicted(engine, requests):
+    """Holds the answers against plain decoding's, which are also their predictions, but for some edits."""
+    plain = run_together(engine, [replace(each, num_draft_tokens=0) for each in requests])
+    hinted = [replace(each, prediction=edited(answer.ids)) for each, answer in zip(requests, plain, strict=True)]
+    answers = run_together(engine, hinted)
+    assert [answer.ids for answer in answers] == [answer.ids for answer in plain]
+    return plain, answers
+
+
+def longest_round(answers):
+    return max(len(update.token_ids) for answer in answers for update in answer.updates)
+
+
+def drafts_for(prompt, answer, unseen=0, prediction=()):
+    """What the device writes over drafts of 7, when the host has not seen the answer's last tokens."""
+    match, seen = SuffixMatch(request(prompt, prediction=tuple(prediction))), answer[: len(answer) - unseen]
+    for end in range(3, len(seen) + 3, 3):
+        if match.is_alive:
+            match.follow(seen[:end])
+        if not match.holds:
+            match.search(seen[:end])
+    config = BatchConfig(1, 16, 1500, 8, 8, 70_000, (), 0, 1, (), "float32", False, suffix_drafts=31)
+    state, text = BatchState(config, torch.empty(config.nbytes, dtype=torch.uint8)).clear(), [*prompt, *answer]
+    state.batch[0], state.history.lengths[0] = 0, len(text)
+    state.tokens[0, : len(text) + 31] = torch.tensor(text + [7] * 31)
+    state.passages[0] = torch.tensor(match.passage())
+    SuffixDrafter(state).propose(RoundSpec(1, proposals=31))
+    return state.tokens[0, len(text) : len(text) + 31].tolist()
+
+
+ROWS = [token for row in range(12) for token in (*TEXT[:20], 100 + row)]
+CASES = {
+    # Prompt, answer, tokens that the host has not seen, prediction; drafts.
+    "the prompt": ((TEXT, TEXT[100:112]), TEXT[112:143]),
+    "eight rounds ahead of the host": ((TEXT, TEXT[100:184], 72), TEXT[184:215]),
+    "too short a match": ((TEXT, [5, *TEXT[100:107]]), [7] * 31),
+    "a match that has ended": ((TEXT, [*TEXT[:40], 5], 1), [7] * 31),
+    "after a change that the host has not seen": ((TEXT, [*TEXT[:60], 5, *TEXT[61:70]], 10), TEXT[70:101]),
+    "four tokens after a long deletion": ((TEXT, TEXT[:59] + TEXT[400:404]), TEXT[404:435]),
+    "a prediction's start": (([1], TEXT[:4], 4, TEXT), TEXT[4:35]),
+    "a prediction after a preamble": (([1], TEXT[500:560] + TEXT[:9], 0, TEXT[:99]), TEXT[9:40]),
+    "a prediction's end": (([1], TEXT[:30], 0, TEXT[:40]), TEXT[30:40] + [7] * 21),
+    "a prediction over the prompt": ((TEXT, [5] * 3 + TEXT[:9], 0, TEXT[:20] + TEXT[99:]), TEXT[9:20] + TEXT[99:119]),
+    "the longer of two": ((TEXT[:99] + TEXT[20:30] + TEXT[300:], TEXT[:30]), TEXT[30:61]),
+    "a loop": (([1], TEXT[:3] * 9, 5), (TEXT[:3] * 11)[:31]),
+    "rows that begin alike": (([1], ROWS[:103], 60, ROWS), ROWS[103:134]),
+    "ids that the model lacks": (([1], TEXT[:9], 0, [*TEXT[:10], 70_000]), TEXT[9:10] + [7] * 30),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_drafts_continue_the_passage(case):
+    given, expected = CASES[case]
+    assert drafts_for(*given) == expected
+
+
+def test_bytes_that_match_across_tokens_are_no_match():
+    ending = array("i", b"\0" + array("i", range(1, 9)).tobytes()[:-1]).tolist()
+    match = SuffixMatch(request([9, *range(1, 20)]))
+    match.search(ending)
+    assert not match.holds
+
+
+@pytest.mark.parametrize("drafter", ["eagle", "blurred", "ngram"])
+def test_a_prediction_with_edits_gives_long_rounds(engines, drafter):
+    _, (answer,) = predicted(engines(drafter), [request(random_ids(30), TOKENS, sampling=HOT)])
+    assert longest_round([answer]) > 9 and answer.usage.rounds < TOKENS / 5
+    stats = engines(drafter).stats()
+    assert sum(stats.accepted_by_position[8:]) > 0
+
+
+def test_an_answer_that_repeats_itself_needs_no_prediction(engines):
+    answer = run(engines("eagle"), random_ids(30), TOKENS, logit_bias={9: 1e4})
+    assert answer.ids == [9] * TOKENS and longest_round([answer]) > 9
+
+
+def test_an_answer_that_repeats_nothing_has_the_rounds_that_it_would_have_without(tiny, device):
+    def specs_and_rounds(**settings):
+        with start_tiny(tiny, device, "eagle", engine__cuda_graphs=False, **settings) as engine:
+            runner, launches = engine.parts.loop.runner, []
+            engine.parts.loop.planner.policy.choose = lambda *_: 3
+            runner.launch = lambda plan, *rest, launch=runner.launch: (
+                launches.append((plan.suffix, rest[0])) or launch(plan, *rest)
+            )
+            return run(engine, random_ids(30), 60, sampling=HOT).usage.rounds, set(launches)
+
+    assert specs_and_rounds() == specs_and_rounds(speculation__suffix_draft_tokens=0)
+
+
+@pytest.mark.parametrize(("drafter", "asked"), [("eagle", 3), ("vanilla", None), ("tree", None)])
+def test_a_fixed_draft_length_stays_fixed(engines, drafter, asked):
+    _, answers = predicted(engines(drafter), [request(random_ids(30), 60, sampling=HOT, num_draft_tokens=asked)])
+    assert longest_round(answers) <= 4
+
+
+CONTROLS = [
+    {"penalties": Penalties(1.3, 0.5, 0.5), "returns": Returns(log_probs=True, top_log_probs=2)},
+    {"guide": Guide("regex", "[a-m ]{900}")},
+    {"bad_ids": tuple((token, token + 1) for token in range(200)), "stop_ids": ((1, 2, 3),)},
+]
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_controls_hold_in_wide_rounds(tiny, device, is_padded):
+    requests = [request(random_ids(20, n), TOKENS - 9 * n, sampling=HOT, **own) for n, own in enumerate(CONTROLS)]
+    with start_tiny(tiny, device, "eagle", engine__max_batch_size=4) as engine:
+        plain, answers = predicted(as_on_a_gpu(engine) if is_padded else engine, requests)
+    assert all(longest_round([answer]) > 9 for answer in answers)
+    assert answers[0].log_probs == pytest.approx(plain[0].log_probs, abs=1e-3)
+
+
+def test_a_batch_too_large_for_wide_rounds_gets_suffix_drafts_of_the_usual_length(tiny, device):
+    requests = [request(random_ids(2, seed), 45, sampling=HOT) for seed in range(12)]
+    with start_tiny(tiny, device, "eagle", engine__max_batch_size=12) as engine:
+        engine.parts.loop.planner.policy.choose = lambda *_: 8
+        _, answers = predicted(engine, requests)
+    assert all(longest_round([answer]) >= 9 for answer in answers)
+
+
+def test_answers_that_fill_the_context_survive_preemption(tiny, device):
+    settings = {"engine__kv_cache_gib": 0.0004, "engine__max_context": 230, "engine__max_batch_size": 4}
+    with start_tiny(tiny, device, "eagle", **settings) as engine:
+        requests = [request(random_ids(10 + seed, seed), None, sampling=HOT) for seed in range(5)]
+        plain, _ = predicted(as_on_a_gpu(engine), requests)
+        before = engine.stats().preemptions
+        requests = [replace(each, prediction=tuple(answer.ids)) for each, answer in zip(requests, plain, strict=True)]
+        answers = run_together(engine, requests)
+        assert engine.stats().preemptions > before and engine.stats().used_blocks == 0
+    assert [answer.ids for answer in answers] == [answer.ids for answer in plain] and longest_round(answers) == 32
