@@ -117,7 +117,11 @@ SAMPLING = (
 )
 SPECULATION = (
     scalar("num_draft_tokens", "INT32", "0 is plain decoding; absent lets the server choose"),
-    scalar("prediction", "BYTES", "Text that the answer may repeat. A hint, which no drafter reads yet"),
+    scalar(
+        "prediction",
+        "BYTES",
+        "Text that the answer may repeat. A source of suffix drafts, which never changes the answer",
+    ),
     Tensor("draft_input_ids", "INT32", "k", "Your own drafts; the answer is those accepted and one token"),
     Tensor("draft_logits", "FP32", "k V", "Their logits, which select the ratio test"),
     scalar("use_draft_logits", "BOOL", "With `draft_input_ids`: whether to use the ratio test"),

@@ -53,12 +53,12 @@ class LiveHead:
         return self._stamp
 
     def replace(self, folder: str) -> str | None:
+        problem = None
         try:
             weights = self._load(folder)
         except Exception as error:  # Whatever a file holds, and if memory runs out, the server goes on.
             problem = str(error) or repr(error)
         else:
-            problem = None
             for path, tensor in self._weights.items():
                 tensor.copy_(weights.pop(path))  # On a GPU it waits its turn behind the rounds in flight.
         with undisturbed():

@@ -87,7 +87,7 @@ class Request:
     """Applied to every id that is looked up, so not to the prompt's given rows."""
     client_drafts: ClientDrafts | None = None
     prediction: tuple[int, ...] = ()
-    """Ids that the caller expects the answer to repeat: a hint for drafters."""
+    """Ids that the caller expects the answer to repeat: a source of suffix drafts."""
     num_sequences: int = 1
     beam_width: int = 1
     """Above 1, the best `num_sequences` beams arrive whole at the end, best first."""

@@ -4,6 +4,7 @@ import random
 from array import array
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,28 +15,11 @@ from draftline.rounds.batch_state import BatchConfig, BatchState
 from draftline.rounds.spec import RoundSpec
 from tests.engine.conftest import start_tiny
 from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
+from tests.support.predictions import longest_round, predicted
 
 HOT, TOKENS = Sampling(4.0), 200
 """So hot that an answer repeats nothing by itself."""
 TEXT = random.Random(0).sample(range(1, 70_000), 600)
-
-
-def edited(ids):
-    """With a token changed, five left out and three put in."""
-    return (*ids[:50], 1, *ids[51:100], *ids[105:150], 2, 3, 4, *ids[150:])
-
-
-def predicted(engine, requests):
-    """Holds the answers against plain decoding's, which are also their predictions, but for some edits."""
-    plain = run_together(engine, [replace(each, num_draft_tokens=0) for each in requests])
-    hinted = [replace(each, prediction=edited(answer.ids)) for each, answer in zip(requests, plain, strict=True)]
-    answers = run_together(engine, hinted)
-    assert [answer.ids for answer in answers] == [answer.ids for answer in plain]
-    return plain, answers
-
-
-def longest_round(answers):
-    return max(len(update.token_ids) for answer in answers for update in answer.updates)
 
 
 def drafts_for(prompt, answer, unseen=0, prediction=()):
@@ -154,3 +138,15 @@ def test_answers_that_fill_the_context_survive_preemption(tiny, device):
         answers = run_together(engine, requests)
         assert engine.stats().preemptions > before and engine.stats().used_blocks == 0
     assert [answer.ids for answer in answers] == [answer.ids for answer in plain] and longest_round(answers) == 32
+
+
+@pytest.mark.gpu
+def test_wide_rounds_give_the_bits_of_plain_ones_with_the_graphs_of_the_start(tiny):
+    scored = {"sampling": HOT, "returns": Returns(generation_logits=True)}
+    with start_tiny(tiny, "cuda", "eagle", dtype="bfloat16") as engine:
+        graphs = set(engine.parts.state.graphs.captured)
+        for count in (1, 3, 8):
+            plain, answers = predicted(engine, [request(random_ids(3, n), TOKENS, **scored) for n in range(count)])
+            assert longest_round(answers) == 32
+            assert all(np.array_equal(a.logits, b.logits) for a, b in zip(answers, plain, strict=True))
+        assert set(engine.parts.state.graphs.captured) == graphs

@@ -59,7 +59,8 @@ class SuffixPlanner:
 
     def _search(self, decoding: list[Sequence]) -> list[Sequence]:
         """Takes the sequences in turn, and goes on at once after a find. Returns those that begin to copy."""
-        begun, searched, left = [], 0, -(-len(decoding) // _SEQUENCES_PER_SEARCH)
+        begun: list[Sequence] = []
+        searched, left = 0, -(-len(decoding) // _SEQUENCES_PER_SEARCH)
         for _ in decoding:
             self._searches += 1
             sequence = decoding[self._searches % len(decoding)]
