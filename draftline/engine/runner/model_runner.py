@@ -73,7 +73,8 @@ class ModelRunner:
             self.suffix_drafter.propose(plan.suffix)
         is_scored = spec.controlled and any(sequence.is_scored for sequence in plan.sequences)
         logprobs = Logprobs(self._state, self._sampler, plan, spec) if is_scored else None
-        columns = None if spec.controlled else 2 + spec.width  # Only guides read the next drafts.
+        is_guided = spec.controlled and any(sequence.guide for sequence in plan.sequences)
+        columns = None if is_guided else 2 + spec.width  # Only guides read the next drafts.
         download = self._downloader.post(len(plan.sequences), columns, logprobs.entries if logprobs else range(0))
         return Launched(plan, spec, download, asked, logprobs)
 

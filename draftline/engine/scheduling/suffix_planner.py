@@ -11,8 +11,8 @@ from draftline.engine.sequence import Sequence
 from draftline.rounds.batch_state import WIDE_BATCH_SIZE, BatchConfig
 from draftline.rounds.spec import RoundSpec, size_class
 
-_PLANS_PER_SEARCH, _SEQUENCES_PER_SEARCH, _TOKENS_SEARCHED_PER_PLAN = 4, 16, 512
-"""They hold the host's time for searches in vain to a microsecond or two a round."""
+_PLANS_PER_SEARCH, _SEQUENCES_PER_SEARCH, _TOKENS_SEARCHED_PER_PLAN = 4, 32, 512
+"""They hold the host's time for searches in vain to a few microseconds a round."""
 _WIDE_PROPOSALS = 3
 """The drafter's own, in a wide round. They count only once a match has ended."""
 _MARGIN = 1.1
