@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from draftline.config.section import Folder, Location, Section
 
@@ -29,12 +29,16 @@ class SpeculationSettings(Section):
     """Draft length for requests that do not say. Unset chooses one each round."""
     max_draft_tokens: int = Field(default=8, ge=1, le=31)
     """The most that a request may ask for."""
+    suffix_draft_tokens: int = Field(default=31, ge=0, le=31)
+    """The most drafts taken from text that an answer is repeating. 0 turns suffix drafting off."""
     mtp_mode: Literal["auto", "vanilla", "eagle"] = "auto"
     """`vanilla` runs one module per draft, `eagle` reuses one. `auto` is `eagle` for a lone module."""
     tree: list[list[NonNegativeInt]] | None = None
     """Static tree choices: each is a path of child ranks from the root."""
     relaxed: RelaxedSettings | None = None
     """Accept drafts that are merely likely. This changes answers."""
+    head_poll_seconds: NonNegativeFloat = 2.0
+    """How often to look for a replaced head in the folder that `draft` names. 0 never looks."""
     record_dir: Folder | None = None
     """Keep users' prompts, images and answers in this folder, for `train-head` and `bench`. Unset keeps nothing."""
     record_gib: PositiveFloat = 1.0
