@@ -13,6 +13,8 @@ from tests.support.engine import random_ids, run, start_engine
 from tests.support.head_swaps import KEPT, POLL, TAKEN, put, save_other
 from tests.support.published_heads import VARIANTS, PublishedHead
 from tests.support.server import wait_for
+from tests.support.tiny_blocks import VARIANTS as BLOCK_VARIANTS
+from tests.support.tiny_blocks import TinyBlocks
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import save_tiny_model
 
@@ -20,6 +22,8 @@ DESIGNS = {
     "eagle": (lambda model: TinyHead("draftline", model), {}),
     "vanilla": (lambda model: TinyHead("draftline", model, 3), {}),
     "tree": (lambda model: TinyHead("draftline", model), {"speculation__tree": TREE}),
+    "DSpark": (lambda model: TinyBlocks(BLOCK_VARIANTS["speculators DSpark"], model), {}),
+    "DFlash 2": (lambda model: TinyBlocks(BLOCK_VARIANTS["z-lab DFlash 2"], model), {}),
     "EAGLE-3": (lambda model: PublishedHead(VARIANTS["speculators, three layers"], model), {}),
 }
 SMALL = {"dtype": "float32", "engine__max_batch_size": 1, "engine__max_batch_tokens": 16}
@@ -38,8 +42,8 @@ def with_info(caplog):
 
 def rounds(engine):
     """The prompt fills cached blocks, which hold what the head of that time made of it."""
-    answer = run(engine, random_ids(50), 60, sampling=Sampling(2.0), num_draft_tokens=3)
-    return [update.token_ids for update in answer.updates]
+    answers = [run(engine, random_ids(50), 40, sampling=Sampling(heat), num_draft_tokens=3) for heat in (2.0, 4.0)]
+    return [update.token_ids for answer in answers for update in answer.updates]
 
 
 def joined(parts):

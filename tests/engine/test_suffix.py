@@ -72,7 +72,7 @@ def test_bytes_that_match_across_tokens_are_no_match():
     assert not match.holds
 
 
-@pytest.mark.parametrize("drafter", ["eagle", "blurred", "ngram"])
+@pytest.mark.parametrize("drafter", ["eagle", "blurred", "ngram", "block"])
 def test_a_prediction_with_edits_gives_long_rounds(engines, drafter):
     _, (answer,) = predicted(engines(drafter), [request(random_ids(30), TOKENS, sampling=HOT)])
     assert longest_round([answer]) > 9 and answer.usage.rounds < TOKENS / 5

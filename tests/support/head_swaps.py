@@ -15,7 +15,7 @@ def save_other(head, folder, change=None):
     weights, generator = load_file(head / "model.safetensors"), torch.Generator().manual_seed(1)
     for name, tensor in weights.items():
         if tensor.is_floating_point() and "embed_tokens" not in name:
-            weights[name] = tensor + tensor.std() * torch.randn(tensor.shape, generator=generator)
+            weights[name] = tensor + tensor.abs().mean() * torch.randn(tensor.shape, generator=generator)
     if "token_ids" in weights:
         weights["token_ids"] = weights["token_ids"].roll(1)
     save_file(weights | (change(weights) if change else {}), folder / "model.safetensors")
