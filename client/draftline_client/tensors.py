@@ -120,7 +120,7 @@ SPECULATION = (
     scalar(
         "prediction",
         "BYTES",
-        "Text that the answer may repeat. A source of suffix drafts, which never changes the answer",
+        "Text that the answer may repeat. Read only where `speculation.suffix_draft_tokens` is set",
     ),
     Tensor("draft_input_ids", "INT32", "k", "Your own drafts; the answer is those accepted and one token"),
     Tensor("draft_logits", "FP32", "k V", "Their logits, which select the ratio test"),

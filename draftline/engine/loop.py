@@ -95,8 +95,9 @@ class Loop:
         spec = self.planner.spec(plan)
         if self._suffixes:
             spec = self._suffixes.revise(plan, spec)
-        is_wide = spec.drafts > self._config.max_drafts
-        can_repeat = most_rounds > 1 and not (plan.prefills or spec.tree or spec.strict or is_wide)
+        # Each round that is launched ahead would put off a wide one.
+        may_widen = plan.suffix and (plan.suffix.proposals or 0) > self._config.max_drafts
+        can_repeat = most_rounds > 1 and not (plan.prefills or spec.tree or spec.strict or may_widen)
         return self.runner.launch(plan, spec, self.scheduler.repeat(plan, most_rounds) if can_repeat else 1)
 
     def _record_cost(self, launched: Launched) -> None:

@@ -5,6 +5,7 @@ import argparse
 from difflib import SequenceMatcher
 from pathlib import Path
 
+from draftline.config import load_settings
 from draftline.local import LocalEngine
 from draftline_client.options import Options
 
@@ -19,7 +20,7 @@ def main() -> None:
     parser.add_argument("new")
     parser.add_argument("--tokens", type=int, default=1000, help="how much of the file to take")
     args, answers = parser.parse_args(), []
-    with LocalEngine(args.model) as engine:
+    with LocalEngine(load_settings(None, {"model": args.model, "speculation.suffix_draft_tokens": 31})) as engine:
         text = engine.detokenize(engine.tokenize(args.file.read_text())[: args.tokens])
         task, wanted = _TASK.format(text=text, old=args.old, new=args.new), text.replace(args.old, args.new)
         cases: dict[str, Options] = {

@@ -18,7 +18,7 @@ from draftline.models.language import LanguageCheckpoint
 from tests.engine.conftest import TREE
 from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together, start_engine
 from tests.support.expert_layouts import as_in_memory, by_expert
-from tests.support.predictions import longest_round, predicted
+from tests.support.predictions import SUFFIX, longest_round, predicted
 from tests.support.recorded_drafts import Recorded
 from tests.support.tiny_hybrids import HybridMtp, write_hybrid
 from tests.support.tiny_models import oracle_ids, save_tiny_model
@@ -180,7 +180,7 @@ def test_what_a_hybrid_cannot_do_is_refused_by_name(hybrid, tmp_path):
 
 
 def test_suffix_drafts_keep_to_the_length_of_the_ring(hybrid, device):
-    with start(hybrid, device, speculation__num_draft_tokens=None) as engine:
+    with start(hybrid, device, speculation__num_draft_tokens=None, **SUFFIX) as engine:
         engine.parts.loop.planner.policy.choose = lambda *_: 5
         (plain,), (answer,) = predicted(engine, [request(random_ids(30), 120, **HOT)])
     assert_same(answer, plain, device)

@@ -15,7 +15,7 @@ from draftline.prompts.prompt import Prompt
 from tests.engine.conftest import TREE
 from tests.models.against_transformers import check_answers
 from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together, start_engine
-from tests.support.predictions import longest_round, predicted
+from tests.support.predictions import SUFFIX, longest_round, predicted
 from tests.support.recorded_drafts import Recorded
 from tests.support.tiny_gemmas import GEMMAS, WINDOW, write_assistant, write_gemma
 from tests.support.tiny_heads import write_own_head
@@ -91,7 +91,7 @@ def test_a_crowd_that_is_preempted_gets_its_plain_answers(written, name, drafter
 @pytest.mark.parametrize(("name", "drafter"), [("mistral", "model"), ("gemma3", "eagle"), ("gemma4", "assistant")])
 def test_rounds_wider_than_the_window_give_plain_answers(written, name, drafter, monkeypatch):
     monkeypatch.setattr(scheduler, "_HORIZON", 0)
-    with start(written(name), drafter) as engine:
+    with start(written(name), drafter, **SUFFIX) as engine:
         _, answers = predicted(as_on_a_gpu(engine), [request(PROMPT[:length], 90, **HOT) for length in (3, 40)])
     assert longest_round(answers) == 32 > WINDOW
 

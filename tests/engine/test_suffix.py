@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from draftline.drafters.suffix import SuffixDrafter
+from draftline.engine.kv_cache import sizing
 from draftline.engine.request import Guide, Penalties, Returns, Sampling
 from draftline.engine.scheduling.suffix_match import SuffixMatch
 from draftline.rounds.batch_state import BatchConfig, BatchState
 from draftline.rounds.spec import RoundSpec
 from tests.engine.conftest import start_tiny
 from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
-from tests.support.predictions import longest_round, predicted
+from tests.support.predictions import SUFFIX, longest_round, predicted
 
 HOT, TOKENS = Sampling(4.0), 200
 """So hot that an answer repeats nothing by itself."""
@@ -72,22 +73,36 @@ def test_bytes_that_match_across_tokens_are_no_match():
     assert not match.holds
 
 
+def start(tiny, device, drafter, **settings):
+    """A wide round's cost is given, so that no result depends on timings."""
+    engine = start_tiny(tiny, device, drafter, **SUFFIX | settings)
+    engine.parts.loop.planner.policy.cost_ratio = lambda *_: 1.2
+    return engine
+
+
 @pytest.mark.parametrize("drafter", ["eagle", "blurred", "ngram", "block"])
-def test_a_prediction_with_edits_gives_long_rounds(engines, drafter):
-    _, (answer,) = predicted(engines(drafter), [request(random_ids(30), TOKENS, sampling=HOT)])
-    assert longest_round([answer]) > 9 and answer.usage.rounds < TOKENS / 5
-    stats = engines(drafter).stats()
-    assert sum(stats.accepted_by_position[8:]) > 0
+def test_a_prediction_with_edits_gives_long_rounds(tiny, device, drafter, monkeypatch):
+    """With the host as far behind as it gets, at any length that the server may choose."""
+    monkeypatch.setattr(sizing, "most_rounds_per_launch", lambda *_: 4)
+    with start(tiny, device, drafter, engine__max_batch_size=1) as engine:
+        loop = as_on_a_gpu(engine).parts.loop
+        loop._pacer.rounds = lambda _: 4
+        for length in (0, 1, 5):
+            loop.planner.policy.choose = lambda *_, length=length: length
+            _, (answer,) = predicted(engine, [request(random_ids(30), TOKENS, sampling=HOT)])
+            assert longest_round([answer]) > 9 and answer.usage.rounds < TOKENS / 5
+        assert sum(engine.stats().accepted_by_position[8:]) > 0
 
 
-def test_an_answer_that_repeats_itself_needs_no_prediction(engines):
-    answer = run(engines("eagle"), random_ids(30), TOKENS, logit_bias={9: 1e4})
+def test_an_answer_that_repeats_itself_needs_no_prediction(tiny, device):
+    with start(tiny, device, "eagle", engine__max_batch_size=1) as engine:
+        answer = run(engine, random_ids(30), TOKENS, logit_bias={9: 1e4})
     assert answer.ids == [9] * TOKENS and longest_round([answer]) > 9
 
 
 def test_an_answer_that_repeats_nothing_has_the_rounds_that_it_would_have_without(tiny, device):
     def specs_and_rounds(**settings):
-        with start_tiny(tiny, device, "eagle", engine__cuda_graphs=False, **settings) as engine:
+        with start(tiny, device, "eagle", engine__cuda_graphs=False, **settings) as engine:
             runner, launches = engine.parts.loop.runner, []
             engine.parts.loop.planner.policy.choose = lambda *_: 3
             runner.launch = lambda plan, *rest, launch=runner.launch: (
@@ -99,8 +114,9 @@ def test_an_answer_that_repeats_nothing_has_the_rounds_that_it_would_have_withou
 
 
 @pytest.mark.parametrize(("drafter", "asked"), [("eagle", 3), ("vanilla", None), ("tree", None)])
-def test_a_fixed_draft_length_stays_fixed(engines, drafter, asked):
-    _, answers = predicted(engines(drafter), [request(random_ids(30), 60, sampling=HOT, num_draft_tokens=asked)])
+def test_a_fixed_draft_length_stays_fixed(tiny, device, drafter, asked):
+    with start(tiny, device, drafter, engine__max_batch_size=1) as engine:
+        _, answers = predicted(engine, [request(random_ids(30), 60, sampling=HOT, num_draft_tokens=asked)])
     assert longest_round(answers) <= 4
 
 
@@ -114,7 +130,7 @@ CONTROLS = [
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_controls_hold_in_wide_rounds(tiny, device, is_padded):
     requests = [request(random_ids(20, n), TOKENS - 9 * n, sampling=HOT, **own) for n, own in enumerate(CONTROLS)]
-    with start_tiny(tiny, device, "eagle", engine__max_batch_size=4) as engine:
+    with start(tiny, device, "eagle", engine__max_batch_size=4) as engine:
         plain, answers = predicted(as_on_a_gpu(engine) if is_padded else engine, requests)
     assert all(longest_round([answer]) > 9 for answer in answers)
     assert answers[0].log_probs == pytest.approx(plain[0].log_probs, abs=1e-3)
@@ -122,7 +138,7 @@ def test_controls_hold_in_wide_rounds(tiny, device, is_padded):
 
 def test_a_batch_too_large_for_wide_rounds_gets_suffix_drafts_of_the_usual_length(tiny, device):
     requests = [request(random_ids(2, seed), 45, sampling=HOT) for seed in range(12)]
-    with start_tiny(tiny, device, "eagle", engine__max_batch_size=12) as engine:
+    with start(tiny, device, "eagle", engine__max_batch_size=12) as engine:
         engine.parts.loop.planner.policy.choose = lambda *_: 8
         _, answers = predicted(engine, requests)
     assert all(longest_round([answer]) >= 9 for answer in answers)
@@ -130,7 +146,7 @@ def test_a_batch_too_large_for_wide_rounds_gets_suffix_drafts_of_the_usual_lengt
 
 def test_answers_that_fill_the_context_survive_preemption(tiny, device):
     settings = {"engine__kv_cache_gib": 0.0004, "engine__max_context": 230, "engine__max_batch_size": 4}
-    with start_tiny(tiny, device, "eagle", **settings) as engine:
+    with start(tiny, device, "eagle", **settings) as engine:
         requests = [request(random_ids(10 + seed, seed), None, sampling=HOT) for seed in range(5)]
         plain, _ = predicted(as_on_a_gpu(engine), requests)
         before = engine.stats().preemptions
@@ -143,7 +159,7 @@ def test_answers_that_fill_the_context_survive_preemption(tiny, device):
 @pytest.mark.gpu
 def test_wide_rounds_give_the_bits_of_plain_ones_with_the_graphs_of_the_start(tiny):
     scored = {"sampling": HOT, "returns": Returns(generation_logits=True)}
-    with start_tiny(tiny, "cuda", "eagle", dtype="bfloat16") as engine:
+    with start(tiny, "cuda", "eagle", dtype="bfloat16") as engine:
         graphs = set(engine.parts.state.graphs.captured)
         for count in (1, 3, 8):
             plain, answers = predicted(engine, [request(random_ids(3, n), TOKENS, **scored) for n in range(count)])

@@ -10,6 +10,7 @@ import pytest
 from draftline.engine.request import Sampling
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.head_swaps import KEPT, POLL, TAKEN, put, save_other
+from tests.support.predictions import SUFFIX
 from tests.support.server import Server, wait_for
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import save_tiny_model
@@ -27,7 +28,7 @@ def test_swaps_and_predictions_change_the_drafts_and_no_answer(tmp_path, device,
     TinyHead("draftline", save_tiny_model(target)).save(target, served)
     narrow = save_other(served, tmp_path / "narrow", lambda weights: {"token_ids": weights["token_ids"] % 50})
     first, accepted = shutil.copytree(served, tmp_path / "first"), {}
-    settings = {"target_device": device, "engine__max_batch_size": 4, "engine__max_batch_tokens": 32}
+    settings = {"target_device": device, "engine__max_batch_size": 4, "engine__max_batch_tokens": 32} | SUFFIX
     for head in (narrow, first):
         with start_engine(target, head, engine__cuda_graphs=False, **settings) as engine:
             usage = run(engine, PROMPT, TOKENS, sampling=Sampling(4.0), num_draft_tokens=3).usage

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from tests.support.engine import run_together
 
+SUFFIX = {"speculation__suffix_draft_tokens": 31}
+
 
 def edited(ids):
     """With a token changed, five left out and three put in."""
