@@ -56,7 +56,7 @@ class RoundPlanner:
         that the others fit in their memory."""
         config, counts = self._config, range(self._config.max_batch_size, 0, -1)
         lengths = self._warm_up_lengths(every_length)
-        has_own_cache = any(lengths) and self._drafter.kind not in ("ngram", "assistant") and not self._drafter.window
+        has_own_cache = any(lengths) and self._drafter.has_cache and not self._drafter.window
         for length in [*lengths, 0] if has_own_cache else lengths:
             plain = RoundSpec(0, 0, length or 0, length, self._drafter.tree is not None and bool(length))
             spec = plain._replace(controlled=True, sampled=True)
