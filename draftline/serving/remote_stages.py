@@ -36,8 +36,8 @@ class RemoteStages:
         self._dtype = dtype_on(target_device(settings), settings)
         self._text_preprocessor = Preprocessor(settings)
         # The call takes longer than the fusing. A table that is mapped from its file costs no memory here.
-        is_mapped = LanguageCheckpoint(settings.model).is_native and not settings.engine.random_weights
-        self._own_fuser = Fuser(settings) if settings.colocate and is_mapped else None
+        may_fuse = settings.colocate and not settings.engine.random_weights
+        self._own_fuser = Fuser(settings) if may_fuse and LanguageCheckpoint(settings.model).is_native else None
 
     def stages(self) -> Stages:
         return Stages(self._preprocess, self._encode_picture, self._own_fuser or self._fuse)
