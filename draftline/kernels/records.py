@@ -12,6 +12,7 @@ from draftline.kernels.adapters import Adapters
 
 PAGE = 16
 """Positions in a block of the KV cache."""
+FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -137,13 +138,23 @@ class Stream(NamedTuple):
     """Where the next norm's squares will be summed."""
 
 
+class KeyRange(NamedTuple):
+    """An FP8 cache holds (key - centre) / scale. The centre moves all of a row's scores alike, so no reader needs it."""
+
+    centre: torch.Tensor | None = None
+    """float32 [KV heads * head size]."""
+    scale: float = 1.0
+    """A power of two."""
+
+
 class LayerCache(NamedTuple):
     keys: torch.Tensor
-    """[blocks * PAGE, KV heads, head size]."""
+    """[blocks * PAGE, KV heads, head size], in the model's dtype or in FP8."""
     values: torch.Tensor
     """The same, or, in latent attention, a view of each key's first features."""
     scratch: torch.Tensor
     """float32 room for attention's partial results, shared by all layers."""
+    key_range: KeyRange = KeyRange()
 
 
 class RecurrentCache(NamedTuple):

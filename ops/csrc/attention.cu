@@ -4,6 +4,7 @@
 // cores, each doing its softmax during the other's turn. With few there is one, and the race is to read the
 // cache.
 #include "attention.h"
+#include "attention_fp8.cuh"
 #include "attention_loads.cuh"
 #include "attention_results.cuh"
 #include "tensor_map.h"
@@ -35,6 +36,7 @@ __device__ void add_values(B& block, uint32_t (&weights)[kSpan / 4], float (&sum
 #pragma unroll
   for (uint32_t& weight : weights) asm volatile("" : "+r"(weight)::"memory");
   block.spans.await_filled();
+  if constexpr (B::kIsFp8) fence_tensor_cores();
   warpgroup::begin_batch();
 #pragma unroll
   for (int step = 0; step < kSpan / 16; ++step) {
@@ -55,6 +57,19 @@ __device__ void await_span(const B& block, bool is_first, bool is_gathered) {
   values.advance();
   if (is_gathered) values.await_filled();
   if (is_first) block.queries.await_filled();
+  fence_tensor_cores();
+}
+
+// Threads wrote all of it. Values are widened after keys, so they get a fence of their own.
+template <typename B>
+__device__ void await_widened_keys(const Problem& problem, const B& block, bool is_first) {
+  if (is_first) block.queries.await_filled();
+  if (is_first && problem.type == FloatType::kBFloat16) {
+    convert_queries(block);
+    // Two warpgroups meet anyway, when they take their turn.
+    if constexpr (B::kHasFew) sync_threads(kResultsBarrier, B::kConsumerThreads);
+  }
+  block.spans.await_filled();
   fence_tensor_cores();
 }
 
@@ -82,7 +97,11 @@ __device__ void attend_item(const Problem& problem, B& block, int consumer, int 
     do {
       float scores[kSpan / 2];
       uint32_t weights[kSpan / 4] = {};
-      await_span(block, is_first, start + kSpan > gathered_from || is_cut<B>(item, start));
+      if constexpr (B::kIsFp8) {
+        await_widened_keys(problem, block, is_first);
+      } else {
+        await_span(block, is_first, start + kSpan > gathered_from || is_cut<B>(item, start));
+      }
       is_first = false;
       if constexpr (!B::kHasFew) sync_threads(kFirstTurnBarrier + consumer, B::kConsumerThreads);
       start_scores(block, consumer, scores);
@@ -127,9 +146,8 @@ __device__ void consume(const Problem& problem, B block) {
     if (item.tile_items == 1) {
 #pragma unroll
       for (int row = 0; row < B::kLiveRows; ++row) {
-        store_result<typename B::T>(problem, rows[row],
-                                    head_at(problem, item.row, item.kv_head, query + 32 * row),
-                                    query + 32 * row < item.rows * problem.group);
+        store_result<B>(problem, rows[row], head_at(problem, item.row, item.kv_head, query + 32 * row),
+                        query + 32 * row < item.rows * problem.group);
       }
     } else if (is_clustered) {
       fold_in_cluster(problem, block, thread, query, rows[0]);
@@ -156,7 +174,9 @@ __global__ void __maxnreg__(B::kRegisters)
     hopper::barrier_init(block.inbox_barrier(), 1);
     fence_tensor_cores();
   }
-  if (warp == 2 && is_elected()) hopper::prefetch_map(maps.keys), hopper::prefetch_map(maps.values);
+  if (!B::kIsFp8 && warp == 2 && is_elected()) {
+    hopper::prefetch_map(maps.keys), hopper::prefetch_map(maps.values);
+  }
   __syncwarp();
   const bool has_cluster = B::kHasFew && problem.cluster;
   if (has_cluster) announce_barriers();
@@ -167,7 +187,11 @@ __global__ void __maxnreg__(B::kRegisters)
   __syncthreads();
   if (warp < kGroupThreads / kWarpSize) {
     if constexpr (B::kTradesRegisters) warpgroup::shrink_registers_to<B::kProducerRegisters>();
-    produce(problem, maps, block, count);
+    if constexpr (B::kIsFp8) {
+      produce_from_fp8(problem, block, count);
+    } else {
+      produce(problem, maps, block, count);
+    }
     if (has_cluster) await_cluster();
   } else {
     if constexpr (B::kTradesRegisters) warpgroup::grow_registers_to<B::kConsumerRegisters>();
@@ -227,7 +251,8 @@ int resident_clusters(int head_size, int cluster) {
 }
 
 void launch(const Problem& problem, int tile_queries, cudaStream_t stream) {
-  const Maps maps{map_of_cache(problem, problem.keys), map_of_cache(problem, problem.values)};
+  Maps maps{};
+  if (!problem.is_fp8) maps = {map_of_cache(problem, problem.keys), map_of_cache(problem, problem.values)};
   const auto start = [&](auto* type) {
     using B = std::remove_pointer_t<decltype(type)>;
     hopper::launch_early(attend<B>, grid_of<B>(problem.blocks, problem.cluster), stream, maps, problem);
@@ -236,7 +261,11 @@ void launch(const Problem& problem, int tile_queries, cudaStream_t stream) {
     if (problem.first_keys) return with_block<decltype(zero), true>(problem.head_size, tile_queries, start);
     with_block<decltype(zero), false>(problem.head_size, tile_queries, start);
   };
-  problem.type == FloatType::kFloat16 ? start_in(__half{}) : start_in(__nv_bfloat16{});
+  if (problem.is_fp8) {
+    start_in(Fp8{});
+  } else {
+    problem.type == FloatType::kFloat16 ? start_in(__half{}) : start_in(__nv_bfloat16{});
+  }
   check_launch("attention");
 }
 

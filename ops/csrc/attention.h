@@ -42,13 +42,15 @@ struct Problem {
   Counters* counters;
   float* partials;
   void* out;
-  float scale;  // Of scores, to powers of two.
-  FloatType type;
+  float scale;     // Of scores, to powers of two.
+  FloatType type;  // Of queries and results, and of a cache that is not FP8.
   int cells, kv_heads, group, head_size, table_width, path_length;
   int group_inverse;  // 2^16 / group, rounded up.
   int short_segments, growth_shift;
   int blocks, cluster;  // The latter is 0 for none.
   bool starts_early;    // Whether the items, and the keys before their roots, are older than the last kernel.
+  bool is_fp8;
+  int knob;
 };
 
 // How many clusters of the kernel for few queries run at once on the current GPU.

@@ -27,13 +27,17 @@ void attend(Tensor queries, Tensor keys, Tensor values, std::optional<Tensor> fi
   }
   if (!(scale > 0)) fail("the scale must be positive, got ", scale);
 
-  problem.keys = call.check<void>("keys", keys, {dtype}, {some, some, head_size});
+  problem.is_fp8 = keys.scalar_type() == ScalarType::Float8_e4m3fn;
+  if (problem.is_fp8 && head_size % 16) fail("in FP8 the head size must be a multiple of 16, got ", head_size);
+  problem.knob = getenv("KV8_KNOB") ? atoi(getenv("KV8_KNOB")) : 0;
+  const ScalarType cached = problem.is_fp8 ? ScalarType::Float8_e4m3fn : dtype;
+  problem.keys = call.check<void>("keys", keys, {cached}, {some, some, head_size});
   problem.kv_heads = keys.size(1);
   if (heads % problem.kv_heads) fail(heads, " query heads cannot share ", problem.kv_heads, " KV heads");
   problem.group = check_range("the query heads of a KV head", heads / problem.kv_heads, 1, tile_queries);
   check_range("the cache's positions times its heads", keys.size(0) * problem.kv_heads, 1);
   problem.cells = keys.size(0);
-  problem.values = call.check<void>("values", values, {dtype}, {keys.size(0), problem.kv_heads, head_size});
+  problem.values = call.check<void>("values", values, {cached}, {keys.size(0), problem.kv_heads, head_size});
   if (first_keys) problem.first_keys = call.check<int32_t>("first_keys", *first_keys, kInt32, {rows});
   problem.last_keys = call.check<int32_t>("last_keys", last_keys, kInt32, {rows});
   problem.block_table = call.check<int32_t>("block_table", block_table, kInt32, {some, some});

@@ -49,9 +49,12 @@ struct Ring {
   int slot = 0, lap = 0;
 };
 
-template <typename Type, int kPaddedHeadSize, int kTileQueries, bool kHasWindow>
+struct Fp8 {};
+
+template <typename Cached, int kPaddedHeadSize, int kTileQueries, bool kHasWindow>
 struct Block {
-  using T = Type;
+  static constexpr bool kIsFp8 = std::is_same_v<Cached, Fp8>;
+  using T = std::conditional_t<kIsFp8, __half, Cached>;  // What the tensor cores multiply.
   static constexpr bool kSlides = kHasWindow;
   static constexpr int kFeatures = kPaddedHeadSize, kPanels = kFeatures / 64, kQueries = kTileQueries;
   static constexpr bool kHasFew = kQueries == kFewQueries;
@@ -69,15 +72,18 @@ struct Block {
 
   // Few queries use every other eight lines, and the next item's lie in between.
   using Queries = Ring<kHasFew ? 2 : 1, 8 * kLine>;
-  using Spans = Ring<kIsSmall ? 4 : 6, kPanels * kPanelBytes>;  // Keys and values in turn.
-  using Items = Ring<4, sizeof(Item)>;                          // One without rows ends the work.
+  using Spans = Ring<kIsSmall || kIsFp8 ? 4 : 6, kPanels * kPanelBytes>;  // Keys and values in turn.
+  using Items = Ring<4, sizeof(Item)>;                                    // One without rows ends the work.
   static constexpr int kSpansAt = kPanels * kQueryPanelBytes;
-  static constexpr int kItemsAt = kSpansAt + Spans::kBytes, kBarriersAt = kItemsAt + Items::kBytes;
+  // FP8 keys and values arrive in stages, from which they are widened into the spans.
+  static constexpr int kStages = kIsFp8 ? 4 : 0, kStageBytes = kSpan * kFeatures;
+  static constexpr int kStagingAt = kSpansAt + Spans::kBytes;
+  static constexpr int kItemsAt = kStagingAt + kStages * kStageBytes, kBarriersAt = kItemsAt + Items::kBytes;
   static constexpr int kBytes =
       kBarriersAt + Queries::kBarrierBytes + Spans::kBarrierBytes + Items::kBarrierBytes + 8;
   // Where partial results arrive from a cluster. Its items are one span each, and so leave this free.
   static constexpr int kInboxAt = kSpansAt + 2 * kPanels * kPanelBytes;
-  static_assert(kInboxAt + 2 * kFewQueries * (kFeatures + kPartialExtra) * sizeof(float) <= kItemsAt);
+  static_assert(kInboxAt + 2 * kFewQueries * (kFeatures + kPartialExtra) * sizeof(float) <= kStagingAt);
 
   __device__ explicit Block(char* memory)
       : memory(memory),

@@ -23,6 +23,46 @@ __device__ inline void copy_piece(uint32_t destination, const void* source, bool
                : "memory");
 }
 
+// The same, as part of a line that L2 fetches whole. It gives up first what is read once.
+template <bool kIsReadOnce>
+__device__ void copy_line_piece(uint32_t destination, const void* source, bool is_real, int knob) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  if (kIsReadOnce && knob == 0) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+                 :
+                 : "r"(destination), "l"(source), "r"(is_real ? kVectorBytes : 0), "l"(policy)
+                 : "memory");
+  } else if (kIsReadOnce && knob == 1) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+                 :
+                 : "r"(destination), "l"(source), "r"(is_real ? kVectorBytes : 0)
+                 : "memory");
+  } else {
+    copy_piece(destination, source, is_real);
+  }
+}
+
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ inline uint2 load_shared(uint32_t address) {
+  uint2 words;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "r"(address) : "memory");
+  return words;
+}
+
+__device__ inline void store_shared(uint32_t address, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
 __device__ inline void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -131,6 +171,24 @@ __device__ uint32_t pack(float low, float high) {
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
+  return pair;
+}
+
+// Four FP8 numbers in float16, which holds them exactly.
+__device__ inline uint2 widened(uint32_t codes) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; "
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+}
+
+// Of two bfloat16 numbers. It saturates.
+__device__ inline uint32_t as_float16(uint32_t pair) {
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;"
+      : "=r"(pair)
+      : "f"(__uint_as_float(pair & 0xFFFF0000)), "f"(__uint_as_float(pair << 16)));
   return pair;
 }
 

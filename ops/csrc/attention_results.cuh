@@ -13,8 +13,17 @@ __device__ T* output_at(const Problem& problem, int head, int feature) {
   return static_cast<T*>(problem.out) + int64_t{head} * problem.head_size + feature;
 }
 
-template <typename T, int kCells>
+// One FP8 kernel serves both types of result, which keeps the build short.
+template <typename B>
+__device__ uint32_t pack_result(const Problem& problem, const float* totals, float scale) {
+  const float low = __fmul_rn(totals[0], scale), high = __fmul_rn(totals[1], scale);
+  if (B::kIsFp8 && problem.type == FloatType::kBFloat16) return pack<__nv_bfloat16>(low, high);
+  return pack<typename B::T>(low, high);
+}
+
+template <typename B, int kCells>
 __device__ void store_result(const Problem& problem, const Row<kCells>& row, int head, bool is_live) {
+  using T = typename B::T;
   const int lane = threadIdx.x % 4;
   const float scale = inverse_mass(row.folded);
 #pragma unroll
@@ -22,8 +31,7 @@ __device__ void store_result(const Problem& problem, const Row<kCells>& row, int
     uint32_t words[4];
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
-      const float* pair = row.totals + first + 2 * word;
-      words[word] = pack<T>(__fmul_rn(pair[0], scale), __fmul_rn(pair[1], scale));
+      words[word] = pack_result<B>(problem, row.totals + first + 2 * word, scale);
     }
     // Transposed among the row's four lanes, the words are eight neighbouring features.
 #pragma unroll
@@ -79,9 +87,7 @@ __device__ void fold_partials(const Problem& problem, const float* partial, int 
   }
   using T = typename B::T;
   const float scale = inverse_mass(result);
-  const auto word = [&](int at) {
-    return pack<T>(__fmul_rn(totals[at], scale), __fmul_rn(totals[at + 1], scale));
-  };
+  const auto word = [&](int at) { return pack_result<B>(problem, totals + at, scale); };
   if (feature < problem.head_size)
     *reinterpret_cast<uint2*>(output_at<T>(problem, head, feature)) = {word(0), word(2)};
 }

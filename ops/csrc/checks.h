@@ -43,6 +43,7 @@ inline std::string describe(Dim dim) { return (dim.may_be_longer ? ">=" : "") + 
 
 inline std::string describe(ScalarType dtype) {
   switch (dtype) {
+    case ScalarType::Float8_e4m3fn: return "float8_e4m3fn";
     case ScalarType::Half: return "float16";
     case ScalarType::BFloat16: return "bfloat16";
     case ScalarType::Float: return "float32";

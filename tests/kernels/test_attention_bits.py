@@ -31,16 +31,28 @@ WINDOWED = {
     "window, gemma 3": (1024, 3_000, 32, 16, 128, torch.bfloat16),
     "window, gemma 4": (1024, 3_000, 32, 16, 256, torch.bfloat16),
 }
+ALSO_IN_FP8 = (
+    "8b",
+    "smolvlm",
+    "float16",
+    "ungrouped",
+    "one kv head",
+    "triton 8b",
+    "triton wide heads",
+    "triton widest heads",
+    *WINDOWED,
+)
 
 
-@pytest.fixture(scope="module", params=CASES | WINDOWED)
+@pytest.fixture(scope="module", params=[*CASES, *WINDOWED, *(f"{name}, fp8" for name in ALSO_IN_FP8)])
 def text(request):
     """With `whole`, its results as one prefill."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param.startswith("triton"):
             patch.setattr(hopper, "applies", lambda *_: False)
-        window, *sizes = WINDOWED.get(request.param) or (None, *CASES[request.param])
-        text = PagedText(*sizes, window=window)
+        name = request.param.removesuffix(", fp8")
+        window, *sizes = WINDOWED.get(name) or (None, *CASES[name])
+        text = PagedText(*sizes, window=window, fp8=name != request.param)
         text.length = len(text.queries)
         text.whole = text.attend(text.layout([range(text.length)]))
         yield text

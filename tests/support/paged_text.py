@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 
 from draftline.kernels.gpu.attention.segments import GROWTH_SHIFT, SHORT_SEGMENTS, SPAN
-from draftline.kernels.records import PAGE, LayerCache, Layout, PackedRuns, Rows, Runs, cache_cells
+from draftline.kernels.records import FP8, PAGE, LayerCache, Layout, PackedRuns, Rows, Runs, cache_cells
 from tests.support.kernel_inputs import DEVICE, gpu
 
 SCALE = 0.11
@@ -20,7 +20,9 @@ def cuts(below):
 class PagedText:
     """Slot 0 has the text on shuffled pages. All other cells hold NaN."""
 
-    def __init__(self, length, heads, kv_heads, head_size, dtype, value_size=None, scratch=2**24, window=None):
+    def __init__(
+        self, length, heads, kv_heads, head_size, dtype, value_size=None, scratch=2**24, window=None, fp8=False
+    ):
         """With `value_size`, so many of a key's first features are its value."""
         torch.manual_seed(0)
         pages = length // PAGE + 8
@@ -29,6 +31,8 @@ class PagedText:
         self.queries = (3 * torch.randn(length, heads, head_size, device=DEVICE)).to(dtype)
         self.entries = torch.randn(2, length, kv_heads, head_size, device=DEVICE).to(dtype)
         self.paged = torch.full((2, (pages + 1) * PAGE, kv_heads, head_size), torch.nan, dtype=dtype, device=DEVICE)
+        if fp8:
+            self.entries, self.paged = self.entries.to(FP8).to(dtype), self.paged.to(FP8)
         self.value_size, self.window = value_size, window
         self.cache = LayerCache(*self._keys_and_values(self.paged), torch.full((scratch,), torch.nan, device=DEVICE))
         self.store(range(length), self.entries)
@@ -38,7 +42,8 @@ class PagedText:
 
     def store(self, positions, entries):
         positions = torch.tensor(positions, dtype=torch.int64, device=DEVICE)
-        self.paged[:, cache_cells(self.table, torch.zeros_like(positions), positions)] = entries
+        cells = cache_cells(self.table, torch.zeros_like(positions), positions)
+        self.paged[:, cells] = torch.as_tensor(entries, device=DEVICE).to(self.paged.dtype)
 
     def layout(self, runs, packed=False):
         """`runs` are ranges of positions."""

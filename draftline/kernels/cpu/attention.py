@@ -3,24 +3,33 @@
 import torch
 from torch.nn import functional
 
-from draftline.kernels.records import LayerCache, Layout, cache_cells
+from draftline.kernels.records import FP8, LayerCache, Layout, cache_cells
 
 
 def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float) -> torch.Tensor:
     """Takes [N, heads, key size] and returns [N, heads * value size]."""
     out = queries.new_zeros(*queries.shape[:2], cache.values.shape[2])
     asking, answers = (rows.transpose(0, 1)[None].split(layout.runs.lengths, dim=2) for rows in (queries, out))
+    scale *= cache.key_range.scale
     known = {} if layout.memo is None else layout.memo
     for run, (query, answer) in enumerate(zip(asking, answers, strict=True)):
         if (key := (run, layout.window, layout.last_keys is None)) not in known:
             known[key] = _keys_of_run(layout, *layout.runs.starts[run : run + 2])
         cells, mask = known[key]
         if len(cells):
-            keys, values = (part.index_select(0, cells).transpose(0, 1)[None] for part in cache[:2])
+            keys, values = (_read(part, cells, query.dtype).transpose(0, 1)[None] for part in cache[:2])
             answer.copy_(
                 functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
             )
     return out.flatten(1)
+
+
+def _read(entries: torch.Tensor, cells: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if entries.dtype != FP8:
+        return entries.index_select(0, cells)
+    # Through float16's fields, several times faster than PyTorch's own conversion.
+    codes = entries.view(torch.int8).index_select(0, cells).short()
+    return codes.bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16).to(dtype).mul_(256)
 
 
 def _keys_of_run(layout: Layout, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor | None]:

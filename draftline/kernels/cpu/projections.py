@@ -7,7 +7,17 @@ from torch.nn import functional
 
 from draftline.kernels.cpu.rows import enter, norm_pair, rms_norm
 from draftline.kernels.packing import expand
-from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Linear, Norm, Stream, cache_cells
+from draftline.kernels.records import (
+    FP8,
+    FP8_LARGEST,
+    AttentionInputs,
+    LayerCache,
+    Layout,
+    Linear,
+    Norm,
+    Stream,
+    cache_cells,
+)
 
 _TYPICAL_ROWS = 6
 _ONEDNN_SUPPORTS = {
@@ -68,18 +78,26 @@ def activate(product: torch.Tensor, is_gelu: bool) -> torch.Tensor:
 def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: LayerCache) -> torch.Tensor:
     """Caches keys and values, and returns queries as [N, heads, head size]."""
     _, kv_heads, head_size = cache.keys.shape
-    dtype = cache.keys.dtype
     heads = linear(stream.values, inputs.qkv).view(len(stream.values), -1, head_size)
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     turns = layout.rope_table[layout.rows.rope_rows, None].view(torch.complex64)
 
     def rotate(features: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         pairs = rms_norm(features, norm, torch.float32).view(torch.complex64)
-        return (pairs * turns).view(torch.float32).to(dtype)
+        return (pairs * turns).view(torch.float32)
 
     if inputs.norms_values and inputs.key_norm:
-        values = functional.rms_norm(values.float(), [head_size], eps=inputs.key_norm.eps).to(dtype)
+        values = functional.rms_norm(values.float(), [head_size], eps=inputs.key_norm.eps)
+    keys, (centre, scale) = rotate(keys, inputs.key_norm), cache.key_range
+    if centre is not None:
+        keys -= centre.view(-1, head_size)[:kv_heads]
     cells = cache_cells(layout.block_table, layout.rows.slots, layout.rows.positions)
-    cache.keys.index_copy_(0, cells, rotate(keys, inputs.key_norm))
-    cache.values.index_copy_(0, cells, values)
-    return rotate(queries, inputs.query_norm)
+    _store(cache.keys, cells, keys if scale == 1 else keys / scale)
+    _store(cache.values, cells, values)
+    return rotate(queries, inputs.query_norm).to(heads.dtype)
+
+
+def _store(entries: torch.Tensor, cells: torch.Tensor, rows: torch.Tensor) -> None:
+    if entries.dtype == FP8:  # PyTorch copies none by index, and may turn what is too large into NaN.
+        entries, rows = entries.view(torch.uint8), rows.clamp(-FP8_LARGEST, FP8_LARGEST).to(FP8).view(torch.uint8)
+    entries.index_copy_(0, cells, rows.to(entries.dtype))

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels import records
+from draftline.kernels.gpu import fp8
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
 from draftline.kernels.gpu.product import ProductKernels, begin, launch_product, pairs, product
 from draftline.kernels.gpu.projections import linear_of_stream
@@ -32,6 +33,7 @@ def _turns_and_cells(
 def _rotate_and_store(
     tile: tl.tensor, turns: tl.tensor, cells: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, Q: tl.constexpr, KV: tl.constexpr,
+    centre: tl.tensor = None, SHRINK: tl.constexpr = 1.0,
 ) -> None:  # fmt: skip
     first, second = pairs(tile)
     cosine, sine = pairs(turns)
@@ -39,6 +41,10 @@ def _rotate_and_store(
     columns = columns[None, :]
     result = tl.where(columns < Q + KV, turned, tile).to(queries.dtype.element_ty)
     tl.store(queries + rows[:, None] * Q + columns, result, inside & (columns < Q))
+    if keys.dtype.element_ty == tl.uint8:
+        if centre is not None:
+            turned -= tl.load(centre + (columns - Q), (columns >= Q) & (columns < Q + KV), 0.0)
+        result = fp8.rounded(tl.where(columns < Q + KV, turned * SHRINK, tile))
     cached, starts = inside & (cells >= 0)[:, None], cells[:, None] * KV
     tl.store(keys + starts + (columns - Q), result, cached & (columns >= Q) & (columns < Q + KV))
     tl.store(values + starts + (columns - Q - KV), result, cached & (columns >= Q + KV))
@@ -69,11 +75,12 @@ def _project_qkv(
 
 
 @triton.jit(do_not_specialize=["count", "blocks"], do_not_specialize_on_alignment=["slots", "positions", "rope_rows"])
-def _norm_heads(
+def _finish_heads(
     heads: tl.tensor, count: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor, slots: tl.tensor,
     positions: tl.tensor, rope_rows: tl.tensor, rope_table: tl.tensor, block_table: tl.tensor, blocks: tl.tensor,
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, KV: tl.constexpr, D: tl.constexpr, N: tl.constexpr,
-    BLOCK_D: tl.constexpr, BM: tl.constexpr, NORMS_VALUES: tl.constexpr, OVERLAP: tl.constexpr,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, KV: tl.constexpr, D: tl.constexpr, centre: tl.tensor,
+    SHRINK: tl.constexpr, N: tl.constexpr, BLOCK_D: tl.constexpr, BM: tl.constexpr, NORMS_VALUES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, features = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, BLOCK_D)
     start = tl.program_id(1) * D
@@ -82,14 +89,15 @@ def _norm_heads(
     turns, cells = _turns_and_cells(
         rows, columns, count, slots, positions, rope_rows, rope_table, block_table, blocks, D
     )
-    gain = tl.load(query_gain + features % D) if start < N - 2 * KV else tl.load(key_gain + features % D)
-    if NORMS_VALUES:
-        gain = tl.where(start < N - KV, gain, 1.0)
+    if key_gain is not None:
+        gain = tl.load(query_gain + features % D) if start < N - 2 * KV else tl.load(key_gain + features % D)
+        if NORMS_VALUES:
+            gain = tl.where(start < N - KV, gain, 1.0)
     wait_for_inputs(OVERLAP)
     head = tl.load(heads + rows[:, None] * N + columns[None, :], inside, 0.0)
-    if start < (N if NORMS_VALUES else N - KV):
+    if key_gain is not None and start < (N if NORMS_VALUES else N - KV):
         head = head * inverse_rms(tl.sum(fixed_point_squares(head), 1), eps, D)[:, None] * gain[None, :]
-    _rotate_and_store(head, turns, cells, rows, columns, inside, queries, keys, values, N - 2 * KV, KV)
+    _rotate_and_store(head, turns, cells, rows, columns, inside, queries, keys, values, N - 2 * KV, KV, centre, SHRINK)
 
 
 _PROJECT_QKV = ProductKernels(_project_qkv, "project_qkv")
@@ -101,19 +109,21 @@ def project_qkv(stream: Stream, inputs: AttentionInputs, layout: Layout, cache: 
     queries = stream.values.new_empty(count, width // head_size - 2 * kv_heads, head_size)
     destination = (
         *layout.rows[:3], layout.rope_table, layout.block_table, layout.block_table.shape[1],
-        queries, cache.keys, cache.values, kv_heads * head_size, head_size,
+        queries, fp8.as_codes(cache.keys), fp8.as_codes(cache.values), kv_heads * head_size, head_size,
     )  # fmt: skip
-    if not (inputs.query_norm and inputs.key_norm):
+    norms = inputs.query_norm and inputs.key_norm and (inputs.query_norm.gain, *inputs.key_norm)
+    if not norms and cache.keys.dtype != records.FP8:
         # The wide kernel turns four features at a time.
         kernels = _PROJECT_QKV._replace(may_be_wide=head_size % 4 == 0)
         launch_product(kernels, stream.values, inputs.qkv, stream.squares, stream.eps, *destination)
         return queries
-    # A norm over a head needs the whole head, which a narrow tile does not hold.
+    # A norm over a head needs the whole head, which a narrow tile does not hold. FP8 is rounded here too, which
+    # spares every product's kernel a second form.
     heads = linear_of_stream(stream, inputs.qkv)
     block = triton.next_power_of_2(head_size)
     tile_rows = 16 if block <= 128 else max(_WIDE_HEAD_CELLS // block, 1)
-    _norm_heads[(triton.cdiv(count, tile_rows), width // head_size)](
-        heads, count, inputs.query_norm.gain, *inputs.key_norm, *destination,
+    _finish_heads[(triton.cdiv(count, tile_rows), width // head_size)](
+        heads, count, *(norms or (None, None, 0.0)), *destination, cache.key_range.centre, 1 / cache.key_range.scale,
         width, block, tile_rows, inputs.norms_values, **launch_options(heads.device),
     )  # fmt: skip
     return queries

@@ -18,5 +18,5 @@ from draftline.kernels.records import LayerCache, Layout
 def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float) -> torch.Tensor:
     kernel = hopper if hopper.applies(queries, cache, layout) else portable
     out = queries.new_empty(*queries.shape[:2], cache.values.shape[2])
-    kernel.launch(queries, cache, layout, scale * math.log2(math.e), out)
+    kernel.launch(queries, cache, layout, scale * cache.key_range.scale * math.log2(math.e), out)
     return out.flatten(1)

@@ -26,8 +26,8 @@ def _processors(device: torch.device) -> int:
 def applies(queries: torch.Tensor, cache: LayerCache, layout: Layout) -> bool:
     """Only drafters, whose bits decide no answer, pass over keys."""
     _, heads, head_size = queries.shape
-    fits = head_size <= 128 and head_size % 8 == 0 and heads // cache.keys.shape[1] <= _MANY_QUERIES
-    fits = fits and cache.values.shape == cache.keys.shape
+    fits = head_size <= 128 and head_size * cache.keys.itemsize % 16 == 0
+    fits = fits and heads // cache.keys.shape[1] <= _MANY_QUERIES and cache.values.shape == cache.keys.shape
     return fits and queries.itemsize == 2 and layout.visible is None and _processors(queries.device) > 0
 
 

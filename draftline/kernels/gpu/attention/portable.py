@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels import records
+from draftline.kernels.gpu import fp8
 from draftline.kernels.gpu.attention import plan
 from draftline.kernels.gpu.attention.segments import SPAN, first_span
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
@@ -63,9 +64,9 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     work, _ = plan.plan_for(layout, cache.scratch, heads, heads // group, blocks)
     ancestors, is_latent = layout.tree and layout.tree.ancestors, value_size < key_size
     _attend[(work.tiles * heads // group + 2 * resident * queries.is_cuda,)](
-        queries, cache.keys, None if is_latent else cache.values, out, work.items, work.counters, work.partials,
-        work.first_keys, work.last_keys, layout.block_table, layout.visible, ancestors, scale,
-        layout.block_table.shape[1],
+        queries, fp8.readable(cache.keys), None if is_latent else fp8.readable(cache.values), out, work.items,
+        work.counters, work.partials, work.first_keys, work.last_keys, layout.block_table, layout.visible, ancestors,
+        scale, layout.block_table.shape[1],
         0 if ancestors is None else ancestors.shape[1], heads, kv_heads, group, key_size, value_size, features,
         _padded(key_size - value_size), tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
         **launch_options(queries.device),
@@ -179,6 +180,7 @@ def _attend(
                     seen &= readable[None, :]
                 entries = (((pages * PAGE + stored % PAGE) * KV_HEADS + kv_head) * KEY)[:, None]
                 step_keys = tl.load(keys + entries + features, readable[:, None] & (features < D), 0.0)
+                step_keys = fp8.widened(step_keys, query.dtype)
                 scores = tl.dot(query, tl.trans(step_keys), input_precision="ieee")
                 if values is None:
                     step_values = step_keys
@@ -186,6 +188,7 @@ def _attend(
                     scores = tl.dot(query_rest, tl.trans(step_rest), scores, input_precision="ieee")
                 else:
                     step_values = tl.load(values + entries + features, readable[:, None] & (features < D), 0.0)
+                    step_values = fp8.widened(step_values, query.dtype)
                 part_peak, part_mass, part_total = _absorb(
                     part_peak, part_mass, part_total, tl.where(seen, scores * scale, float("-inf")), step_values
                 )
