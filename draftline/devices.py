@@ -34,6 +34,11 @@ def dtype_on(device: torch.device, settings: Settings) -> torch.dtype:
     return getattr(torch, settings.dtype)
 
 
+def cache_dtype_name(device: torch.device, settings: Settings) -> str:
+    asked = settings.engine.kv_cache_dtype
+    return str(dtype_on(device, settings)).removeprefix("torch.") if asked == "auto" else asked
+
+
 def use_device(device: torch.device) -> None:
     """Makes the calling thread ready to run rounds on `device`."""
     torch.set_grad_enabled(False)

@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 from draftline.config import Settings
 from draftline.config.settings import DRAFT_KEYWORDS
-from draftline.devices import dtype_on, target_device
+from draftline.devices import cache_dtype_name, dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice, choose_drafter
 from draftline.engine.adapter_store import check_adapter_settings
 from draftline.engine.kv_cache.sizing import batch_config
@@ -71,6 +71,8 @@ class Report:
     """Of the model's layers: `FP8`, `INT4`, or both."""
     stays_packed: bool | None = None
     """Whether they stay so in memory. A CPU and transformers' forward expand them to `dtype`."""
+    kv_cache_dtype: str | None = None
+    """`fp8`, or the same as `dtype`."""
 
 
 class _Drafter(NamedTuple):
@@ -94,7 +96,8 @@ def require_supported(settings: Settings) -> Report:
     dtype = dtype_on(device, settings)
     settings = settings.model_copy(update={"target_device": "cpu", "draft_device": "auto"})
     outline = Outline(settings.model)
-    target = LanguageCheckpoint(outline, settings.engine.random_weights or not outline.has_tensors, settings.quantize)
+    is_drawn = settings.engine.random_weights or not outline.has_tensors
+    target = LanguageCheckpoint(outline, is_drawn, settings.quantize, settings.engine.kv_cache_dtype)
     model_bytes, shape = _memory(target, dtype, device)
     check_adapter_settings(settings, target, locate_adapter(settings.model, with_weights=False))
     family = family_of(settings, outline)
@@ -123,6 +126,7 @@ def require_supported(settings: Settings) -> Report:
         stays_packed=bool(_packed_as(target, device)) if target.scheme else None,
         weight_bytes=model_bytes,
         vision_weight_bytes=_vision_bytes(family, target, dtype),
+        kv_cache_dtype=cache_dtype_name(device, settings),
         kv_bytes_per_token=shape.block_bytes // PAGE,
         sliding_window=shape.sliding.window if shape.sliding else None,
         sliding_kv_bytes_per_token=shape.of_sliding.block_bytes // PAGE,
@@ -143,9 +147,8 @@ def _memory(language: LanguageCheckpoint, dtype: torch.dtype, device: torch.devi
     make_rope(family, config, 1, torch.device("cpu"))
     head = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
     shapes = ((name, parameter.shape) for name, parameter in _headless(config).named_parameters())
-    return weight_bytes(shapes, _packed_as(language, device), dtype) + head * dtype.itemsize, family.cache_shape(
-        config, dtype
-    )
+    shape = family.cache_shape(config, dtype)._replace(is_fp8=language.has_fp8_cache)
+    return weight_bytes(shapes, _packed_as(language, device), dtype) + head * dtype.itemsize, shape
 
 
 def _packed_as(language: LanguageCheckpoint, device: torch.device) -> Scheme | None:

@@ -219,7 +219,7 @@ ON_REQUEST = (
     scalar(
         "status",
         "BYTES",
-        "JSON: the model, its sizes, whether it is `exact`, requests in flight and the engine's counters",
+        "JSON: the model, its sizes and `kv_cache_dtype`, whether it is `exact`, requests in flight and counters",
     ),
     scalar("model_info", "BYTES", "JSON: the context length, tokenizer, formats and sampling defaults"),
     scalar("previews", "BYTES", "JSON: for each stream, `[request id, tokens before, text, ids, reasoning?, calls?]`"),

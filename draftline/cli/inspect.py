@@ -37,7 +37,7 @@ def _as_text(report: "Report") -> str:
         "Context": f"{report.max_context:,} tokens"
         + (f"; more would need what is not built: {unbuilt}" if unbuilt else ""),
         "Weights": f"{_sizes(weights)}; in {_formats(report)}",
-        "Each token": _sizes(cache) or "nothing",
+        "Each token": (_sizes(cache) or "nothing") + ("; the model's in FP8" if report.kv_cache_dtype == "fp8" else ""),
     }
     if report.sliding_window:
         rows["Window"] = f"{report.sliding_window:,} tokens, of {_size(report.sliding_kv_bytes_per_token)} more each"

@@ -22,6 +22,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "draft_device": (str, "DEVICE", "auto is the target's"),
     "dtype": (str, "DTYPE", "float32, bfloat16 or float16; auto is bfloat16 on a GPU, else float32"),
     "quantize": (str, "fp8", "round a 16-bit model's layers to FP8 as they load, which changes its answers"),
+    "engine.kv_cache_dtype": (str, "auto|fp8", "fp8 halves the KV cache, which changes the model's answers"),
     "image_size": (int, "PIXELS", "longest edge that images are resized to"),
     "speculation.num_draft_tokens": (int, "N", "draft length for requests that do not say"),
     "lora.adapter_dir": (str, "DIR", "a folder of LoRA adapters that requests pick by name"),

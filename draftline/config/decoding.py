@@ -62,6 +62,8 @@ class EngineSettings(Section):
     """Prompt plus answer. Unset is the model's own limit. Either is cut to what the KV pool holds."""
     kv_cache_gib: PositiveFloat | None = None
     """Cap on the KV pool. Unset takes most of a GPU's free memory, or 2 GiB on a CPU."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """`auto` is `dtype`. `fp8` holds twice the tokens of 16 bits, and changes the model's answers."""
     prefix_cache: bool = True
     """Reuse the KV entries of prompts that begin alike."""
     snapshot_gib: PositiveFloat = 3

@@ -59,7 +59,9 @@ class Parts(NamedTuple):
 def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer) -> Parts:
     device = target_device(settings)
     use_device(device)
-    language = LanguageCheckpoint(settings.model, settings.engine.random_weights, settings.quantize)
+    language = LanguageCheckpoint(
+        settings.model, settings.engine.random_weights, settings.quantize, settings.engine.kv_cache_dtype
+    )
     choice = choose_drafter(settings, language)
     folder = watched_folder(settings)
     head_shape = HeadShape(choice.head.checkpoint) if choice.head and folder else None
@@ -102,7 +104,7 @@ def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer)
         Pacer(placement.launch_seconds, config.rounds_per_launch),
     )
     max_context = within_pools(config, pools).max_context
-    log.info("KV pool: %d tokens", pools.full * PAGE)
+    log.info("KV pool: %d tokens%s", pools.full * PAGE, ", in FP8" if language.has_fp8_cache else "")
     if pools.sliding:
         log.info("KV pool of the sliding layers: %d tokens, for windows of %d", pools.sliding * PAGE, config.window)
     if max_context < wanted.max_context:

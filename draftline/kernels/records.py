@@ -139,7 +139,7 @@ class Stream(NamedTuple):
 
 
 class KeyRange(NamedTuple):
-    """An FP8 cache holds (key - centre) / scale. The centre moves all of a row's scores alike, so no reader needs it."""
+    """An FP8 cache holds (key - centre) / scale. The centre moves all of a row's scores alike: no reader needs it."""
 
     centre: torch.Tensor | None = None
     """float32 [KV heads * head size]."""

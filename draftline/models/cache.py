@@ -1,11 +1,11 @@
 """The tensors of a paged KV cache, and of recurrent states. Who owns which block or row is the engine's business."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
-from draftline.kernels.records import PAGE, DeltaSizes, LayerCache, RecurrentCache
+from draftline.kernels.records import FP8, PAGE, DeltaSizes, KeyRange, LayerCache, RecurrentCache
 
 _SCRATCH_FLOATS = 2**26
 
@@ -45,10 +45,18 @@ class CacheShape(NamedTuple):
     kv_heads: int
     head_size: int
     dtype: torch.dtype
+    """The model's."""
     recurrent: RecurrentShape | None = None
     latent_size: int | None = None
     """If given, a value is so many of its key's first features, and takes no room."""
     sliding: SlidingShape | None = None
+    is_fp8: bool = False
+    key_ranges: tuple[tuple[int, KeyRange], ...] = ()
+    """For FP8, with their layers' numbers."""
+
+    @property
+    def entry_dtype(self) -> torch.dtype:
+        return FP8 if self.is_fp8 else self.dtype
 
     @property
     def parts(self) -> int:
@@ -56,13 +64,13 @@ class CacheShape(NamedTuple):
 
     @property
     def block_bytes(self) -> int:
-        return self.parts * self.layers * PAGE * self.kv_heads * self.head_size * self.dtype.itemsize
+        return self.parts * self.layers * PAGE * self.kv_heads * self.head_size * self.entry_dtype.itemsize
 
     @property
     def of_sliding(self) -> "CacheShape":
         """The sliding layers', whose blocks may be others."""
         layers, _, kv_heads, head_size = self.sliding or SlidingShape((), 0, 0, 0)
-        return CacheShape(len(layers), kv_heads, head_size, self.dtype)
+        return CacheShape(len(layers), kv_heads, head_size, self.dtype, is_fp8=self.is_fp8)
 
     @property
     def all_block_bytes(self) -> int:
@@ -88,6 +96,8 @@ class KVCache:
             self.by_layer.insert(number, None)
         for number, own in zip(shape.sliding.layers if shape.sliding else (), self.sliding_entries, strict=True):
             self.by_layer.insert(number, LayerCache(own[0], own[1], scratch))
+        for number, key_range in shape.key_ranges:
+            self.by_layer[number] = cast(LayerCache, self.by_layer[number])._replace(key_range=key_range)
 
     def add_states(self, tensors: list[tuple[tuple[int, ...], torch.dtype]]) -> RecurrentCache:
         """Returns those of all layers, stacked."""
@@ -100,4 +110,4 @@ class KVCache:
 def _entries(shape: CacheShape, blocks: int, device: torch.device) -> torch.Tensor:
     """Left as they come: attention reads no entry that its own sequence has not written."""
     size = (shape.layers, shape.parts, blocks * PAGE, shape.kv_heads, shape.head_size)
-    return torch.empty(size, dtype=shape.dtype, device=device)
+    return torch.empty(size, dtype=shape.entry_dtype, device=device)

@@ -11,9 +11,10 @@ from draftline.kernels.records import Layout, Linear
 from draftline.models.adapters.projection import Module
 from draftline.models.cache import CacheShape, KVCache
 from draftline.models.families import LanguageFamily, sliding_shape
+from draftline.models.key_ranges import TYPICAL_POSITIONS
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.layer import FULL, SLIDING
-from draftline.models.mixers.attention import head_size_of
+from draftline.models.mixers.attention import Attention, head_size_of
 from draftline.models.rope import Rope, rope_bound
 from draftline.models.weights.loader import WeightLoader
 
@@ -53,6 +54,10 @@ class NativeDecoder:
         loader = replace(loader, quantised=language.quantised, rounding=language.rounding)
         stack, self.modules = family.load_stack(loader), loader.modules
         self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale, self._logit_cap = stack
+        if language.has_fp8_cache:
+            rope, mixers = self.make_rope(TYPICAL_POSITIONS), enumerate(layer.mixer for layer in self._layers)
+            ranges = tuple((number, mixer.key_range(rope)) for number, mixer in mixers if isinstance(mixer, Attention))
+            self.cache_shape = self.cache_shape._replace(is_fp8=True, key_ranges=ranges)
         self._kernels = kernels_for(device)
         self._prepared_output = self._kernels.prepare(self.output)
 

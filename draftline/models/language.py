@@ -30,7 +30,13 @@ _TABLE = "embed_tokens.weight"
 class LanguageCheckpoint:
     """Presents a language model's tensors under Llama's names, wherever its checkpoint keeps them."""
 
-    def __init__(self, name: str | Checkpoint, random_weights: bool = False, quantize: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str | Checkpoint,
+        random_weights: bool = False,
+        quantize: str | None = None,
+        kv_cache_dtype: str = "auto",
+    ) -> None:
         self.checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
         self.random_weights = random_weights
         self.whole_config, self.config = _read_configs(self.checkpoint)
@@ -43,6 +49,12 @@ class LanguageCheckpoint:
             raise SetupError(f"{self.checkpoint.name} is in {self.scheme} already, so leave --quantize out")
         if quantize and not self.checkpoint.scheme and not self.is_native:
             raise SetupError(f"--quantize needs Draftline's own decoder, which does not run {self.config.model_type!r}")
+        self.has_fp8_cache = kv_cache_dtype == "fp8"
+        if self.has_fp8_cache and (not self.family or self.family.cache_shape(self.config, torch.float32).latent_size):
+            reason = "has latent attention (MLA)" if self.family else "runs through transformers' forward"
+            raise SetupError(
+                f"{self.checkpoint.name} {reason}, for which an FP8 cache is not built; leave engine.kv_cache_dtype out"
+            )
 
     @property
     def is_native(self) -> bool:

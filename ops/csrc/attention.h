@@ -50,7 +50,6 @@ struct Problem {
   int blocks, cluster;  // The latter is 0 for none.
   bool starts_early;    // Whether the items, and the keys before their roots, are older than the last kernel.
   bool is_fp8;
-  int knob;
 };
 
 // How many clusters of the kernel for few queries run at once on the current GPU.

@@ -14,19 +14,45 @@ class Staging {
   __device__ explicit Staging(const B& block)
       : own_(block.address(B::kStagingAt) + threadIdx.x * kVectorBytes) {}
 
-  // Starts copying a span's keys or values, of which each thread knows one row's source.
-  __device__ void fetch(const Problem& problem, const void* tensor, int source, typename B::Spans& ring) {
-    widen_until<B::kStages - 1>(ring);
-    const bool is_inside = piece() * kVectorBytes < problem.head_size;
-    const char* features = static_cast<const char*>(tensor) + (is_inside ? piece() * kVectorBytes : 0);
-    const uint32_t stage = stage_of(fetched_++), row_bytes = problem.head_size;
-#pragma unroll
-    for (int step = 0; step < kPieces; ++step) {
-      const int from = __shfl_sync(kAllLanes, source, step * kRowsAtOnce + first_row());
-      const char* row = features + uint64_t{static_cast<uint32_t>(max(from, 0))} * row_bytes;
-      copy_line_piece<B::kHasFew>(stage + step * kStepBytes, row, is_inside && from >= 0, problem.knob);
+  // Starts copying a span's keys and values. Each warp brings two pages.
+  __device__ void fetch(const Problem& problem, const Item& item, int start, typename B::Spans& ring) {
+    const bool is_whole = start + kSpan <= pages_end(item) && !is_cut<B>(item, start);
+    int sources[2] = {};  // The two pages, which arrive during the widening; or else this thread's row.
+    if (is_whole) {
+      const int32_t* pages = problem.block_table + item.slot * problem.table_width + start / kPageKeys;
+      sources[0] = pages[threadIdx.x / kWarpSize * 2], sources[1] = pages[threadIdx.x / kWarpSize * 2 + 1];
+    } else {
+      sources[0] = source_of<B>(problem, item, start + threadIdx.x);
     }
-    end_copy_group();
+#pragma unroll 1
+    for (int turn = 0; turn < 2; ++turn) {
+      widen_until<B::kStages - 1>(ring);
+      const bool is_inside = piece() * kVectorBytes < problem.head_size;
+      const char* features = static_cast<const char*>(turn ? problem.values : problem.keys) +
+                             (is_inside ? piece() * kVectorBytes : 0);
+      const uint32_t stage = stage_of(fetched_++);
+      const auto copy = [&](int step, uint32_t row, bool is_real) {
+        copy_line_piece<B::kHasFew>(stage + step * kStepBytes,
+                                    features + uint64_t{row} * static_cast<uint32_t>(problem.head_size),
+                                    is_inside && is_real);
+      };
+      if (is_whole) {
+        asm volatile("" : "+r"(sources[0]), "+r"(sources[1]));
+        const int kv_head = item.kv_head;
+#pragma unroll
+        for (int step = 0; step < kPieces; ++step) {
+          const int key = step * kRowsAtOnce, cell = sources[key / kPageKeys] * kPageKeys + first_row();
+          copy(step, (cell + key % kPageKeys) * problem.kv_heads + kv_head, true);
+        }
+      } else {
+#pragma unroll
+        for (int step = 0; step < kPieces; ++step) {
+          const int row = __shfl_sync(kAllLanes, sources[0], step * kRowsAtOnce + first_row());
+          copy(step, max(row, 0), row >= 0);
+        }
+      }
+      end_copy_group();
+    }
   }
 
   // Hands on all but the latest `kLeft` fetches.
@@ -87,13 +113,9 @@ __device__ void produce_from_fp8(const Problem& problem, B block, int count) {
     const Item& item = block.item();
     const int first = first_key(problem, item.segment);
     for (int start = first; start <= max(item.last_key, first); start += kSpan) {
-      const int source = source_of<B>(problem, item, start + threadIdx.x);
       // A first span of earlier passes' keys loads while the kernel before still runs.
       if (B::kHasFew && start == first && start + kSpan > item.root) hopper::wait_for_previous_kernel();
-#pragma unroll 1
-      for (int turn = 0; turn < 2; ++turn) {
-        staging.fetch(problem, turn ? problem.values : problem.keys, source, block.spans);
-      }
+      staging.fetch(problem, item, start, block.spans);
       if (start == first) {
         if constexpr (B::kHasFew) hopper::wait_for_previous_kernel();
         if constexpr (B::Queries::kCount == 1) staging.template widen_until<2>(block.spans);

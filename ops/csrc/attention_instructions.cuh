@@ -25,18 +25,13 @@ __device__ inline void copy_piece(uint32_t destination, const void* source, bool
 
 // The same, as part of a line that L2 fetches whole. It gives up first what is read once.
 template <bool kIsReadOnce>
-__device__ void copy_line_piece(uint32_t destination, const void* source, bool is_real, int knob) {
+__device__ void copy_line_piece(uint32_t destination, const void* source, bool is_real) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  if (kIsReadOnce && knob == 0) {
+  if constexpr (kIsReadOnce) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
                  :
                  : "r"(destination), "l"(source), "r"(is_real ? kVectorBytes : 0), "l"(policy)
-                 : "memory");
-  } else if (kIsReadOnce && knob == 1) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
-                 :
-                 : "r"(destination), "l"(source), "r"(is_real ? kVectorBytes : 0)
                  : "memory");
   } else {
     copy_piece(destination, source, is_real);

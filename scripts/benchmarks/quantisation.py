@@ -1,4 +1,4 @@
-"""What `--quantize fp8` does to a model's predictions: `python -m scripts.benchmarks.quantisation MODEL DATASET`."""
+"""What FP8 does to a model's predictions: `python -m scripts.benchmarks.quantisation MODEL DATASET`."""
 
 import argparse
 from pathlib import Path
@@ -15,6 +15,9 @@ from draftline.engine.request import Request, Returns
 from draftline.models.checkpoint import locate
 from draftline.prompts.prompt import Prompt
 
+_ROUNDINGS = {"weights": {"quantize": "fp8"}, "cache": {"engine.kv_cache_dtype": "fp8"}}
+_ROUNDINGS["both"] = _ROUNDINGS["weights"] | _ROUNDINGS["cache"]
+
 
 def passages(model: str, dataset: Path, count: int, length: int) -> list[list[int]]:
     """The first tokens of rows that have enough, taken evenly from the file."""
@@ -26,9 +29,9 @@ def passages(model: str, dataset: Path, count: int, length: int) -> list[list[in
     return [long[number * len(long) // count] for number in range(count)]
 
 
-def predictions(model: str, quantize: str | None, texts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+def predictions(model: str, rounding: dict[str, str], texts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     """[passages, positions] each: the text's log-probabilities, and the likeliest tokens."""
-    settings = {"model": model, "quantize": quantize, "draft": "none", "engine.max_context": len(texts[0]) + 1}
+    settings = {"model": model, "draft": "none", "engine.max_context": len(texts[0]) + 1} | rounding
     with Engine(load_settings(None, settings | {"engine.kv_cache_gib": 1})) as engine:
         scores = [_scores(engine, ids) for ids in texts]
     return np.stack([each.log_probs[1:, 0] for each in scores]), np.stack([each.ids[1:, 1] for each in scores])
@@ -49,14 +52,20 @@ def main() -> None:
     parser.add_argument("dataset", type=Path, help="in any layout that `draftline bench` reads")
     parser.add_argument("--passages", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=384, help="in each passage")
+    parser.add_argument("--round", nargs="+", choices=_ROUNDINGS, default=list(_ROUNDINGS), help="what is in FP8")
     args = parser.parse_args()
     texts = passages(args.model, args.dataset, args.passages, args.tokens)
-    (plain, best), (rounded, rounded_best) = (predictions(args.model, form, texts) for form in (None, "fp8"))
-    losses = (plain - rounded).mean(1)
-    print(f"Predictions: {plain.size:,}")
-    print(f"Perplexity: {np.exp(-plain.mean()):.3f} as stored, {np.exp(-rounded.mean()):.3f} in FP8")
-    print(f"Change: {np.expm1(losses.mean()):+.2%}, standard error {losses.std(ddof=1) / len(losses) ** 0.5:.2%}")
-    print(f"Same likeliest token: {(best == rounded_best).mean():.1%}")
+    plain, best = predictions(args.model, {}, texts)
+    print(f"As stored: perplexity {np.exp(-plain.mean()):.3f} over {plain.size:,} predictions", flush=True)
+    for name in args.round:
+        rounded, rounded_best = predictions(args.model, _ROUNDINGS[name], texts)
+        losses = (plain - rounded).mean(1)
+        print(
+            f"{name.capitalize()} in FP8: perplexity {np.exp(-rounded.mean()):.3f} ({np.expm1(losses.mean()):+.2%}, "
+            f"standard error {losses.std(ddof=1) / len(losses) ** 0.5:.2%}), "
+            f"the same likeliest token {(best == rounded_best).mean():.1%}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

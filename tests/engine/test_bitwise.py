@@ -26,7 +26,15 @@ LOGITS = {"returns": Returns(generation_logits=True)}
 
 @pytest.fixture(
     scope="module",
-    params=["smolvlm-bfloat16", "smolvlm-float16", "smolvlm-bfloat16-fp8", "8b-bfloat16", "8b-bfloat16-int4"],
+    params=[
+        "smolvlm-bfloat16",
+        "smolvlm-float16",
+        "smolvlm-bfloat16-fp8",
+        "8b-bfloat16",
+        "8b-bfloat16-int4",
+        "smolvlm-float16-fp8-kv8",
+        "8b-bfloat16-int4-kv8",
+    ],
 )
 def start(request, tmp_path_factory):
     model, dtype, *form = request.param.split("-")
@@ -34,12 +42,14 @@ def start(request, tmp_path_factory):
     folder, head = SMOLVLM, "mtp"
     if model == "8b":
         int4 = {"num_hidden_layers": 4, "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
-        shape = LLAMA_8B | int4 if form else LLAMA_8B
+        shape = LLAMA_8B | int4 if "int4" in form else LLAMA_8B
         folder = write_shape(tmp_path_factory.mktemp("8b"), shape, locate(SMOLVLM))
         head = write_head_shape(tmp_path_factory.mktemp("head"), shape, 32768)
         settings |= {"engine__random_weights": True, "engine__kv_cache_gib": 4}
-    if form == ["fp8"]:
+    if "fp8" in form:
         settings["quantize"] = "fp8"
+    if "kv8" in form:
+        settings["engine__kv_cache_dtype"] = "fp8"
     return lambda draft=head, **changes: start_engine(
         folder, draft, speculation__num_draft_tokens=0, **settings | changes
     )

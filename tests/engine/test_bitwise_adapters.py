@@ -20,7 +20,11 @@ PROMPT = random_ids(300)
 OPTIONS = {"sampling": Sampling(temperature=30.0, seed=5), "returns": Returns(generation_logits=True)}
 
 
-@pytest.fixture(scope="module", params=[("bfloat16", None), ("float16", "fp8")], ids=["bfloat16", "float16 on fp8"])
+@pytest.fixture(
+    scope="module",
+    params=[("bfloat16", None, "auto"), ("float16", "fp8", "auto"), ("bfloat16", "fp8", "fp8")],
+    ids=["bfloat16", "float16 on fp8", "fp8 cache"],
+)
 def start(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("lora")
     byte_level_tokenizer().save_pretrained(root / "tokenizer")
@@ -31,6 +35,7 @@ def start(request, tmp_path_factory):
         "target_device": "cuda",
         "dtype": request.param[0],
         "quantize": request.param[1],
+        "engine__kv_cache_dtype": request.param[2],
         "engine__random_weights": True,
         "engine__prefix_cache": False,
         "engine__max_batch_size": 48,

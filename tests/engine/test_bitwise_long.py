@@ -17,6 +17,7 @@ from draftline.kernels.records import PAGE
 from tests.engine.conftest import TREE
 from tests.support.engine import random_ids, request, run, run_together, start_engine
 from tests.support.paged_text import cuts
+from tests.support.rounding_cache import RoundingCache
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import save_tiny_model
 
@@ -31,14 +32,16 @@ SHAPES = {
 HOT = {"sampling": Sampling(temperature=30.0, seed=5), "returns": Returns(generation_logits=True)}
 
 
-@pytest.fixture(scope="module", params=SHAPES)
+@pytest.fixture(scope="module", params=[*SHAPES, "8b's heads, fp8"])
 def saved(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("long")
+    name, _, cache_dtype = request.param.partition(", ")
     sizes = {"hidden_size": 960, "intermediate_size": 512, "max_position_embeddings": 2**16, "initializer_range": 0.05}
-    model = save_tiny_model(root / "target", **sizes | SHAPES[request.param])
+    model = save_tiny_model(root / "target", **sizes | SHAPES[name])
     TinyHead("draftline", model, 1).save(root / "target", root / "head")
     settings = {"target_device": DEVICE, "dtype": "bfloat16", "speculation__num_draft_tokens": 0}
     settings |= {"engine__max_context": POSITIONS + 1000, "engine__kv_cache_gib": 2, "engine__max_batch_size": 8}
+    settings["engine__kv_cache_dtype"] = cache_dtype or "auto"
     return SimpleNamespace(model=model, start=partial(start_engine, root / "target", root / "head", **settings))
 
 
@@ -118,13 +121,19 @@ def test_preemption(engine, text, monkeypatch):
 
 def test_a_long_text_is_no_further_from_float32_than_in_transformers(saved, text):
     ids = torch.tensor([text.ids[:12_000]], device=DEVICE)
+    is_fp8 = saved.start.keywords["engine__kv_cache_dtype"] == "fp8"
 
     def logits(dtype):
         model = type(saved.model).from_pretrained(saved.start.args[0], dtype=dtype).to(DEVICE)
         # With a mask, sdpa gets the KV heads repeated, and then has a float32 kernel that keeps no scores.
         mask = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=DEVICE).tril()[None, None]
         with torch.no_grad():
-            return model(ids, attention_mask=mask).logits[0, -2000:].float().cpu()
+            return (
+                model(ids, attention_mask=mask, past_key_values=RoundingCache() if is_fp8 else None)
+                .logits[0, -2000:]
+                .float()
+                .cpu()
+            )
 
     exact, ours = logits(torch.float32), torch.from_numpy(text.logits[: ids.shape[1]][-2000:])
     errors = [float((found - exact).norm() / exact.norm()) for found in (ours, logits(torch.bfloat16))]

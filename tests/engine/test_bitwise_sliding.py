@@ -29,12 +29,14 @@ SHAPES = {
 HOT = {"sampling": Sampling(temperature=30.0, seed=5), "returns": Returns(generation_logits=True)}
 
 
-@pytest.fixture(scope="module", params=SHAPES)
+@pytest.fixture(scope="module", params=[*SHAPES, *(f"{name}-fp8" for name in SHAPES)])
 def served(request, tmp_path_factory):
-    root, sizes = tmp_path_factory.mktemp("sliding"), SIZES | SHAPES[request.param]
-    model, *_ = write_gemma(root / "target", request.param, hidden_size=256, intermediate_size=512, **sizes)
+    name, _, cache_dtype = request.param.partition("-")
+    root, sizes = tmp_path_factory.mktemp("sliding"), SIZES | SHAPES[name]
+    model, *_ = write_gemma(root / "target", name, hidden_size=256, intermediate_size=512, **sizes)
     settings = {"target_device": DEVICE, "dtype": DTYPE, "engine__max_batch_size": 4, "engine__max_batch_tokens": 100}
-    if request.param == "gemma3":
+    settings["engine__kv_cache_dtype"] = cache_dtype or "auto"
+    if name == "gemma3":
         write_own_head(root / "target", root / "draft")
         settings["speculation__tree"] = TREE
     else:
@@ -55,8 +57,13 @@ def assert_same_bits(answer, plain, skip=0):
     assert np.array_equal(answer.logits, plain.logits[skip:])
 
 
-def test_it_is_no_further_from_float32_than_transformers_is(served):
+def test_the_check_at_start_holds(served):
     assert served.engine.parts.exactness.holds and served.engine.parts.state.graphs.captured
+
+
+def test_it_is_no_further_from_float32_than_transformers_is(served):
+    if served.engine.settings.engine.kv_cache_dtype == "fp8":
+        pytest.skip("test_fp8_cache.py has the oracle for this")
     model, ids = served.model, torch.tensor([*served.prompt.ids, *served.plain.ids[:-1]])
     rows = torch.cat([served.prompt.rows, model.get_input_embeddings()(ids[LENGTH:])])
     is_image = (ids == model.config.image_token_id) & (torch.arange(len(ids)) < LENGTH)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import torch
 
 from draftline.kernels.gpu.attention.segments import GROWTH_SHIFT, SHORT_SEGMENTS, SPAN
+from draftline.kernels.gpu.fp8 import as_codes
 from draftline.kernels.records import FP8, PAGE, LayerCache, Layout, PackedRuns, Rows, Runs, cache_cells
 from tests.support.kernel_inputs import DEVICE, gpu
 
@@ -43,7 +44,7 @@ class PagedText:
     def store(self, positions, entries):
         positions = torch.tensor(positions, dtype=torch.int64, device=DEVICE)
         cells = cache_cells(self.table, torch.zeros_like(positions), positions)
-        self.paged[:, cells] = torch.as_tensor(entries, device=DEVICE).to(self.paged.dtype)
+        as_codes(self.paged)[:, cells] = as_codes(torch.as_tensor(entries, device=DEVICE).to(self.paged.dtype))
 
     def layout(self, runs, packed=False):
         """`runs` are ranges of positions."""

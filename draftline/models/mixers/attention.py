@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from draftline.kernels import kernels_for
-from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Norm, Stream
+from draftline.kernels.records import AttentionInputs, KeyRange, LayerCache, Layout, Norm, Stream
 from draftline.models.adapters.projection import Projection, TracedWeight
-from draftline.models.rope import paired_order
+from draftline.models.key_ranges import key_range
+from draftline.models.rope import Rope, paired_order
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -47,7 +48,8 @@ class Attention:
         queries = self._load_queries(loader, f"{prefix}q_proj", query_size, inputs).reorder(paired(query_size))
         keys = loader.adaptable(f"{prefix}k_proj", kv_size, inputs)
         values = keys if self.shares_keys else loader.adaptable(f"{prefix}v_proj", kv_size, inputs)
-        self._qkv = Projection(queries.join(keys.reorder(paired(kv_size)), values), loader.device)
+        keys = keys.reorder(paired(kv_size))
+        self._qkv, self._key_bias = Projection(queries.join(keys, values), loader.device), keys.weight.operand.bias
         self._head_norms = head_norm("q_norm"), head_norm("k_norm")
         self._output = Projection(loader.adaptable(f"{prefix}o_proj", config.hidden_size, query_size), loader.device)
         self._scale, self._window = head_size**-0.5 if scale is None else scale, window
@@ -60,6 +62,12 @@ class Attention:
     def remember(self, stream: Stream, layout: Layout, cache: LayerCache) -> None:
         """Fills the cache as `forward` does, and computes no output."""
         self._project_qkv(stream, layout, cache)
+
+    def key_range(self, rope: Rope) -> KeyRange:
+        """For an FP8 cache."""
+        table = rope.sliding_table if self._window and rope.sliding_table is not None else rope.table
+        norm = self._head_norms[1]
+        return key_range(self._key_bias, norm.gain if norm else None, table)
 
     def _project_qkv(self, stream: Stream, layout: Layout, cache: LayerCache) -> torch.Tensor:
         inputs = AttentionInputs(self._qkv.of(stream, layout.adapters), *self._head_norms, self.norms_values)

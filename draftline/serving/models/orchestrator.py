@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from draftline.config import Settings
-from draftline.devices import target_device
+from draftline.devices import cache_dtype_name, target_device
 from draftline.engine.engine import Engine
 from draftline.serving.link.connection import address_under
 from draftline.serving.link.server import EngineServer
@@ -62,6 +62,7 @@ class OrchestratorModel(FrontDoorModel):
         engine = self._engine
         sizes = {name: getattr(engine, name) for name in ("vocab_size", "hidden_size", "max_context")}
         served = {"model": self.settings.model, "draft": self.settings.draft}
+        served["kv_cache_dtype"] = cache_dtype_name(engine.parts.state.device, self.settings)
         requests = self.frontend.requests_in_flight + self._server.requests_in_flight
         return served | sizes | {"exact": engine.parts.exactness.holds, "requests": requests} | asdict(engine.stats())
 

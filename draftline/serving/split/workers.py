@@ -50,7 +50,9 @@ class WorkerHost:
     def __init__(self, settings: Settings, role: Literal["target", "draft"]) -> None:
         device = target_device(settings)
         use_device(device)
-        language = LanguageCheckpoint(settings.model, settings.engine.random_weights, settings.quantize)
+        language = LanguageCheckpoint(
+            settings.model, settings.engine.random_weights, settings.quantize, settings.engine.kv_cache_dtype
+        )
         live_vocab = ChatTokenizer(settings).size
         self._links: dict[str, _Link] = {}
         self._stages: dict[str, Any] = {}
