@@ -86,7 +86,7 @@ def _choose(settings: Settings, target: LanguageCheckpoint, draft: Checkpoint | 
         return DrafterChoice("assistant", assistant=assistant)
     if head := describe_head(draft, target):
         return _with_head(head, settings)
-    model = LanguageCheckpoint(draft, settings.engine.random_weights)
+    model = LanguageCheckpoint(draft, settings.engine.random_weights, kv_cache_dtype=settings.engine.kv_cache_dtype)
     if recurrent_shape(model.config):
         raise SetupError(f"{draft.name} is a hybrid model, which cannot be a draft model; use --draft auto")
     _require_same_tokens(model.checkpoint, target.checkpoint)
