@@ -18,6 +18,8 @@ def load_decoder(language: LanguageCheckpoint, live_vocab: int, device: torch.de
             decoder = NativeDecoder(language, live_vocab, device, dtype)
             config = language.checkpoint.config
             language.require_all_read(len(config_tables(config)) > 1 and config.get("model_type") not in FAMILIES)
+            if language.has_fp8_cache:
+                _warn_of_cache_scales(language)
             return decoder
         from draftline.models.transformers_decoder import TransformersDecoder  # Slow to import.
 
@@ -32,3 +34,11 @@ def load_decoder(language: LanguageCheckpoint, live_vocab: int, device: torch.de
             f"the weights of {language.checkpoint.name} do not fit in the free memory of {device}; "
             "free the GPU, or choose a smaller model or dtype"
         ) from error
+
+
+def _warn_of_cache_scales(language: LanguageCheckpoint) -> None:
+    if any(name.endswith((".k_scale", ".v_scale", ".kv_scale")) for name in language.checkpoint.keys()):  # noqa: SIM118
+        logging.getLogger(__name__).warning(
+            "the k_scale and v_scale of %s are not used: the FP8 cache takes its range from the weights",
+            language.checkpoint.name,
+        )

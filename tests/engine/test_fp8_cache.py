@@ -1,6 +1,7 @@
 """`engine.kv_cache_dtype = "fp8"`, against transformers with a cache that rounds."""
 
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from draftline.kernels.records import FP8
 from tests.engine.conftest import DRAFTERS, start_tiny
 from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together, start_engine
 from tests.support.rounding_cache import RoundingCache
-from tests.support.tiny_adapters import save_adapter
+from tests.support.server import Server
 from tests.support.tiny_gemmas import write_assistant, write_gemma
 from tests.support.tiny_hybrids import write_hybrid
 from tests.support.tiny_latents import write_latent
@@ -94,6 +95,8 @@ def test_sliding_layers_with_their_assistant_and_hybrids(tmp_path, device, famil
 
 
 def test_an_adapter(tiny, tmp_path):
+    from tests.support.tiny_adapters import save_adapter  # A GPU host need not have peft.
+
     adapted = save_adapter(tiny.model, tmp_path / "tuned")
     with start_tiny(tiny, "cpu", "none", lora__adapter_dir=str(tmp_path), **IN_FP8) as engine:
         assert_rounds_as(adapted, run(engine, PROMPT, 20, lora="tuned", **HOT))
@@ -125,6 +128,22 @@ def test_large_gains_do_not_overflow(tmp_path):
     with_weights(model, tmp_path, magnify)
     with start_engine(tmp_path, **IN_FP8) as engine:
         assert_rounds_as(model, run(engine, PROMPT, 20, **HOT), key_range=lambda _: (0, 512))
+
+
+def test_a_checkpoints_own_scales_are_named_and_left_aside(tmp_path, caplog):
+    model, names = save_tiny_model(tmp_path), [f"model.layers.0.self_attn.{part}_scale" for part in "kv"]
+    rewrite(tmp_path, lambda tensors: tensors.update({name: torch.tensor(0.03) for name in names}))
+    with start_engine(tmp_path, **IN_FP8) as engine:
+        assert_rounds_as(model, run(engine, PROMPT, 20, **HOT))
+    assert f"k_scale and v_scale of {tmp_path} are not used" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_split_placement(tiny):
+    with Server(tiny.folder, tiny.root / "blurred", colocate=False, target_device="cpu", **IN_FP8) as server:
+        answer = server.client.generate(input_ids=PROMPT, max_tokens=20, ignore_eos=True, return_generation_logits=True)
+        assert server.client.status()["kv_cache_dtype"] == "fp8"
+    assert_rounds_as(tiny.model, SimpleNamespace(ids=answer.token_ids, logits=answer.generation_logits))
 
 
 def test_the_pool_holds_twice_the_tokens(tiny, caplog):

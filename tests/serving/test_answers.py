@@ -162,4 +162,4 @@ def test_beams_come_best_first_each_at_its_own_length(client, expected):
 
 
 def test_the_status_promises_no_exactness_on_a_cpu(client):
-    assert client.status()["exact"] is None
+    assert (client.status()["exact"], client.status()["kv_cache_dtype"]) == (None, "float32")
