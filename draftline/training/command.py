@@ -57,7 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--modules", type=_DRAFTS, help="mtp: 1 is reused for every draft; K draft one token each (default: 1)")
     add("--block-size", type=_BLOCK_SIZE, help="block: the most drafts in a round (default: 8)")
     add("--layers", type=_COUNT, help="block: how many (default: 2)")
-    add("--intermediate-size", type=_COUNT, help="width of the MLP (default: the target's)")
+    add("--intermediate-size", type=_COUNT, help="width of the MLP (default: the target's, or its active experts')")
     add("--feature-layers", nargs="+", type=_INDEX, metavar="N", help="read beside the final state (default: two)")
     add("--draft-vocab", type=_COUNT, help="how many tokens it can draft (default: 16384, or as --init)")
 

@@ -89,6 +89,8 @@ def _generation_options(args: Namespace, settings: Settings, on_gpu: bool) -> Ge
 
 def _mlp_width(config: Any) -> int:
     """A model with no dense MLP has as much as a token's experts together."""
+    if not hasattr(config, "moe_intermediate_size"):  # With experts, `intermediate_size` is then the width of one.
+        return config.intermediate_size * getattr(config, "num_experts_per_tok", 1)
     return getattr(config, "intermediate_size", None) or config.moe_intermediate_size * config.num_experts_per_tok
 
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from draftline.prompts.prompt import Prompt
+from draftline.textfiles import read_json
 from draftline.training.data.image_prefixes import ImagePrefixStore
 from draftline.training.data.shards import NO_PREFIX, Shards
 from tests.support.engine import request, run_together, start_engine
@@ -92,6 +93,8 @@ def test_a_mixture_of_experts_gets_a_head_too(train, tmp_path):
     flags = {"answers": 120, "unroll": 2, "drafts": 3, "draft_vocab": 256, "learning_rate": 0.03}
     report = train(tmp_path / "head", model=model, epochs=4, label_temperature=0.1, **flags)
 
+    target, head = (read_json(folder / "config.json") for folder in (model, tmp_path / "head"))
+    assert head["intermediate_size"] == target["intermediate_size"] * target["num_experts_per_tok"]
     served = served_tokens_per_round(model, tmp_path / "head", tmp_path / "head" / "data", 3)
     assert served > 1.5
     assert served == pytest.approx(report["held_out_tokens_per_round"]["text"], rel=0.04)
