@@ -9,6 +9,10 @@ The same cases, beside another environment's Draftline instead; writes compariso
 Through the OpenAI ports, beside vLLM's server; writes served.json and served.md:
     python -m scripts.benchmark --served --prompts QUESTIONS.jsonl --images PICTURES \\
         --vllm-python VLLM_ENV/bin/python --output results
+
+The cases of the 8B shape on another, with random weights:
+    python -m scripts.benchmark --served --large-model config.json --cases 8b-1 8b-32 --one-at-a-time \\
+        --vllm-python VLLM_ENV/bin/python --output results
 """
 
 import argparse
@@ -62,7 +66,9 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--patience", type=positive, default=60, help="seconds of silence after which a request has failed")
     add("--gpu-gib", type=float, help="memory to plan the servers for; by default, most of what is free")
     add("--seed", type=int, default=random.randrange(10**9), help="by default a new one, so that no prompt is cached")
-    add("--large-model", type=_path, metavar="DIR", help="a config and tokenizer to use instead of the 8B shape")
+    add("--large-model", type=_path, metavar="PATH", help="instead of the 8B shape: a config, or a model's folder")
+    add("--one-at-a-time", action="store_true", help="start and time each server alone, if two would not fit the GPU")
+    add("--vllm-flag", action="append", default=[], metavar="FLAG", help="as in --vllm-flag=--quantization=fp8")
     add("--shrink", type=positive, default=1, help="divides clients, requests and tokens, for a trial on a CPU")
 
     options = parser.parse_args(arguments)
@@ -70,6 +76,8 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("over gRPC, give either --other-python or --vllm-python")
     if options.url and not options.served:
         parser.error("--url needs --served")
+    if options.url and options.one_at_a_time:
+        parser.error("--one-at-a-time starts its own servers, so leave --url out")
     return options
 
 

@@ -1,5 +1,6 @@
 """Folders that describe a model, or a head, for `engine.random_weights` to fill."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,34 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from transformers import LlamaConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from draftline.models.heads.spec import HeadConfig, HeadTarget
+from draftline.textfiles import read_json
+
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config")
+_MTP_MARKS = ("input_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 
 
 def write_shape(folder: Path, shape: dict[str, Any], tokenizer_folder: Path) -> Path:
     LlamaConfig(**shape, architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(folder)
+    return _with_tokenizer(folder, tokenizer_folder)
+
+
+def write_language_model(folder: Path, config_file: Path, tokenizer_folder: Path) -> Path:
+    """Of a published config. Its vision tower is left out, since that would need the processor's files too."""
+    config = read_json(config_file)
+    if text := config.get("text_config"):
+        config = text | {key: config[key] for key in _OUTER_KEYS if key in config}
+        config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text["model_type"]]]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if config.get("mtp_num_hidden_layers"):  # A checkpoint's MTP layer is found by its tensors' names.
+        save_file({f"mtp.layers.0.{name}.weight": torch.zeros(0) for name in _MTP_MARKS}, folder / "model.safetensors")
+    return _with_tokenizer(folder, tokenizer_folder)
+
+
+def _with_tokenizer(folder: Path, tokenizer_folder: Path) -> Path:
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer_folder / name, folder / name)
     return folder

@@ -147,7 +147,7 @@ class VllmServer(Contender):
         self.endpoint = Endpoint(f"http://127.0.0.1:{port}")
         command = [
             *(python, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1", f"--port={port}", *flags),
-            *("--dtype=bfloat16", "--attention-backend=FLASH_ATTN", "--disable-uvicorn-access-log"),
+            *("--dtype=bfloat16", "--disable-uvicorn-access-log"),
             "--gpu-memory-utilization=0.02",  # Only a start-up check, once the cache's size is given.
         ]
         super().__init__(command, log, _VLLM_ENVIRONMENT | {"VLLM_CACHE_ROOT": str(cache)})

@@ -9,6 +9,7 @@ from draftline.errors import SetupError
 from draftline.inspection import inspect_model
 from draftline.kernels.records import PAGE
 from draftline.textfiles import read_json
+from scripts.benchmarks.checkpoints import write_language_model
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.tiny_tokenizers import byte_level_tokenizer
 from tests.support.tiny_vision import write_json
@@ -111,6 +112,20 @@ def test_a_quantised_one_is_reported_as_packed_and_starts(shared, tmp_path, name
     byte_level_tokenizer().save_pretrained(folder)
     with start_engine(folder, dtype="bfloat16", engine__random_weights=True, vision__enabled=False) as engine:
         assert len(run(engine, random_ids(5), 2).ids) == 2
+
+
+@pytest.mark.slow
+def test_the_benchmark_times_a_hybrids_language_model_with_its_mtp_layer(shared, tmp_path):
+    config = cut(read_json(shared / "data/configs/Qwen--Qwen3.5-0.8B.json"))
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    byte_level_tokenizer().save_pretrained(folder_with(config, tmp_path / "published"))
+
+    folder = write_language_model(tmp_path / "shape", tmp_path / "published/config.json", tmp_path / "published")
+
+    assert read_json(folder / "config.json")["architectures"] == ["Qwen3_5ForCausalLM"]
+    with start_engine(folder, "auto", dtype="bfloat16", engine__random_weights=True) as engine:
+        assert engine.parts.choice.head.format == "qwen"
+        assert run(engine, random_ids(5), 6, num_draft_tokens=3).usage.draft_tokens
 
 
 def cut(config):

@@ -9,7 +9,7 @@ from draftline.bench.measures import Reply
 from draftline.errors import SetupError
 from scripts.benchmarks.comparison import time_in_turn
 from scripts.benchmarks.served.groups import plan_waves
-from scripts.benchmarks.served.long_prompts import round_costs, while_it_is_read
+from scripts.benchmarks.served.long_prompts import round_costs, while_all_decode, while_it_is_read
 from scripts.benchmarks.served.workload import Material, Workload
 
 USAGE = b'data: {"choices": [], "usage": {"completion_tokens": 7}}\n\n'
@@ -74,6 +74,13 @@ def test_only_what_overlaps_a_long_prompts_reading_counts():
     long, newcomers = Reply(10, [20], "", 1), [Reply(sent, [sent + wait], "", 1) for sent, wait in ((12, 1), (21, 9))]
     streams = [Reply(0, [1, 9, 11, 14, 17, 21, 40], "", 7)] * 8
     assert list(while_it_is_read([long, *newcomers, *streams]).values()) == [10_000, 1000, 3000, 4000]
+
+
+def test_only_the_time_in_which_all_streams_decode_counts():
+    early, late = Reply(0, [1, 3, 5, 6, 7], "", 5), Reply(0, [5, 7, 9, 11], "", 8)
+
+    assert while_all_decode([early, late]) == {"while all decode, tok/s": (2 + 2) / 2}
+    assert while_all_decode([early, Reply(0, [8, 9], "", 2)]) == {}
 
 
 def test_groups_share_a_wave_only_if_they_fit():

@@ -1,6 +1,9 @@
 import json
 import shutil
+import sys
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -8,8 +11,9 @@ from PIL import Image
 from draftline.bench.http_load import Load, LoadError, Request, send
 from scripts import benchmark
 from scripts.benchmarks.adapters import write_adapters
-from scripts.benchmarks.served import timing
+from scripts.benchmarks.served import suite, timing
 from scripts.benchmarks.served.cases import CASES
+from scripts.benchmarks.served.endpoint import Endpoint
 from scripts.benchmarks.served.groups import GROUPS, text_config
 from scripts.benchmarks.served.workload import Material, Workload
 from tests.support.gateway_server import API_KEY
@@ -82,7 +86,7 @@ def adapters(gateway_adapters):
 
 
 def test_every_case_runs(run_served, adapters, tmp_path):
-    names = [case.name for case in CASES if case.group != "long"]
+    names = [case.name for case in CASES if case.group not in ("long", "wide")]
     status, results = run_served("--repeats=1", "--cases", *names)
 
     assert status == 0, results["failures"]
@@ -94,12 +98,13 @@ def test_every_case_runs(run_served, adapters, tmp_path):
 
 
 def test_the_cases_of_long_prompts_run(run_served):
-    status, results = run_served("--repeats=1", "--shrink=128", "--cases", "lengths", "8b-longest", "beside-long")
+    names = [case.name for case in CASES if case.group in ("long", "wide")]
+    status, results = run_served("--repeats=1", "--shrink=128", "--cases", *names)
 
     assert status == 0, results["failures"]
     found = {name: outcome["figures"] for name, outcome in outcomes(results).items()}
     assert found["lengths"]["120,000 tokens over 12,000 tokens, arithmetic"] == pytest.approx(26.6, abs=0.1)
-    assert found["8b-longest"] and found["beside-long"]
+    assert list(found) == names and all(found.values())
 
 
 def test_two_loads_of_a_case_alternate(run_served, monkeypatch):
@@ -133,3 +138,25 @@ def test_a_changed_answer_fails_its_case_and_the_rest_go_on(run_served, monkeypa
     assert status == 1
     assert results["failures"] == ["half-pool, colocated: 1 answers differ from those of 8b-128"]
     assert outcomes(results)["text-32"]["figures"]
+
+
+def test_one_at_a_time_ends_a_server_before_the_next_starts(url, tmp_path, monkeypatch):
+    events = []
+
+    def standing_in(name):
+        def start(log, *arguments, **_):
+            events.append(f"{name} starts")
+            assert name != "vLLM" or arguments[1][-1] == "--quantization=fp8"
+            ends = partial(events.append, f"{name} ends")
+            return SimpleNamespace(endpoint=Endpoint(url), is_ready=lambda: True, interrupt=lambda: None, end=ends)
+
+        return start
+
+    monkeypatch.setattr(suite, "Draftline", standing_in("Draftline"))
+    monkeypatch.setattr(suite, "VllmServer", standing_in("vLLM"))
+    flags = ["--served", "--one-at-a-time", "--cases=8b-1", "--shrink=32", "--repeats=1", f"--output={tmp_path}"]
+    flags += [f"--large-model={tiny('idefics3').folder}", f"--vllm-python={sys.executable}"]
+
+    assert benchmark.main([*flags, "--vllm-flag=--quantization=fp8"]) == 0
+    assert events == ["Draftline starts", "Draftline ends", "vLLM starts", "vLLM ends"]
+    assert "colocated over vLLM" in (tmp_path / "served.md").read_text()

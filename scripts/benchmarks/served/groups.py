@@ -57,6 +57,8 @@ GROUPS = {
     "large": Group(LARGE, "large", pool_gib=14, other_gib=18),
     "half": Group(f"{LARGE}, half pool", "large", pool_gib=6, other_gib=18),
     "long": Group(f"{LARGE}, long context", "large", pool_gib=17, other_gib=18, context=CONTEXT, can_draft=True),
+    "wide": Group(f"{LARGE}, many long contexts", "large", pool_gib=32, other_gib=18),
+    "drafts": Group(f"{LARGE}, drafts", "large", pool_gib=2, other_gib=18, context=4096, can_draft=True),
     "lora": Group(f"{LARGE}, adapters", "large", pool_gib=6, other_gib=21, has_adapters=True),
     "small": Group(SMALL, "small", pool_gib=3, other_gib=6),
 }

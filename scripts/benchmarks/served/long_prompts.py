@@ -15,12 +15,12 @@ LENGTHS = {f"{length:,} tokens": length for length in (12_000, 30_000, 120_000)}
 _STREAMS, _LONG_PROMPT_DELAY, _NEWCOMER_DELAYS = 8, 0.3, (0.8, 1.3, 1.8, 2.3)
 
 
-def plain_then_drafts(length: int) -> Callable[[Workload], Load]:
+def plain_then_drafts(length: int, drafts: int = 5) -> Callable[[Workload], Load]:
     """One prompt twice; the second time it is cached. A round takes as long whether its drafts pass or not."""
 
     def make(w: Workload) -> Load:
         prompt = w.ids(length)
-        return Load([w.completion(prompt, 64), w.completion(prompt, 256, num_draft_tokens=5)], clients=1)
+        return Load([w.completion(prompt, 64), w.completion(prompt, 256, num_draft_tokens=drafts)], clients=1)
 
     return make
 
@@ -30,7 +30,7 @@ def round_costs(replies: Replies) -> Figures:
     figures = {"first token, ms": first_token_ms(plain)}
     if min(len(reply.arrivals) for reply in replies) > 1:
         step, verifying = _round_ms(plain), _round_ms(drafting)
-        figures |= {"plain step, ms": step, "round with 5 drafts, ms": verifying, "over a step": verifying / step}
+        figures |= {"plain step, ms": step, "round with drafts, ms": verifying, "over a step": verifying / step}
     return figures
 
 
@@ -62,6 +62,16 @@ def while_it_is_read(replies: Replies) -> Figures:
     if gaps := [1000 * (after - before) for before, after in spans if after > start and before < end]:
         figures |= {"streams' median gap, ms": statistics.median(gaps), "streams' longest gap, ms": max(gaps)}
     return figures
+
+
+def while_all_decode(replies: Replies) -> Figures:
+    """From the last first token to the first last one, when no prompt is being read."""
+    start, end = max(reply.arrivals[0] for reply in replies), min(reply.arrivals[-1] for reply in replies)
+    if start >= end:
+        return {}
+    shares = (sum(start < time <= end for time in reply.arrivals) / len(reply.arrivals) for reply in replies)
+    tokens = sum(share * reply.tokens for share, reply in zip(shares, replies, strict=True))
+    return {"while all decode, tok/s": tokens / (end - start)}
 
 
 def _round_ms(reply: Reply) -> float:

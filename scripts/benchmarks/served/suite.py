@@ -15,7 +15,7 @@ from draftline.errors import SetupError
 from draftline.models.checkpoint import locate
 from draftline.training.data.sources import find_images
 from scripts.benchmarks.adapters import write_adapters
-from scripts.benchmarks.checkpoints import write_shape
+from scripts.benchmarks.checkpoints import write_language_model, write_shape
 from scripts.benchmarks.contenders import Draftline, VllmServer, side_by_side
 from scripts.benchmarks.machine import machine_name, used_gib
 from scripts.benchmarks.report import Results
@@ -25,7 +25,7 @@ from scripts.benchmarks.served.groups import CONTEXT, GROUPS, plan_waves, text_c
 from scripts.benchmarks.served.tables import tables
 from scripts.benchmarks.served.timing import Effort, Outcome, Timing
 from scripts.benchmarks.served.workload import Material
-from scripts.benchmarks.shapes import LLAMA_8B
+from scripts.benchmarks.shapes import LARGE, LLAMA_8B
 
 VLLM, OTHER = "vLLM", "other "
 _SPARE_GIB = 6
@@ -57,18 +57,24 @@ class ServedSuite:
         counts = {group: len(names) for group, names in self._to_start.items()}
         if not (any(counts.values()) or self._options.url):
             raise SetupError("there is no server to time; give --placements, --vllm-python or --url")
-        for wave in plan_waves(counts, self._options.gpu_gib or _room_gib()):
+        if self._options.one_at_a_time:
+            waves = [{group: [name]} for group, names in self._to_start.items() for name in names]
+        else:
+            planned = plan_waves(counts, self._options.gpu_gib or _room_gib())
+            waves = [{group: self._to_start[group] for group in wave} for wave in planned]
+        for wave in waves:
             self._run_wave(wave)
         print(tables(self.results))
         return list(self.results["failures"])
 
-    def _run_wave(self, wave: list[str]) -> None:
+    def _run_wave(self, wave: dict[str, list[str]]) -> None:
+        """The servers to start, by group."""
         with side_by_side() as running:
             started, vllm_caches = time.monotonic(), Counter[str]()
             servers = {
                 (group, name): running.add(self._start(group, name, vllm_caches))
-                for group in wave
-                for name in self._to_start[group]
+                for group, names in wave.items()
+                for name in names
             }
             running.wait_until_idle(self._options.start_seconds)  # A server that starts would disturb the timing.
             print(f"{', '.join(wave)}: started in {time.monotonic() - started:.0f} s", flush=True)
@@ -85,7 +91,9 @@ class ServedSuite:
         return ready
 
     def _run_group(self, group: str, servers: dict[str, Endpoint]) -> None:
-        record = self.results["groups"].setdefault(GROUPS[group].title, {"cases": {}})
+        given = self._options.large_model
+        title = GROUPS[group].title.replace(LARGE, given.stem) if given else GROUPS[group].title
+        record = self.results["groups"].setdefault(title, {"cases": {}})
         for case in (case for case in self._cases if case.group == group):
             taking_part = {name: server for name, server in servers.items() if case.is_for_vllm or name != VLLM}
             timing = Timing(case, taking_part, self._materials[GROUPS[group].model], self._effort)
@@ -106,7 +114,7 @@ class ServedSuite:
             self._save()
         # Draftline takes a smaller pool than it is told to if memory is short.
         blocks = {name: server.metrics().get("draftline_kv_cache_blocks") for name, server in servers.items()}
-        record["KV cache blocks"] = {name: count for name, count in blocks.items() if count}
+        record.setdefault("KV cache blocks", {}).update({name: count for name, count in blocks.items() if count})
         record["GPU memory in use, GiB"] = used_gib() if torch.cuda.is_available() else None
         self._save()
 
@@ -137,7 +145,7 @@ class ServedSuite:
         if name == VLLM:
             vllm_caches[model] += 1  # Servers that start together cannot share one; later waves can.
             cache = self._cache / f"vllm-{model}-{vllm_caches[model]}"
-            return VllmServer(log, options.vllm_python, GROUPS[group].vllm_flags(folder), cache)
+            return VllmServer(log, options.vllm_python, [*GROUPS[group].vllm_flags(folder), *options.vllm_flag], cache)
         settings = GROUPS[group].draftline_settings(folder) | {"colocate": name.endswith("colocated")}
         if GROUPS[group].has_adapters:
             settings["lora.adapter_dir"] = write_adapters(self._cache.absolute() / "adapters", text_config(folder))
@@ -145,11 +153,15 @@ class ServedSuite:
         return Draftline(log, settings, python, options.set, with_gateway=True)
 
     def _folder(self, model: str) -> Path:
-        if model == "large" and self._options.large_model:
-            return Path(self._options.large_model)
-        small = locate(self._options.small_model).absolute()
-        shape = LLAMA_8B | {"max_position_embeddings": CONTEXT}
-        return small if model == "small" else write_shape(self._cache.absolute() / "llama-3-8b", shape, small)
+        given: Path | None = self._options.large_model
+        if model == "large" and given and given.is_dir():
+            return given
+        small, cache = locate(self._options.small_model).absolute(), self._cache.absolute()
+        if model == "small":
+            return small
+        if given:
+            return write_language_model(cache / "shapes" / given.stem, given, small)
+        return write_shape(cache / "llama-3-8b", LLAMA_8B | {"max_position_embeddings": CONTEXT}, small)
 
     def _material(self, model: str) -> Material:
         options, config = self._options, text_config(self._folders[model])
