@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from draftline.config import Settings
@@ -77,6 +78,25 @@ def test_what_compressed_tensors_writes(folder, preset):
         rewrite(folder, lambda tensors: tensors.pop(f"{QUERIES}weight_zero_point"))
         with pytest.raises(SetupError, match="lacks its weight_zero_point"):
             start_engine(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:modelopt")
+@pytest.mark.parametrize("recipe", ["FP8_DEFAULT", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_2D_BLOCKWISE_WEIGHT_ONLY"])
+def test_what_modelopt_writes(folder, recipe):
+    quantization = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "initializer_range": 0.1}
+    model, plain = (save_tiny_model(place, **sizes) for place in (folder, folder.with_name("plain")))
+    quantization.quantize(model, getattr(quantization, f"{recipe}_CFG"), lambda model: model(torch.tensor([PROMPT])))
+    for name, module in model.named_modules():
+        if hasattr(module, "weight_quantizer"):
+            plain.get_submodule(name).weight.data = module.weight_quantizer(module.weight).detach().clone()
+    export_hf_checkpoint(model, torch.float32, folder)
+
+    assert load_file(folder / "model.safetensors")[f"{QUERIES}weight"].dtype == torch.float8_e4m3fn
+    assert_answers_as(plain, folder)
 
 
 @pytest.mark.parametrize(("model_type", "form"), [("phi3", "fp8 small blocks"), ("phi3", "awq"), ("granite", "gptq")])
