@@ -28,7 +28,7 @@ void attend(Tensor queries, Tensor keys, Tensor values, std::optional<Tensor> fi
   if (!(scale > 0)) fail("the scale must be positive, got ", scale);
 
   problem.is_fp8 = keys.scalar_type() == ScalarType::Float8_e4m3fn;
-  if (problem.is_fp8 && head_size % 16) fail("in FP8 the head size must be a multiple of 16, got ", head_size);
+  if (problem.is_fp8 && head_size % 16) fail("an FP8 head must be a multiple of 16, got ", head_size);
   const ScalarType cached = problem.is_fp8 ? ScalarType::Float8_e4m3fn : dtype;
   problem.keys = call.check<void>("keys", keys, {cached}, {some, some, head_size});
   problem.kv_heads = keys.size(1);

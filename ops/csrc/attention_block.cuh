@@ -16,7 +16,8 @@ struct Maps {
   CUtensorMap keys, values;
 };
 
-template <int kSlots, int kSlotBytes>
+// With `kByLane` each lane releases a slot itself, an order that racecheck can follow.
+template <int kSlots, int kSlotBytes, bool kByLane = false>
 struct Ring {
   static constexpr int kCount = kSlots, kBytes = kSlots * kSlotBytes, kBarrierBytes = 16 * kSlots;
 
@@ -27,7 +28,7 @@ struct Ring {
   __device__ void prepare(int fillers, int drainers) const {
     for (Ring each = *this; each.slot < kSlots; ++each.slot) {
       hopper::barrier_init(each.filled(), fillers);
-      hopper::barrier_init(each.drained(), drainers);
+      hopper::barrier_init(each.drained(), kByLane ? drainers * kWarpSize : drainers);
     }
   }
 
@@ -41,7 +42,7 @@ struct Ring {
   // By each warp that has read the slot.
   __device__ void release() {
     __syncwarp();
-    if (is_elected()) hopper::barrier_arrive(drained());
+    if (kByLane || is_elected()) hopper::barrier_arrive(drained());
     advance();
   }
 
@@ -67,13 +68,15 @@ struct Block {
   // Two of the smallest fit on a processor, or one beside a product that waits there with its weights.
   static constexpr bool kIsSmall = kHasFew && kFeatures == 64;
   static constexpr int kRegisters = !kHasFew ? 168 : kIsSmall ? 128 : 232;
-  static constexpr int kProducerRegisters = kHasFew ? 80 : 40, kConsumerRegisters = kHasFew ? 176 : 232;
+  static constexpr int kWideningRegisters = kIsFp8 ? 16 : 0;
+  static constexpr int kProducerRegisters = kHasFew ? 80 : 40 + kWideningRegisters,
+                       kConsumerRegisters = kHasFew ? 176 : 232 - kWideningRegisters / 2;
   static constexpr bool kTradesRegisters = kRegisters < kConsumerRegisters;
 
   // Few queries use every other eight lines, and the next item's lie in between.
-  using Queries = Ring<kHasFew ? 2 : 1, 8 * kLine>;
+  using Queries = Ring<kHasFew ? 2 : 1, 8 * kLine, kIsFp8>;
   using Spans = Ring<kIsSmall || kIsFp8 ? 4 : 6, kPanels * kPanelBytes>;  // Keys and values in turn.
-  using Items = Ring<4, sizeof(Item)>;                                    // One without rows ends the work.
+  using Items = Ring<4, sizeof(Item), kIsFp8>;                            // One without rows ends the work.
   static constexpr int kSpansAt = kPanels * kQueryPanelBytes;
   // FP8 keys and values arrive in stages, from which they are widened into the spans.
   static constexpr int kStages = kIsFp8 ? 4 : 0, kStageBytes = kSpan * kFeatures;

@@ -70,7 +70,7 @@ class Staging {
  private:
   static constexpr int kPieces = B::kFeatures / kVectorBytes, kRowsAtOnce = kWarpSize / kPieces;
   static constexpr int kStepBytes = kGroupThreads * kVectorBytes;
-  static constexpr int kStepsAtOnce = B::kHasFew ? kPieces : 2;  // As the registers allow.
+  static constexpr int kStepsAtOnce = B::kHasFew ? kPieces : 4;  // As the registers allow.
 
   __device__ static int piece() { return threadIdx.x % kPieces; }
   __device__ static int first_row() { return threadIdx.x % kWarpSize / kPieces; }
