@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from draftline.kernels.gpu import fp8
 from draftline.kernels.gpu.attention import hopper
 from draftline.kernels.records import TreeRows
 from draftline.rounds.index import ancestor_table
-from tests.support.kernel_inputs import ints, moved
-from tests.support.paged_text import PagedText, cuts
+from tests.support.kernel_inputs import gpu, ints, moved
+from tests.support.paged_text import SCALE, PagedText, cuts
 
 pytestmark = pytest.mark.gpu
 
@@ -64,6 +65,18 @@ def assert_as_in_the_prefill(text, runs, packed=False):
     expected = torch.where(positions[:, None] >= 0, text.whole[positions.clamp(min=0)], 0)
     with text.forgetting(min(run[0] for run in runs if run[0] >= 0)):
         assert torch.equal(text.attend(layout), expected), runs
+
+
+@pytest.mark.parametrize("has_instructions", [True, False])
+def test_triton_sums_fp8_as_it_does_16_bits(monkeypatch, has_instructions):
+    monkeypatch.setattr(hopper, "applies", lambda *_: False)
+    if not has_instructions:
+        monkeypatch.setattr(fp8, "readable", fp8.as_codes)
+    text = PagedText(600, 32, 8, 128, torch.bfloat16, fp8=True)
+    wide = text.cache._replace(keys=text.cache.keys.bfloat16(), values=text.cache.values.bfloat16())
+    for runs in ([range(600)], [range(n, n + 1) for n in range(500, 600)]):
+        layout = text.layout(runs)
+        assert torch.equal(text.attend(layout), gpu.attend(text.queries[layout.rows.positions], wide, layout, SCALE))
 
 
 def test_the_prefill_is_as_exact_as_its_dtype_allows(text):

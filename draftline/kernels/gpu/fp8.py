@@ -1,4 +1,4 @@
-"""FP8 (E4M3) by its bits, for GPUs that have no instructions for it. All give the same codes."""
+"""Rounds to FP8 (E4M3) and widens it, also on GPUs that have no instructions for it."""
 
 from functools import cache
 
@@ -9,6 +9,7 @@ import triton.language as tl
 from draftline.kernels import records
 
 LARGEST = tl.constexpr(records.FP8_LARGEST)
+_IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 def as_codes(entries: torch.Tensor) -> torch.Tensor:
@@ -42,7 +43,11 @@ def widened(entries: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Every dtype holds FP8 exactly."""
     if entries.dtype == tl.uint8:
         codes = entries.to(tl.uint16)
-        numbers = ((codes + (codes & 0x80)) << 7).to(tl.float16, bitcast=True) * 256.0
+        numbers = (((codes + (codes & 0x80)) << 7).to(tl.float16, bitcast=True) * 256.0).to(dtype)
     else:
-        numbers = entries
-    return numbers.to(dtype)
+        numbers = entries.to(dtype)
+    if _IS_COMPILED and entries.dtype.primitive_bitwidth == 8 and dtype != tl.float32:
+        # If the compiler could trace an operand back to bytes, it would deal a small tile's features out to the tensor
+        # cores in another order than a large one's, with other bits.
+        numbers = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [numbers], numbers.dtype, False, 2)
+    return numbers

@@ -53,7 +53,8 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     heads, (_, kv_heads, key_size), value_size = queries.shape[1], cache.keys.shape, cache.values.shape[2]
     features = _padded(value_size)
     # A group whose results would not fit in a block's registers is taken in parts, as if each had a KV head.
-    most_heads = min(max(16384 // features, 16), 64)
+    # So is a plain decoding row's, of a wide head: more blocks share its reads, and each has less to fold.
+    most_heads = 16 if features >= 512 and layout.runs.longest == 1 else min(max(16384 // features, 16), 64)
     group = max(size for size in range(1, most_heads + 1) if heads // kv_heads % size == 0)
     processors, has_room = _processors_and_room(queries.device)
     cached = key_size + (value_size == key_size) * value_size
