@@ -246,6 +246,12 @@ class Nodes(NamedTuple):
     depths: torch.Tensor
     ancestors: torch.Tensor
     """[nodes, depth + 1]: the path from the root, padded with the node itself."""
+    per_slot: int = 0
+    """If not 0, each slot has a tree of its own, in so many rows of both tables."""
+
+    def of(self, slot: int) -> "Nodes":
+        own = slice(slot * self.per_slot, (slot + 1) * self.per_slot)
+        return Nodes(self.depths[own], self.ancestors[own]) if self.per_slot else self
 
 
 class TreeRows(NamedTuple):
@@ -255,6 +261,10 @@ class TreeRows(NamedTuple):
     """[N]: 0 for a root or a prompt row. A tree's nodes are in order, in one run or several."""
     depths: torch.Tensor
     ancestors: torch.Tensor
+    per_slot: int = 0
+
+    def of(self, slot: int) -> Nodes:
+        return Nodes(self.depths, self.ancestors, self.per_slot).of(slot)
 
 
 class Rows(NamedTuple):

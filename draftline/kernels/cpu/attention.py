@@ -27,9 +27,9 @@ def _keys_of_run(layout: Layout, start: int, end: int) -> tuple[torch.Tensor, to
     """The cache cells that a run reads, and which of them each row may see, if not all."""
     slot, positions = layout.rows.slots[start], layout.rows.positions[start:end]
     lasts = positions if layout.last_keys is None else layout.last_keys[start:end]
-    tree, window, stands = layout.tree, layout.window, positions
-    if tree:
-        nodes = tree.nodes[start:end]
+    tree, window, stands = None, layout.window, positions
+    if layout.tree:
+        tree, nodes = layout.tree.of(int(slot)), layout.tree.nodes[start:end]
         stands = positions + tree.depths[nodes] - nodes
     keys = torch.arange(max(int(stands.min()) - window + 1, 0) if window else 0, max(int(lasts.max()) + 1, 0))
     if layout.visible is not None:

@@ -53,7 +53,7 @@ def adjust_logits(
             own += controls.bias[slot]
         if flags & PENALISED:
             counts = controls.counts[slot].repeat(len(own), 1)
-            for node, depth in enumerate(nodes.depths.tolist()):
+            for node, depth in enumerate(nodes.of(slot).depths[: len(own)].tolist()):
                 drafts = _latest(history, slot, nodes, node, depth)
                 counts[node] += torch.bincount(drafts[drafts >= 0], minlength=own.shape[1])[: own.shape[1]]
             own[:] = penalise(own, counts, *(float(strength[slot]) for strength in controls[1:4]))
@@ -75,7 +75,7 @@ def ban_tokens(logits: torch.Tensor, history: History, batch: torch.Tensor, node
         if count := int(controls.ban_count[slot]):
             width = int(controls.ban_width[slot])
             bans = tensor_at(int(controls.ban_addresses[slot]), (count, width), torch.int32, logits.device)
-            for node, depth in enumerate(nodes.depths.tolist()):
+            for node, depth in enumerate(nodes.of(slot).depths[: logits.shape[1]].tolist()):
                 latest, position = _latest(history, slot, nodes, node, width - 2), int(history.lengths[slot]) + depth
                 logits[entry, node, banned(bans, latest, position)] = -torch.inf
 
@@ -120,6 +120,7 @@ def _flagged(slots: torch.Tensor, controls: Controls, flags: int) -> Iterator[tu
 
 def _latest(history: History, slot: int, nodes: Nodes, node: int, count: int) -> torch.Tensor:
     """The node's own token and those before it, with -1 before the text's start."""
+    nodes = nodes.of(slot)
     steps = nodes.depths[node] - torch.arange(count)
     positions = history.lengths[slot] - 1 + nodes.ancestors[node, steps.clamp(min=0)] + steps.clamp(max=0)
     return torch.where(positions >= 0, history.tokens[slot, positions.clamp(min=0)], -1)

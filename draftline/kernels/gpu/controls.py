@@ -53,13 +53,13 @@ def _token_before(text: tl.tensor, root: tl.tensor, path: tl.tensor, step: tl.te
     return tl.load(text + position, position >= 0, -1)
 
 
-@triton.jit(do_not_specialize=["capacity", "width", "steps", "mask_count"])
+@triton.jit(do_not_specialize=["capacity", "per_slot", "width", "steps", "mask_count"])
 def _adjust_logits(
     logits: tl.tensor, raw: tl.tensor, tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, batch: tl.tensor,
-    is_decoding: tl.tensor, depths: tl.tensor, ancestors: tl.tensor, width: tl.tensor, steps: tl.tensor,
-    flags: tl.tensor, repetitions: tl.tensor, presences: tl.tensor, frequencies: tl.tensor, bias: tl.tensor,
-    counts: tl.tensor, masks: tl.tensor, mask_count: tl.tensor, V: tl.constexpr, WORDS: tl.constexpr,
-    BLOCK_WORDS: tl.constexpr, OVERLAP: tl.constexpr,
+    is_decoding: tl.tensor, depths: tl.tensor, ancestors: tl.tensor, per_slot: tl.tensor, width: tl.tensor,
+    steps: tl.tensor, flags: tl.tensor, repetitions: tl.tensor, presences: tl.tensor, frequencies: tl.tensor,
+    bias: tl.tensor, counts: tl.tensor, masks: tl.tensor, mask_count: tl.tensor, V: tl.constexpr,
+    WORDS: tl.constexpr, BLOCK_WORDS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     entry, node = row // width, row % width
@@ -77,8 +77,9 @@ def _adjust_logits(
             scores += tl.load(bias + slot * V + columns, inside, 0.0)
         if (own & PENALISED) != 0:
             seen, root = tl.load(counts + slot * V + columns, inside, 0), tl.load(lengths + slot) - 1
-            for step in range(tl.load(depths + node)):
-                draft = _token_before(tokens + slot * capacity, root, ancestors + node * steps, step + 1)
+            line = slot * per_slot + node
+            for step in range(tl.load(depths + line)):
+                draft = _token_before(tokens + slot * capacity, root, ancestors + line * steps, step + 1)
                 seen += (columns == draft).to(tl.int32)
             repetition = tl.load(repetitions + slot) + tl.zeros_like(scores)
             repeated = tl.where(scores < 0, scores * repetition, tl.div_rn(scores, repetition))
@@ -106,21 +107,22 @@ def adjust_logits(
     block_words = min(triton.next_power_of_2(words), 256)
     _adjust_logits[(count * width, triton.cdiv(words, block_words))](
         logits, raw, history.tokens, history.tokens.shape[1], history.lengths, batch, is_decoding, *nodes,
-        *nodes.ancestors.shape, *controls[:4], controls.bias, controls.counts, masks.bits, mask_count,
+        width, nodes.ancestors.shape[1], *controls[:4], controls.bias, controls.counts, masks.bits, mask_count,
         vocab, words, block_words, num_warps=8, **launch_options(logits.device),
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["capacity", "width", "steps"])
+@triton.jit(do_not_specialize=["capacity", "per_slot", "width", "steps"])
 def _ban_tokens(
     logits: tl.tensor, tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, batch: tl.tensor,
-    depths: tl.tensor, ancestors: tl.tensor, width: tl.tensor, steps: tl.tensor, ban_counts: tl.tensor,
-    ban_widths: tl.tensor, ban_addresses: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    depths: tl.tensor, ancestors: tl.tensor, per_slot: tl.tensor, width: tl.tensor, steps: tl.tensor,
+    ban_counts: tl.tensor, ban_widths: tl.tensor, ban_addresses: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
-    node = row % width
     wait_for_inputs(OVERLAP)
     slot = tl.load(batch + row // width)
+    node = slot * per_slot + row % width
     count = tl.load(ban_counts + slot)
     for start in range(0, count, BLOCK):
         ban_width, depth, length = tl.load(ban_widths + slot), tl.load(depths + node), tl.load(lengths + slot)
@@ -140,8 +142,9 @@ def _ban_tokens(
 def ban_tokens(logits: torch.Tensor, history: History, batch: torch.Tensor, nodes: Nodes, controls: Controls) -> None:
     count, width, vocab = logits.shape
     _ban_tokens[(count * width,)](
-        logits, history.tokens, history.tokens.shape[1], history.lengths, batch, *nodes, *nodes.ancestors.shape,
-        controls.ban_count, controls.ban_width, controls.ban_addresses, vocab, 256, **launch_options(logits.device),
+        logits, history.tokens, history.tokens.shape[1], history.lengths, batch, *nodes, width,
+        nodes.ancestors.shape[1], controls.ban_count, controls.ban_width, controls.ban_addresses, vocab, 256,
+        **launch_options(logits.device),
     )  # fmt: skip
 
 

@@ -84,7 +84,8 @@ def _make_plan(layout: Layout, scratch: torch.Tensor, heads: int, kv_heads: int,
         tile_starts, layout.rows.slots, positions, last_keys, tree and tree.nodes, tree and tree.depths, items,
         counters, first_keys, layout.window, tiles, room - tree_parts, kv_heads / blocks.resident,
         1.0 if tile_rows * group <= FEW_QUERIES.value else 0.25, depth, blocks.cluster, kv_heads, group,
-        max(triton.next_power_of_2(tiles), 128), **launch_options(scratch.device, may_overlap),
+        max(triton.next_power_of_2(tiles), 128), tree.per_slot if tree else 0,
+        **launch_options(scratch.device, may_overlap),
     )  # fmt: skip
     return Plan(items, counters, partials, tiles, first_keys, last_keys)
 
@@ -121,7 +122,8 @@ def _plan(
     tile_starts: tl.tensor, slots: tl.tensor, positions: tl.tensor, last_keys: tl.tensor, nodes: tl.tensor,
     depths: tl.tensor, items: tl.tensor, counters: tl.tensor, first_keys: tl.tensor, window: tl.tensor,
     tile_count: tl.tensor, spare_partials: tl.tensor, share_per_span: tl.tensor, patience: tl.tensor, depth: tl.tensor,
-    cluster: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILES: tl.constexpr, OVERLAP: tl.constexpr,
+    cluster: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILES: tl.constexpr, PER_SLOT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program sizes up all tiles, and writes the items of its own. Long items come first in the list. Else later
     tiles do, and also get room first: they are the decoding rows, and a prompt's longest."""
@@ -180,7 +182,7 @@ def _plan(
         stands = tl.load(positions + rows, in_tile, 0)
         if nodes is not None:
             own_nodes = tl.load(nodes + rows, in_tile, 0)
-            stands += tl.load(depths + own_nodes) - own_nodes
+            stands += tl.load(depths + slot * PER_SLOT + own_nodes) - own_nodes
         tl.store(first_keys + rows, stands - window + 1, in_tile)
     if is_clustered:  # The blocks that are left over.
         ranks = tl.arange(0, 128)
@@ -195,7 +197,7 @@ def _plan(
         within = tl.where(fork >= 0, fork % count, 0)
         last_key, node = tl.minimum(first_span(lead_segments + part, GROWS) * SPAN - 1, last) + passed * SPAN, 0
         if nodes is not None:
-            node = tl.load(nodes + first + within, live & (fork >= 0), 0)
+            node = tl.where(fork >= 0, slot * PER_SLOT, 0) + tl.load(nodes + first + within, live & (fork >= 0), 0)
             last_key = tl.where(fork >= 0, tl.minimum(last_key, root + tl.load(depths + node)), last_key)
         item = items + tl.where(number > 0, other_place + number - 1, lead_place) * ITEM_FIELDS
         tl.store(item + ROW, first + within, live)
