@@ -1,10 +1,12 @@
 """Drafts a chain by running one module again and again (MTP-Eagle, EAGLE, EAGLE-3)."""
 
+import numpy as np
 import torch
 
 from draftline.drafters.network import NetworkDrafter
-from draftline.kernels.records import Layout, Rows, Runs, TreeRows
+from draftline.kernels.records import Layout, Nodes, Rows, Runs, TreeRows
 from draftline.models.heads.head import DraftHead
+from draftline.rounds.index import Offsets
 from draftline.rounds.spec import RoundSpec
 
 
@@ -14,7 +16,12 @@ class EagleDrafter(NetworkDrafter):
         self._head, self._module = head, head.modules[0]
 
     def _propose(self, spec: RoundSpec) -> None:
-        """Pairs each of the target's tokens with the one after it. Rejected ones are overwritten later."""
+        if (output := self._catch_up(spec, self._state.features[: spec.num_tokens])) is not None:
+            self._draft(spec, output)
+
+    def _catch_up(self, spec: RoundSpec, features: torch.Tensor) -> torch.Tensor | None:
+        """Pairs each of the target's tokens with the one after it. Rejected ones are overwritten later. Returns the
+        output for each entry's newest, if drafts are wanted."""
         state, inputs = self._state, self._inputs
         packing = state.packing(spec, after_commit=True)
         rows = inputs.locate(packing.chain_rows, before_commit=True, id_shift=1)
@@ -23,12 +30,12 @@ class EagleDrafter(NetworkDrafter):
             given_next = torch.where(rows.ids >= 0, -1, given_next)
         layouts = self._layouts(spec, rows, packing.chain_runs, given)
         embedded = inputs.embed(spec, rows, given_next, id_shift=1)
-        hidden = self._head.fuse(state.features[: spec.num_tokens])
+        hidden = self._head.fuse(features)
         if not spec.proposals:
             self._module.remember(embedded, hidden, layouts, self.cache.layers)
-            return
+            return None
         output = self._module.forward(embedded, hidden, layouts, self.cache.layers)
-        self._draft(spec, output.index_select(0, packing.newest_tokens(state.report)))
+        return output.index_select(0, packing.newest_tokens(state.report))
 
     def _draft(self, spec: RoundSpec, output: torch.Tensor) -> None:
         inputs, index = self._inputs, self._state.index(spec)
@@ -39,6 +46,17 @@ class EagleDrafter(NetworkDrafter):
                 rows = inputs.locate(index.drafting_index([step - 1]), id_shift=1)
                 layouts = self._layouts(spec, rows, index.runs([1] * len(hidden)))
                 output = self._module.forward(inputs.embed(spec, rows, id_shift=1), hidden, layouts, self.cache.layers)
+
+    def _run_nodes(
+        self, spec: RoundSpec, nodes: np.ndarray, depths: Offsets, tree: Nodes, ids: torch.Tensor, parents: torch.Tensor
+    ) -> torch.Tensor:
+        """Feeds these nodes of each entry's tree their parents' hidden states. The root is the head's newest row,
+        two before the length."""
+        index, count = self._state.index(spec), spec.batch_size
+        rows = self._inputs.locate(index.drafting_index(nodes - 2, np.subtract(depths, 2)))._replace(ids=ids)
+        tree_rows = TreeRows(index.constant(("draft nodes", *nodes), lambda: np.tile(nodes, count)), *tree)
+        layouts = self._layouts(spec, rows, index.runs([len(nodes)] * count), tree=tree_rows)
+        return self._module.forward(self._inputs.embed(spec, rows, id_shift=1), parents, layouts, self.cache.layers)
 
     def _layouts(
         self, spec: RoundSpec, rows: Rows, runs: Runs, given: torch.Tensor | None = None, tree: TreeRows | None = None

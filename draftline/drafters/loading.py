@@ -5,7 +5,7 @@ from draftline.devices import draft_device, dtype_on, target_device
 from draftline.drafters.block import BlockDrafter
 from draftline.drafters.choice import DrafterChoice
 from draftline.drafters.draft_model import ModelDrafter
-from draftline.drafters.eagle import EagleDrafter
+from draftline.drafters.dynamic_tree import DynamicTreeDrafter
 from draftline.drafters.mirror import MirroredDrafter
 from draftline.drafters.ngram import NgramDrafter
 from draftline.drafters.tree import TreeDrafter
@@ -44,7 +44,7 @@ def load_drafter(
         elif choice.kind == "vanilla":
             drafter = VanillaDrafter(DraftHead(*parts, rounding), hook, choice.window)
         else:
-            drafter = (TreeDrafter if choice.tree else EagleDrafter)(DraftHead(*parts, rounding), hook)
+            drafter = (TreeDrafter if choice.tree else DynamicTreeDrafter)(DraftHead(*parts, rounding), hook)
     else:
         return NgramDrafter() if choice.kind == "ngram" else None, None
     return MirroredDrafter(drafter, device, dtype) if is_apart else drafter, decoder

@@ -9,6 +9,7 @@ import torch
 from draftline.compat import former_name
 from draftline.models.cache import CacheShape, KVCache
 from draftline.rounds.batch_state import BatchState
+from draftline.rounds.index import Offsets
 from draftline.rounds.inputs import Inputs
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost
@@ -51,8 +52,15 @@ class NetworkDrafter(ABC):
 def pick_draft(
     state: BatchState, spec: RoundSpec, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
 ) -> torch.Tensor:
-    """Writes draft number `step`, chosen with the very noise that the target will add at its position."""
-    if spec.sampled:
-        places = state.locate(state.index(spec).drafting_index([step]))
-        state.kernels.perturb(logits, state.sampling, places.slots, places.positions, token_ids)
+    """Writes draft number `step`."""
+    add_noise(state, spec, logits, token_ids, [step])
     return state.kernels.pick_drafts(state.history, state.batch[: spec.batch_size], logits, token_ids, step)
+
+
+def add_noise(
+    state: BatchState, spec: RoundSpec, logits: torch.Tensor, token_ids: torch.Tensor | None, steps: Offsets
+) -> None:
+    """The very noise that the target will add. Each entry has a row for each of `steps`, the drafts before its own."""
+    if spec.sampled:
+        places = state.locate(state.index(spec).drafting_index(steps))
+        state.kernels.perturb(logits, state.sampling, places.slots, places.positions, token_ids)

@@ -6,7 +6,8 @@ from torch.nn import functional
 
 import draftline_ops
 from draftline.drafters.eagle import EagleDrafter
-from draftline.kernels.records import TreeRows, upload
+from draftline.drafters.network import add_noise
+from draftline.kernels.records import upload
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 
@@ -35,7 +36,11 @@ class TreeDrafter(EagleDrafter):
                 best, columns, gather, top_k, self._cumsum, level, count, tree.depth, tree.size, tree.max_top_k
             )
             if level + 1 < tree.depth:
-                nodes, readout = self._module.finish(self._run_nodes(spec, columns, hidden))
+                inputs = columns[:, :-1].flatten().int(), hidden[:, self._parent_nodes].flatten(0, 1)
+                output = self._run_nodes(
+                    spec, np.arange(1, tree.size + 1), tree.depths, state.index(spec).nodes, *inputs
+                )
+                nodes, readout = self._module.finish(output)
                 hidden = torch.cat([root[:, None], nodes.view(count, tree.size, -1)], dim=1)
 
         slots = state.batch[: spec.batch_size, None]
@@ -46,19 +51,6 @@ class TreeDrafter(EagleDrafter):
     def _best_children(self, spec: RoundSpec, readout: torch.Tensor, depths: tuple[int, ...]) -> torch.Tensor:
         state, token_ids = self._state, self._head.token_ids
         logits = self._head.logits(0, readout)
-        if spec.sampled:
-            places = state.locate(state.index(spec).drafting_index(depths))
-            state.kernels.perturb(logits, state.sampling, places.slots, places.positions, token_ids)
+        add_noise(state, spec, logits, token_ids, depths)
         best = logits.topk(self._tree.max_top_k).indices
         return best if token_ids is None else token_ids[best].long()
-
-    def _run_nodes(self, spec: RoundSpec, columns: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        """Feeds every node its parent's row. The root is the head's newest row, two before the length."""
-        state, index, tree = self._state, self._state.index(spec), self._tree
-        nodes = np.arange(1, tree.size + 1)
-        rows = state.locate(index.drafting_index(nodes - 2, np.subtract(tree.depths, 2)))
-        rows = rows._replace(ids=columns[:, :-1].flatten().int())
-        tree_rows = TreeRows(index.constant("draft nodes", lambda: np.tile(nodes, len(columns))), *index.nodes)
-        layouts = self._layouts(spec, rows, index.runs([tree.size] * len(columns)), tree=tree_rows)
-        embedded = self._inputs.embed(spec, rows, id_shift=1)
-        return self._module.forward(embedded, hidden[:, self._parent_nodes].flatten(0, 1), layouts, self.cache.layers)

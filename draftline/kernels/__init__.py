@@ -60,6 +60,11 @@ class Kernels:
         self.scatter_words = gpu.history.scatter_words if on_gpu else cpu.history.scatter_words
         self.match_ending = gpu.ngram.match_ending if on_gpu else cpu.ngram.match_ending
 
+        self.grow_trees = gpu.trees.grow_trees if on_gpu else cpu.trees.grow_trees
+        self.prune_trees = gpu.trees.prune_trees if on_gpu else cpu.trees.prune_trees
+        self.follow_trees = gpu.trees.follow_trees if on_gpu else cpu.trees.follow_trees
+        self.move_rows = gpu.trees.move_rows if on_gpu else cpu.trees.move_rows
+
         self.resample = gpu.vision.resample if on_gpu else cpu.vision.resample
         self.add_layer_norm = gpu.vision.add_layer_norm if on_gpu else cpu.vision.add_layer_norm
         self.linear_gelu = gpu.vision.linear_gelu if on_gpu else cpu.vision.linear_gelu

@@ -253,6 +253,10 @@ class Nodes(NamedTuple):
         own = slice(slot * self.per_slot, (slot + 1) * self.per_slot)
         return Nodes(self.depths[own], self.ancestors[own]) if self.per_slot else self
 
+    def first_depths(self, slots: torch.Tensor, width: int) -> torch.Tensor:
+        """Of so many nodes of each slot's own tree in turn."""
+        return self.depths.view(-1, self.per_slot)[:, :width].index_select(0, slots).flatten()
+
 
 class TreeRows(NamedTuple):
     """Node n is stored n places after its root, and attends as if it stood at its depth."""

@@ -10,9 +10,10 @@ import torch
 from draftline.compat import former_name
 from draftline.kernels import kernels_for
 from draftline.kernels.adapters import RANK_STEP, Adapters, group_rows
-from draftline.kernels.records import PAGE, History, Recurrence, RowIndex, Rows, SamplingState
+from draftline.kernels.records import PAGE, History, Nodes, Recurrence, RowIndex, Rows, SamplingState
+from draftline.kernels.trees import BEAM
 from draftline.rounds.graphs import Graphs
-from draftline.rounds.index import RoundIndex
+from draftline.rounds.index import RoundIndex, nodes_of
 from draftline.rounds.packing import Packing, RunTable
 from draftline.rounds.spec import RoundSpec, prefill_size_class, size_class, token_class
 from draftline.rounds.stream import Stream
@@ -27,6 +28,8 @@ WIDE_BATCH_SIZE = 8
 """The most sequences in a wide round: one with more than `max_drafts`, for suffix drafts."""
 PASSAGE_BEHIND, PASSAGE_TOKENS = 16, 144
 """A passage starts so far before the host's place in it, and outlasts the rounds in flight and their drafts."""
+_TREE_DEPTH = 8
+_TREE_SIZES = {1: 31, 2: 15, 3: 15, 4: 15}
 PADDING_LENGTH = -(2**20)
 NO_EDIT = 2**62
 OVERFLOWED = -1
@@ -69,11 +72,35 @@ class BatchConfig:
     span_token: int | None = None
     """Given embeddings in a run of this id see each other."""
     suffix_drafts: int = 0
+    tree_drafts: int = 0
+    """The most nodes of a dynamic tree, without its root."""
 
     @property
     def widest(self) -> int:
         """The most drafts that any round has."""
+        return max(self.longest, self.tree_drafts)
+
+    @property
+    def longest(self) -> int:
+        """The most drafts that follow one another."""
         return max(self.max_drafts, self.suffix_drafts)
+
+    @cached_property
+    def tree_depth(self) -> int:
+        """Of the static tree or the dynamic ones, or 0."""
+        return self.tree.depth if self.tree else min(self.max_drafts, _TREE_DEPTH, self.tree_drafts // 2)
+
+    @cached_property
+    def tree_sizes(self) -> dict[int, int]:
+        """The drafts of a dynamic tree, by the size class of the batches that may have one."""
+        most = min(self.tree_drafts, self.tree_depth * BEAM)
+        batches = (batch for batch in _TREE_SIZES if most and batch <= size_class(self.max_batch_size))
+        return {batch: min(most, _TREE_SIZES[batch]) for batch in batches}
+
+    @cached_property
+    def tree_reach(self) -> int:
+        """How many places more than a chain the target or the head may write for a dynamic tree."""
+        return max(self.tree_drafts, self.tree_depth * BEAM) - self.max_drafts if self.tree_drafts else 0
 
     @property
     def overrun(self) -> int:
@@ -89,7 +116,7 @@ class BatchConfig:
 
     @property
     def capacity(self) -> int:
-        widening = (LAUNCHES_IN_FLIGHT + 1) * (self.widest - self.max_drafts)
+        widening = (LAUNCHES_IN_FLIGHT + 1) * (self.longest - self.max_drafts) + self.tree_reach
         return math.ceil((self.max_context + self.overrun + widening) / PAGE) * PAGE
 
     @cached_property
@@ -102,6 +129,7 @@ class BatchConfig:
 
     def tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         batch, width, hidden = self.max_batch_size, self.max_drafts + 1, self.hidden_size
+        steps, nodes = self.tree_depth + 1, 1 + max(self.tree_sizes.values(), default=0)
         slots = math.ceil((batch + 1) / 4) * 4  # With one for padding, and so that stacked tensors stay aligned.
         rows = max(batch * width, min(batch, WIDE_BATCH_SIZE) * (self.widest + 1))
         # Each run may need one more, for the token after it.
@@ -118,7 +146,10 @@ class BatchConfig:
             "sliding_table": ((slots, self.capacity // PAGE * bool(self.window)), torch.int32),
             "entries": ((1 + len(RunTable._fields), slots), torch.int32),
             "report": ((batch, 3 + 2 * self.widest), torch.int32),
-            "paths": ((batch, width), torch.int32),
+            "paths": ((batch, self.widest + 1), torch.int32),
+            "moves": ((3, batch, 2, steps), torch.int32),
+            "tree_depths": ((slots, nodes), torch.int32),
+            "tree_ancestors": ((slots, nodes, steps), torch.int32),
             "passages": ((batch * bool(self.suffix_drafts), 2 + PASSAGE_TOKENS), torch.int32),
             "drafter_ids": ((tokens,), torch.int32),
             "given_index": ((2, tokens), torch.int32),
@@ -160,9 +191,15 @@ class BatchState:
     """`batch`, then `run_table`."""
     report: torch.Tensor
     """The output record. Per entry: how many new tokens, how many drafts were offered (-1 if nothing was appended),
-    the tokens, then, if the round was controlled, the next drafts."""
+    the tokens, then, if the round was controlled, the next drafts. After the longest path of a dynamic tree stands
+    how many of the tokens were drafts of its chain."""
     paths: torch.Tensor
     """Per entry: the accepted nodes of its tree."""
+    moves: torch.Tensor
+    """As in `Verdicts`."""
+    tree_depths: torch.Tensor
+    tree_ancestors: torch.Tensor
+    """Per slot: the shape of its latest dynamic tree. That begins with a chain, and so fits a chain's drafts too."""
     passages: torch.Tensor
     """Per entry, for suffix drafts: the shortest match that counts, the sequence's length as the host knows it, and
     the text that it is repeating."""
@@ -215,6 +252,7 @@ class BatchState:
         self.recurrence = Recurrence(field["held"], field["lengths"], field["mark"], field["mark_row"])
         self.source_row = field["source_row"]
         """The snapshot that a newcomer's recurrent state starts from, or 0."""
+        self.trees = Nodes(self.tree_depths.flatten(), self.tree_ancestors.flatten(0, 1), self.tree_depths.shape[1])
         self._adapter_numbers = field["adapter"]
 
     def clear(self) -> "BatchState":
@@ -225,6 +263,10 @@ class BatchState:
         self.batch.fill_(self.padding_slot)
         self.run_table.slots.fill_(self.padding_slot)
         self.paths.zero_()
+        if self.config.tree_drafts:
+            depth = self.config.tree_depth
+            tree = nodes_of([*range(-1, depth - 1), *[-1] * (self.trees.per_slot - 1 - depth)], self.device)
+            self.tree_depths[:], self.tree_ancestors[:] = tree.depths, tree.ancestors
         self.passages.fill_(-1)
         self.sliding_table.zero_()
         self.adapter_places.zero_()
@@ -246,7 +288,8 @@ class BatchState:
     def index(self, spec: RoundSpec) -> RoundIndex:
         key = spec.batch_size, spec.drafts, spec.tree
         if key not in self._indices:  # Kept for good, since graphs hold the addresses.
-            self._indices[key] = RoundIndex(self.batch[: spec.batch_size], self.config.parents(spec))
+            trees = self.trees if spec.tree and self.config.tree_drafts else None
+            self._indices[key] = RoundIndex(self.batch[: spec.batch_size], self.config.parents(spec), trees)
         return self._indices[key]
 
     def packing(self, spec: RoundSpec, after_commit: bool = False) -> Packing:

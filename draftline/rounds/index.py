@@ -27,12 +27,12 @@ class Memo:
 class RoundIndex(Memo):
     """Offsets count from a sequence's length, so its newest token is at -1 and its first draft at 0."""
 
-    def __init__(self, batch: torch.Tensor, parents: Sequence[int]) -> None:
-        """`batch` has each entry's slot, and `parents` the draft before each draft."""
+    def __init__(self, batch: torch.Tensor, parents: Sequence[int], trees: Nodes | None = None) -> None:
+        """`batch` has each entry's slot, and `parents` the draft before each draft. If the slots have `trees` of their
+        own, only the number of drafts counts."""
         super().__init__()
         self._batch, self.device = batch, batch.device
-        self._ancestors = ancestor_table(parents)
-        self._depths = (self._ancestors[:, 1:] != self._ancestors[:, :-1]).sum(axis=1)
+        self._parents, self._trees, self._depths = parents, trees, _depths_of(parents)
 
     def constant(self, key: Hashable, make: Callable[[], Any]) -> torch.Tensor:
         return self.once(key, lambda: upload(make(), self.device))
@@ -52,16 +52,28 @@ class RoundIndex(Memo):
 
     @cached_property
     def nodes(self) -> Nodes:
-        return Nodes(upload(self._depths, self.device), upload(self._ancestors, self.device))
+        return self._trees or nodes_of(self._parents, self.device)
 
     @property
     def choices(self) -> RowIndex:
         """For each row of logits, where the token chosen from it will stand."""
-        return self.drafting_index(self._depths)
+        index = self.drafting_index(self._depths)
+        if not self._trees:
+            return index
+        depths = self._trees.first_depths(self._batch, len(self._depths))
+        return index._replace(offsets=depths, logical_offsets=depths)
 
     @property
     def drafts(self) -> RowIndex:
         return self.drafting_index(np.arange(len(self._depths) - 1))
+
+
+def nodes_of(parents: Sequence[int], device: torch.device) -> Nodes:
+    return Nodes(upload(_depths_of(parents), device), upload(ancestor_table(parents), device))
+
+
+def _depths_of(parents: Sequence[int]) -> np.ndarray:
+    return np.count_nonzero(np.diff(ancestor_table(parents)), axis=1)
 
 
 def ancestor_table(parents: Sequence[int]) -> np.ndarray:
@@ -69,4 +81,5 @@ def ancestor_table(parents: Sequence[int]) -> np.ndarray:
     paths = [[0]]
     for node, parent in enumerate(parents, start=1):
         paths.append([*paths[parent + 1], node])
-    return np.array([path + path[-1:] * (len(paths[-1]) - len(path)) for path in paths])
+    steps = max(map(len, paths))
+    return np.array([path + path[-1:] * (steps - len(path)) for path in paths])

@@ -52,11 +52,15 @@ class Packing(Memo):
             return Runs([spec.width] * spec.batch_size, self.ends.device)
         return _runs_from(self.within, spec.batch_size + 1)
 
-    @cached_property
+    @property
     def rows(self) -> RowIndex:
         if not (tree := self.tree_rows):
             return self.chain_rows
-        return self.chain_rows._replace(logical_offsets=self.offsets + tree.depths[tree.nodes] - tree.nodes)
+        if tree.per_slot:  # Only decode rounds have such trees, and their shapes change with each.
+            logical = self._nodes.first_depths(self.table.slots[:-1], self._spec.width) - 1
+        else:
+            logical = self.once("logical", lambda: self.offsets + tree.depths[tree.nodes] - tree.nodes)
+        return self.chain_rows._replace(logical_offsets=logical)
 
     @cached_property
     def tree_rows(self) -> TreeRows | None:

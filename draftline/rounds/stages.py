@@ -46,7 +46,8 @@ class Target(Stage, Protocol):
         """Overwrites the cache, so it must come before any request."""
 
     def keep_paths(self, spec: RoundSpec) -> None:
-        """Moves the cache entries of each tree's accepted path to their places in the text."""
+        """Moves the cache entries of each tree's accepted path to their places in the text. It may be put off until
+        just before the next `forward`."""
 
 
 class Drafter(Stage, Protocol):

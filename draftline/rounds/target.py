@@ -1,8 +1,5 @@
 """The target's pass."""
 
-import torch
-
-from draftline.kernels.records import cache_cells
 from draftline.models.adapters.projection import Module
 from draftline.models.cache import KVCache
 from draftline.models.decoder import Decoder
@@ -41,9 +38,7 @@ class TargetModel:
         return check_exactness(self.decoder, self.cache, self._state.config.capacity)
 
     def keep_paths(self, spec: RoundSpec) -> None:
-        self._state.graphs.run(
-            "keep paths", RoundSpec(spec.batch_size, drafts=spec.drafts, tree=True), self._keep_paths
-        )
+        self._state.graphs.run("keep paths", RoundSpec(spec.batch_size), self._keep_paths)
 
     def _forward(self, spec: RoundSpec) -> None:
         state, inputs = self._state, self._inputs
@@ -74,15 +69,7 @@ class TargetModel:
                 part.copy_(hidden_state)
 
     def _keep_paths(self, spec: RoundSpec) -> None:
-        state, steps = self._state, self._state.index(spec).nodes.ancestors.shape[1]
-        slots = state.batch[: spec.batch_size, None]
-        roots = state.history.previous_lengths[slots] - 1
-        stored = roots + state.paths[: spec.batch_size, :steps]
-        logical = roots + torch.arange(steps, device=state.device)
-        for entries, table in (
-            (self.cache.entries, state.block_table),
-            (self.cache.sliding_entries, state.sliding_table),
-        ):
+        state = self._state
+        for entries, moves in zip((self.cache.entries, self.cache.sliding_entries), state.moves[1:], strict=True):
             if len(entries):
-                sources, destinations = (cache_cells(table, slots, places).flatten() for places in (stored, logical))
-                entries[:, :, destinations] = entries[:, :, sources]
+                state.kernels.move_rows(entries.flatten(0, 1).flatten(2), moves[: spec.batch_size])

@@ -14,12 +14,14 @@ from draftline.kernels.controls import (
     Masks,
     stamp,
 )
-from draftline.kernels.records import History, Nodes
-from draftline.rounds.index import ancestor_table
-from tests.support.kernel_inputs import DEVICE, cpu, gpu, ints, moved
+from draftline.kernels.records import History
+from draftline.rounds.index import nodes_of
+from tests.support.kernel_inputs import DEVICE, cpu, gpu, ints, moved, trees_by_slot
 
 VOCAB, SLOTS, WIDTH = 9001, 4, 5
 PARENTS = {"chain": [-1, 0, 1, 2], "tree": [-1, -1, 0, 2]}
+OWN_TREES = [[-1, 0, -1, 2, 3], [-1, -1, 1, 0, 2], [-1, 0, 1, 0, 0], [-1, 0, 1, -1, -1], [-1, 0, 1, 1, 1]]
+"""By slot, with a node more than the round verifies."""
 BATCH = [2, 0, SLOTS, 1, 3]
 BANS = [[10**6, 7, 3, ANY_TOKEN], [10**6, 8, 1, 2], [11, 9, ANY_TOKEN, ANY_TOKEN], [10**6, 6, 0, 0]]
 
@@ -27,15 +29,14 @@ BANS = [[10**6, 7, 3, ANY_TOKEN], [10**6, 8, 1, 2], [11, 9, ANY_TOKEN, ANY_TOKEN
 class Round:
     """Slot 0 has every control, 1 a penalty and bans, 2 a guide after a prefill, and 3 none."""
 
-    def __init__(self, kernels, parents):
+    def __init__(self, kernels, shape):
         torch.manual_seed(0)
         place = moved if kernels is gpu else lambda value: value
         tokens = torch.randint(0, 4, (SLOTS + 1, 32), dtype=torch.int32)
         tokens[0, 13] = -1
         zeros = ints([0] * (SLOTS + 1))
         self.history = place(History(tokens, ints([10, 1, 7, 9, -999]), zeros, zeros, zeros))
-        ancestors = ints(ancestor_table(parents))
-        self.nodes = place(Nodes((ancestors.diff() != 0).sum(dim=1).int(), ancestors))
+        self.nodes = place(trees_by_slot(OWN_TREES) if shape == "own" else nodes_of(PARENTS[shape], tokens.device))
         self.batch, self.is_decoding, self.bans = place((ints(BATCH), ints([0, 1, 0, 1, 1]), ints(BANS * 70)))
         flags = ints([BIASED | PENALISED | SCORED | GUIDED, PENALISED | SCORED, GUIDED, 0, 0])
         strengths = torch.tensor([1.3, 0.5, 0.25])[:, None].repeat(1, SLOTS + 1)
@@ -51,10 +52,10 @@ class Round:
 
 
 def both(function, shape="chain"):
-    return [[part.cpu() for part in function(kernels, Round(kernels, PARENTS[shape]))] for kernels in (gpu, cpu)]
+    return [[part.cpu() for part in function(kernels, Round(kernels, shape))] for kernels in (gpu, cpu)]
 
 
-@pytest.mark.parametrize("shape", PARENTS)
+@pytest.mark.parametrize("shape", [*PARENTS, "own"])
 def test_bias_penalties_guides_and_bans(shape):
     def process(kernels, r):
         before, raw = r.logits.clone(), torch.zeros_like(r.logits)

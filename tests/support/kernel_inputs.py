@@ -4,7 +4,8 @@ import torch
 
 from draftline.kernels import Kernels
 from draftline.kernels.packing import WHOLE_ROW, Codes, pack
-from draftline.kernels.records import PAGE, LayerCache, Layout, Linear, Norm, Rows, Runs
+from draftline.kernels.records import PAGE, LayerCache, Layout, Linear, Nodes, Norm, Rows, Runs
+from draftline.rounds.index import nodes_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 cpu, gpu = Kernels(on_gpu=False), Kernels(on_gpu=True)
@@ -30,6 +31,12 @@ def assert_close(actual, expected, dtype):
 
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def trees_by_slot(parents):
+    """The trees must have one size and one depth."""
+    trees = [nodes_of(own, torch.device("cpu")) for own in parents]
+    return Nodes(torch.cat([t.depths for t in trees]), torch.cat([t.ancestors for t in trees]), len(trees[0].depths))
 
 
 def random_linear(outputs, inputs, dtype, bias=True):

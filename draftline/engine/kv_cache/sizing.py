@@ -8,7 +8,7 @@ import torch
 
 from draftline.config import Settings
 from draftline.devices import draft_device, dtype_on, target_device
-from draftline.drafters.choice import DrafterChoice
+from draftline.drafters.choice import DrafterChoice, tree_drafts
 from draftline.engine.kv_cache.sliding import most_sliding_blocks
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
@@ -63,6 +63,7 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         embedding_scale=target.embedding_scale(dtype_on(device, settings)),
         span_token=target.span_token,
         suffix_drafts=_suffix_drafts(settings, target, drafter),
+        tree_drafts=tree_drafts(settings, target, drafter),
     )
 
 

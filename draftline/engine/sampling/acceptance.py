@@ -1,6 +1,5 @@
 """Decides which drafts stand, and appends the result to each sequence in the batch state."""
 
-import numpy as np
 import torch
 
 import draftline_ops
@@ -8,6 +7,7 @@ from draftline.engine.sampling.relaxed import RelaxedAcceptance
 from draftline.engine.sampling.sampler import Sampler
 from draftline.engine.sampling.windows import Windows
 from draftline.engine.sequence import Sequence
+from draftline.kernels.trees import Verdicts
 from draftline.rounds.batch_state import OVERFLOWED, BatchState
 from draftline.rounds.spec import RoundSpec
 
@@ -53,20 +53,21 @@ class Acceptor:
         if spec.controlled:
             self._sampler.record(spec)
         if is_sound is not None:  # By token, since a rejected draft's overflow must fail nothing.
-            by_token = is_sound.gather(1, state.paths[:count, : spec.width].long()) if spec.tree else is_sound
-            state.report[:count, 2 : 2 + spec.width].masked_fill_(~by_token, OVERFLOWED)
+            paths = state.paths[:count, : state.config.tree_depth + 1]
+            by_token = is_sound.gather(1, paths.long()) if spec.tree else is_sound
+            state.report[:count, 2 : 2 + by_token.shape[1]].masked_fill_(~by_token, OVERFLOWED)
 
     def _follow_trees(
         self, spec: RoundSpec, drafts: torch.Tensor, accepted: torch.Tensor, counts: torch.Tensor
     ) -> None:
         """Replaces the chain verdict with the deepest node whose whole path the target would have chosen."""
-        state, index, packing = self._state, self._state.index(spec), self._state.packing(spec)
-        depths, ancestors = index.nodes
-        chosen = self._chosen[: spec.num_logits].view(spec.batch_size, spec.width)
-        parents = index.constant("parents", lambda: np.add(state.config.parents(spec), 1))
-        agrees = torch.nn.functional.pad(drafts == chosen[:, parents], (1, 0), value=True)
-        depth, deepest = (agrees[:, ancestors].all(dim=2) * depths).max(dim=1)
-        paths, steps = ancestors[deepest], ancestors.shape[1]
-        state.paths[: spec.batch_size, :steps] = paths
-        accepted[:, :steps], counts[:] = chosen.gather(1, paths.long()), depth + 1
-        packing.scatter(state.features, state.features[packing.logit_tokens.gather(1, paths.long())])
+        state, count, steps = self._state, spec.batch_size, self._state.config.tree_depth + 1
+        chosen, nodes = self._chosen[: spec.num_logits].view(count, spec.width), state.index(spec).nodes
+        places = (
+            state.packing(spec).logit_tokens,
+            state.block_table,
+            state.sliding_table if state.config.window else None,
+        )
+        verdicts = Verdicts(accepted, counts, state.paths, state.report[:, 2 + steps], state.moves)
+        state.kernels.follow_trees(drafts, chosen, nodes, state.batch[:count], state.history.lengths, *places, verdicts)
+        state.kernels.move_rows(state.features[None], state.moves[0, :count])

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 _LADDER = (0, 1, 3, 5, 8)
 _ROUNDS_PER_CHOICE = 4
 _CHOICES_PER_PROBE = 64
-_SAMPLES_TO_TRUST, _SAMPLES_KEPT = 3, 16
+SAMPLES_TO_TRUST, SAMPLES_KEPT = 3, 16
 _MOST_UNREAD_OUTCOMES = 512
-_MEMORY = 0.995
+MEMORY = 0.995
 """How much of the past counts after each sequence's round."""
 _CPU_MARGIN = 1.08
 """For what a round's cost does not show: drafts past an answer's end, and sequences that finish apart."""
@@ -39,11 +39,12 @@ class DraftLengthPolicy:
     def __init__(self, longest: int, on_cpu: bool = False) -> None:
         self._on_cpu = on_cpu
         self.lengths = sorted({min(length, longest) for length in (*_LADDER, longest)})
-        self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES_KEPT))
+        self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES_KEPT))
         # Per position: how often it was reached and how often accepted, with a hopeful prior.
         self._reached, self._accepted = [4.0] * longest, [2.8] * longest
         self._outcomes: list[tuple[int, int]] = []
         self._rounds = self._batch = self._length = 0
+        self._is_probing = False
 
     @property
     def latest(self) -> int:
@@ -58,11 +59,19 @@ class DraftLengthPolicy:
         self._learn()
         best = max(self.lengths, key=lambda length: self._speed(batch, length, room))
         probes, since_probe = divmod(choices + 1, _CHOICES_PER_PROBE)
-        if not since_probe:  # Costs and text drift, so a neighbour gets another chance now and then.
+        self._is_probing = not since_probe
+        if self._is_probing:  # Costs and text drift, so a neighbour gets another chance now and then.
             rung = self.lengths.index(best)
             best = self.lengths[rung + 1 if rung == 0 or (probes % 2 and best != self.lengths[-1]) else rung - 1]
         self._batch, self._length = batch, best
         return best
+
+    def settled_speed(self, batch: int) -> float | None:
+        """Tokens per second at the latest length, unless that is being tried."""
+        seconds = self._seconds[batch, self._length]
+        if self._is_probing or len(seconds) < SAMPLES_TO_TRUST:
+            return None
+        return self.expected_tokens(self._length) / min(seconds)
 
     def record_cost(self, batch: int, length: int, seconds: float) -> None:
         self._seconds[batch, length].append(seconds)
@@ -76,7 +85,7 @@ class DraftLengthPolicy:
     def cost_ratio(self, batch: int, width: int, length: int) -> float:
         """Of a wide round to an ordinary one."""
         wide, ordinary = self._seconds[batch, width], self._seconds[batch, length]
-        if min(len(wide), len(ordinary)) < _SAMPLES_TO_TRUST:
+        if min(len(wide), len(ordinary)) < SAMPLES_TO_TRUST:
             return _typical_cost_ratio(batch, width, length, self._on_cpu)
         return min(wide) / min(ordinary)
 
@@ -87,8 +96,8 @@ class DraftLengthPolicy:
             if not reached:
                 break
             share = sum(count for (asked, accepted), count in alike if position < min(asked, accepted)) / reached
-            kept = _MEMORY**reached
-            weight = (1 - kept) / (1 - _MEMORY)
+            kept = MEMORY**reached
+            weight = (1 - kept) / (1 - MEMORY)
             self._reached[position] = self._reached[position] * kept + weight
             self._accepted[position] = self._accepted[position] * kept + weight * share
 
@@ -110,7 +119,7 @@ class DraftLengthPolicy:
         measured = {
             other: min(samples)  # A late launch or a stolen core can only add time.
             for other in self.lengths
-            if len(samples := self._seconds[batch, other]) >= _SAMPLES_TO_TRUST
+            if len(samples := self._seconds[batch, other]) >= SAMPLES_TO_TRUST
         }
         if length in measured:
             return measured[length]

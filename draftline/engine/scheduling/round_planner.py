@@ -62,14 +62,18 @@ class RoundPlanner:
             spec = plain._replace(controlled=True, sampled=True)
             # Without graphs only kernels are compiled, and far fewer rounds reach them all.
             prefill_counts = counts if self.pads else counts[-1:] if length in (lengths[0], 0) else ()
-            kinds = (spec, spec._replace(sampled=False), plain) if self.pads else (spec,)
             for count in dict.fromkeys(config.padded_batch(count, has_prefill=True) for count in prefill_counts):
                 most = config.max_batch_tokens + (count - 1) * spec.width
                 for tokens in dict.fromkeys(token_class(tokens) for tokens in range(most, 0, -1)):
                     yield spec._replace(batch_size=count, packed_tokens=tokens)
             if length != 0:
                 for count in dict.fromkeys(config.padded_batch(count) for count in counts):
-                    yield from (kind._replace(batch_size=count) for kind in kinds)
+                    yield from self.kinds_of(plain._replace(batch_size=count))
+
+    def kinds_of(self, plain: RoundSpec) -> tuple[RoundSpec, ...]:
+        """Those of a decode round that are warmed up."""
+        full = plain._replace(controlled=True, sampled=True)
+        return (full, full._replace(sampled=False), plain) if self.pads else (full,)
 
     def _warm_up_lengths(self, every_length: bool) -> list[int | None]:
         if self._drafter.kind == "none" or (self._default_length == 0 and not every_length):

@@ -14,6 +14,7 @@ from draftline.kernels.cpu import (
     recurrence,
     rows,
     sampling,
+    trees,
     vision,
 )
 
@@ -31,5 +32,6 @@ __all__ = [
     "recurrence",
     "rows",
     "sampling",
+    "trees",
     "vision",
 ]

@@ -22,6 +22,7 @@ from draftline.kernels.gpu import (
     recurrence,
     rows,
     sampling,
+    trees,
     vision,
 )
 
@@ -42,5 +43,6 @@ __all__ = [
     "recurrence",
     "rows",
     "sampling",
+    "trees",
     "vision",
 ]

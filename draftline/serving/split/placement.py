@@ -92,7 +92,7 @@ class RemoteStage:
         return Exactness(*self._ask("check_exactness", None))
 
     def keep_paths(self, spec: RoundSpec) -> None:
-        self._run("keep_paths", spec)
+        """The target's process does it before its next pass, which spares the GPU two switches."""
 
     def propose(self, spec: RoundSpec) -> None:
         self._run("propose", spec)

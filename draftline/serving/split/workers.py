@@ -20,6 +20,7 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.rounds.batch_state import BatchState
+from draftline.rounds.spec import RoundSpec
 from draftline.rounds.target import TargetModel
 from draftline.serving.split.messages import (
     ASSISTANT,
@@ -44,6 +45,8 @@ class _Link:
     secret: str
     state: BatchState
     semaphore: GpuSemaphore
+    unkept: RoundSpec | None = None
+    """The target's latest pass, if it had trees."""
 
 
 class WorkerHost:
@@ -105,12 +108,17 @@ class WorkerHost:
                 self._run(Order(*json.loads(line)))
 
     def _run(self, order: Order) -> None:
-        link, spec = self._links[order.stage], spec_from(order.argument)
+        stage, link, spec = self._stages[order.stage], self._links[order.stage], spec_from(order.argument)
         use_device(link.state.device)
         link.semaphore.wait()
-        getattr(self._stages[order.stage], order.method)(spec)
         if order.method == "propose":
+            stage.propose(spec)
             link.state.report_drafts(spec)
+        else:
+            if link.unkept:
+                stage.keep_paths(link.unkept)
+            stage.forward(spec)
+            link.unkept = spec if spec.tree else None
         link.semaphore.signal()
 
     def _attach(self, name: str, secret: str, given: Attachment) -> None:
