@@ -8,6 +8,7 @@ import torch
 
 from draftline.config import Settings
 from draftline.errors import SetupError
+from draftline.file_stamps import stamp_files
 from draftline.models.checkpoint import Checkpoint
 
 _PATTERNS = ("config.json", "*.safetensors", "pytorch_model*.bin", "*.index.json")
@@ -23,12 +24,9 @@ def watched_folder(settings: Settings) -> Path | None:
 
 def stamp_of(folder: Path | None) -> str:
     """Changes whenever a head's file does. Empty if there is none."""
-    marks = []
-    with suppress(OSError):  # A file may go at any time.
-        for file in _files(folder) if folder else ():
-            status = file.stat()
-            marks.append(f"{file.name} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
-    return "\n".join(marks)
+    with suppress(OSError):  # The folder may go at any time.
+        return stamp_files(*_files(folder)) if folder else ""
+    return ""
 
 
 def copy_head(folder: Path, destination: Path) -> None:

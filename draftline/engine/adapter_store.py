@@ -9,6 +9,7 @@ from pathlib import Path
 from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.errors import InvalidRequest, SetupError
+from draftline.file_stamps import stamp_files
 from draftline.kernels.adapters import RANK_STEP
 from draftline.models.adapters.adapter import Adapter, AdapterReader
 from draftline.models.adapters.config import CONFIG_FILE, AdapterConfig
@@ -43,7 +44,7 @@ class AdapterStore:
         self._max_rank = max([*ranks, AdapterConfig.read(own, settings.model).highest_rank if own else 0])
         self._reader = AdapterReader(base, modules, self._max_rank, device, dtype_on(device, settings))
         self._default = self._reader.read(own, settings.model) if own else None
-        self._kept: dict[str, tuple[object, Future[Adapter]]] = {}
+        self._kept: dict[str, tuple[str, Future[Adapter]]] = {}
         self._lock = threading.Lock()
         if own:
             log.info("adapter of requests that name none: %s", own)
@@ -69,7 +70,7 @@ class AdapterStore:
         if not name:
             return self._default
         folder = self._folder(name)
-        version, reading = _version(folder), Future[Adapter]()
+        version, reading = stamp_files(*(folder / file for file in (CONFIG_FILE, *WEIGHT_FILES))), Future[Adapter]()
         with self._lock:
             kept = self._kept.pop(name, None)
             _, adapter = self._kept[name] = kept if kept and kept[0] == version else (version, reading)
@@ -93,14 +94,3 @@ class AdapterStore:
         if not (folder := adapter_folder(parent, name)):
             raise InvalidRequest(f"lora must be one of {adapter_names(parent)[:20]}, got {name!r:.80}")
         return folder
-
-
-def _version(folder: Path) -> object:
-    def stamp(file: Path) -> tuple[int, ...] | None:
-        try:
-            status = file.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    return [stamp(folder / file) for file in (CONFIG_FILE, *WEIGHT_FILES)]

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
+from draftline.file_stamps import stamp_files
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.checks import InputChecks, check_finite, check_range, check_shape
 from draftline.prompts.prompt import EmbeddingEdits
@@ -28,7 +29,7 @@ class EditResolver:
         self._folder = Path(settings.embeddings.overlay_dir) if settings.embeddings.overlay_dir else None
         if self._folder and not self._folder.is_dir():
             raise SetupError(f"embeddings.overlay_dir must be a folder, got {self._folder}")
-        self._overlays: dict[str, tuple[tuple[int, ...], EmbeddingEdits | None]] = {}
+        self._overlays: dict[str, tuple[str, EmbeddingEdits | None]] = {}
         self._lock = threading.Lock()
 
     def resolve(
@@ -93,12 +94,9 @@ class EditResolver:
         if self._folder is None:
             raise InvalidRequest(f"embedding_overlay {name!r} came, but the server has no embeddings.overlay_dir")
         path = self._folder / f"{name}.safetensors"
-        try:
-            status = path.stat()
-        except OSError as error:
+        if not (version := stamp_files(path)):
             known = sorted(file.stem for file in self._folder.glob("*.safetensors"))
-            raise InvalidRequest(f"embedding_overlay must be one of {known[:20]}, got {name!r}") from error
-        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            raise InvalidRequest(f"embedding_overlay must be one of {known[:20]}, got {name!r}")
         with self._lock:
             entry = self._overlays.pop(name, None)
             if entry is None or entry[0] != version:
