@@ -78,7 +78,7 @@ class Loop:
             total_blocks=pool.size,
             used_blocks=pool.used,
             preemptions=scheduler.preemptions,
-            draft_length=self.planner.chosen_length,
+            draft_length=(self.trees.latest if self.trees else 0) or self.planner.chosen_length,
             sequence_rounds=sum(count for _, count in verdicts),
             drafted_by_position=[sum(n for (drafted, _), n in verdicts if drafted > at) for at in positions],
             accepted_by_position=[sum(n for (_, accepted), n in verdicts if accepted > at) for at in positions],

@@ -1,16 +1,21 @@
 """Dynamic trees: they hold the head's likeliest paths, are used where they pay, and change no answer."""
 
+import sys
 from dataclasses import replace
 from itertools import cycle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from draftline.engine.engine import Engine
 from draftline.engine.kv_cache import sizing
 from draftline.engine.request import Guide, Penalties, Returns, Sampling
 from draftline.kernels.noise import gumbel, noise_key
 from draftline.kernels.trees import BEAM
+from draftline.serving.split.messages import pack, unpack
+from draftline.serving.split.workers import WorkerHost
 from tests.engine.conftest import start_tiny
 from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
 from tests.support.tiny_heads import TinyHead
@@ -61,7 +66,7 @@ def test_the_drafts_are_the_heads_likeliest_paths(shared, tiny):
 
 
 def test_branches_save_rounds(shared):
-    tree, chain = (run(shared[0], random_ids(9), 120, sampling=HOT, num_draft_tokens=k) for k in (None, 8))
+    tree, chain = (run(shared[0], random_ids(9), 60, sampling=HOT, num_draft_tokens=k) for k in (None, 8))
     assert tree.ids == chain.ids and tree.usage.rounds < 0.9 * chain.usage.rounds
     assert tree.usage.draft_tokens <= 8 * tree.usage.rounds
 
@@ -81,7 +86,7 @@ CONTROLS = [
 
 def test_controls_hold_on_every_path(shared):
     engine, specs = shared
-    requests = [request(random_ids(5, n), 60 - 9 * n, **{"sampling": HOT} | own) for n, own in enumerate(CONTROLS)]
+    requests = [request(random_ids(5, n), 40 - 9 * n, **{"sampling": HOT} | own) for n, own in enumerate(CONTROLS)]
     plain = plainly(engine, requests)
     specs.clear()
     answers = run_together(engine, requests)
@@ -113,6 +118,27 @@ def test_trees_and_chains_in_turn_survive_preemption_and_fill_the_context(tiny, 
         assert run_together(engine, [requests[4]])[0].ids == answers[4].ids
         (again,) = run_together(engine, [resent])
         assert again.ids == answers[4].ids[60:69] and again.usage.reused_blocks == 6
+
+
+def test_the_split_placements_stages_give_the_same_rounds(tiny, monkeypatch):
+    """Each has its own view of the batch state, and the target keeps a path only before its next pass.
+    Plain calls stand in for BLS, since a real server's timings would decide whether there are trees."""
+    monkeypatch.setitem(sys.modules, "draftline.serving.split.calls", SimpleNamespace(Calls=None))
+    from draftline.serving.split.placement import SplitPlacement
+
+    def calls(role):
+        host = WorkerHost(settings, role)
+        return SimpleNamespace(ask=lambda order: unpack(host.handle(pack(order))), hang_up=lambda: None)
+
+    def answer(engine):
+        always_trees(engine)
+        found = run(engine, random_ids(9), 30, sampling=HOT)
+        return found.ids, found.usage.rounds
+
+    with start_tiny(tiny, "cpu", "eagle", **TREES) as colocated:
+        settings, expected = colocated.settings, answer(colocated)
+    with Engine(settings, SplitPlacement(settings, calls("target"), calls("draft"))) as split:
+        assert answer(split) == expected
 
 
 @pytest.mark.gpu

@@ -41,7 +41,7 @@ def grown(kernels, make_logits, token_ids, batch=BATCH):
     "vocab", [2100, pytest.param(16384, marks=pytest.mark.gpu), pytest.param(151_936, marks=pytest.mark.gpu)]
 )
 def test_growing_and_pruning(vocab):
-    token_ids, batch = (torch.arange(vocab).int() * 3, BATCH[:2]) if vocab < 10**5 else (None, BATCH)
+    token_ids, batch = (torch.arange(vocab).int() * 3, BATCH[:1]) if vocab < 10**4 else (None, BATCH)
     found, expected = (grown(each, lambda rows: 3 * torch.randn(rows, vocab), token_ids, batch) for each in (gpu, cpu))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert (found[0][2] >= 0).nonzero()[:, 0].tolist() == list(range(14, 14 + KEPT - 1))

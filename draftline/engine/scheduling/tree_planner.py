@@ -26,10 +26,12 @@ class TreePlanner:
         self._rescue = dict.fromkeys(self._nodes.values(), _HOPED_RESCUE)
         """By a tree's size: the tokens that its branches add in a round whose chain fails."""
         self._refusals = 0
+        self.latest = 0
+        """The drafts of each tree in the latest round, or 0."""
 
     def revise(self, plan: Plan, spec: RoundSpec) -> RoundSpec:
         """Once all the plan's rounds are booked."""
-        config, batch = self._config, size_class(len(plan.sequences))
+        config, batch, self.latest = self._config, size_class(len(plan.sequences)), 0
         if batch not in self._nodes or plan.prefills or plan.suffix or not spec.proposals:
             return spec
         # The host prepares a guide's masks for a chain.
@@ -38,7 +40,8 @@ class TreePlanner:
         if not self._cache.widen(plan.decoding, config.tree_reach):
             return spec
         self._cache.end_widening(plan.decoding, config.tree_reach)  # They keep the blocks, and grow no faster for it.
-        return spec._replace(drafts=self._nodes[batch], proposals=config.tree_depth, tree=True)
+        self.latest = self._nodes[batch]
+        return spec._replace(drafts=self.latest, proposals=config.tree_depth, tree=True)
 
     def pays(self, batch: int) -> bool:
         """Chains are timed first. Then trees are tried, and again now and then if they lose."""

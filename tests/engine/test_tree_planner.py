@@ -1,0 +1,60 @@
+"""When rounds get dynamic trees, with given costs and outcomes."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from draftline.drafters.choice import DrafterChoice
+from draftline.engine.kv_cache.blocks import BlockPool
+from draftline.engine.kv_cache.manager import KVCacheManager
+from draftline.engine.scheduling.round_planner import RoundPlanner
+from draftline.engine.scheduling.scheduler import Plan
+from draftline.engine.scheduling.tree_planner import TreePlanner
+from draftline.rounds.batch_state import BatchConfig
+from tests.support.engine import sequence_for
+
+CONFIG = BatchConfig(8, 16, 100, 8, 8, 99, (), 0, 1, (), "float32", False, tree_drafts=31)
+
+
+def planning(blocks=9):
+    sequence, cache = sequence_for([1, 2], 9), KVCacheManager(BlockPool(blocks), 8, True)
+    sequence.draft_limit, sequence.is_adaptive, sequence.proposed = 8, True, 8
+    chains = RoundPlanner(CONFIG, DrafterChoice("eagle"), None)
+    return SimpleNamespace(plan=Plan([], [], [sequence]), chains=chains, trees=TreePlanner(CONFIG, chains, cache))
+
+
+def share_of_trees(parts, acceptance, tree_cost, rescue=1, rounds=1200):
+    """A draft costs a tenth of a plain round. Where a tree's chain fails, its branches give `rescue` tokens."""
+    rng, policy, trees = np.random.default_rng(0), parts.chains.policy, []
+    for _ in range(rounds):
+        spec = parts.trees.revise(parts.plan, parts.chains.spec(parts.plan))
+        depth = spec.proposals or 0
+        passed = min(rng.geometric(1 - acceptance) - 1, depth)
+        if spec.tree:
+            parts.trees.record_cost(1, tree_cost)
+            parts.trees.record_outcome(spec, [1 + passed + rescue * (passed < depth), 31, *[0] * 9, passed])
+        else:
+            policy.record_cost(1, depth, 1 + depth / 10)
+        policy.record_acceptance([(depth, passed)])
+        trees.append(spec.tree)
+    return np.mean(trees[rounds // 2 :])
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "tree_cost", "rescue", "wins"),
+    [(0.65, 1.7, 1, True), (0.65, 2.6, 1, False), (0.65, 1.7, 0, False), (0.999, 2.0, 1, False)],
+)
+def test_trees_are_used_where_they_are_quicker(acceptance, tree_cost, rescue, wins):
+    share = share_of_trees(planning(), acceptance, tree_cost, rescue)
+    assert share > 0.95 if wins else share < 0.02
+
+
+def test_trees_come_back_after_easy_text_and_after_a_slow_spell():
+    parts = planning()
+    share_of_trees(parts, 0.999, 4.0)
+    assert share_of_trees(parts, 0.65, 1.7) > 0.95
+
+
+def test_without_free_blocks_there_are_only_chains():
+    assert share_of_trees(planning(blocks=2), 0.65, 1.7, rounds=100) == 0
