@@ -33,6 +33,8 @@ class SpeculationSettings(Section):
     """The most drafts taken from text that an answer is repeating. 0 is off; 31 suits edits and agents."""
     tree_draft_tokens: Literal[0] | Annotated[int, Field(ge=2, le=31)] = 0
     """The most drafts in a dynamic tree, which small batches verify where that is quicker than a chain. 0 is off."""
+    share_drafts: bool = False
+    """Let a large batch spend a round's drafts on the requests whose head is surest, where that is quicker."""
     mtp_mode: Literal["auto", "vanilla", "eagle"] = "auto"
     """`vanilla` runs one module per draft, `eagle` reuses one. `auto` is `eagle` for a lone module."""
     tree: list[list[NonNegativeInt]] | None = None

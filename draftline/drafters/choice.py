@@ -62,13 +62,13 @@ def choose_drafter(settings: Settings, target: LanguageCheckpoint, draft: Checkp
     return DrafterChoice("eagle", choice.head, tree=tree)
 
 
-def tree_drafts(settings: Settings, target: LanguageCheckpoint, choice: DrafterChoice) -> int:
-    """The most in a dynamic tree, or 0 where there are only chains or the static tree."""
+def follows_confidence(settings: Settings, target: LanguageCheckpoint, choice: DrafterChoice) -> bool:
+    """Whether rounds can have dynamic trees or a budget."""
     speculation = settings.speculation
     is_fixed = choice.tree or speculation.num_draft_tokens is not None or speculation.relaxed
     is_built = choice.kind == "eagle" and not recurrent_shape(target.config)
     is_beside = draft_device(settings) == target_device(settings)
-    return speculation.tree_draft_tokens if is_built and is_beside and not is_fixed else 0
+    return is_built and is_beside and not is_fixed
 
 
 def _choose(settings: Settings, target: LanguageCheckpoint, draft: Checkpoint | None) -> DrafterChoice:

@@ -54,7 +54,8 @@ def pick_draft(
 ) -> torch.Tensor:
     """Writes draft number `step`."""
     add_noise(state, spec, logits, token_ids, [step])
-    return state.kernels.pick_drafts(state.history, state.batch[: spec.batch_size], logits, token_ids, step)
+    confidence = state.confidence if state.config.needs_confidence(spec.batch_size) else None
+    return state.kernels.pick_drafts(state.history, state.batch[: spec.batch_size], logits, token_ids, step, confidence)
 
 
 def add_noise(

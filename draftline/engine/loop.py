@@ -13,8 +13,8 @@ from draftline.engine.sampling.guide_masks import GuideMasks
 from draftline.engine.scheduling.pacing import Pacer
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan, Scheduler
+from draftline.engine.scheduling.shape_planner import ShapePlanner
 from draftline.engine.scheduling.suffix_planner import SuffixPlanner
-from draftline.engine.scheduling.tree_planner import TreePlanner
 from draftline.errors import InvalidRequest, SetupError
 from draftline.kernels.records import PAGE
 from draftline.rounds.batch_state import OVERFLOWED, BatchConfig
@@ -37,7 +37,7 @@ class Loop:
         self.scheduler, self.planner, self.runner = scheduler, planner, runner
         self._masks, self._config, self._pacer = masks, config, pacer
         self._suffixes = SuffixPlanner(config, planner, scheduler.cache) if config.suffix_drafts else None
-        self.trees = TreePlanner(config, planner, scheduler.cache) if config.tree_drafts else None
+        self.shapes = ShapePlanner(config, planner, scheduler.cache) if config.shaped_rounds else None
         self._totals = EngineStats()
         self._verdicts: Counter[tuple[int, int]] = Counter()
         """Sequences' rounds, by how many drafts were offered and how many accepted."""
@@ -60,8 +60,8 @@ class Loop:
 
     def warm_up(self, with_drafter: bool, every_length: bool = False, adapted: Collection[bool] = (False,)) -> None:
         """Runs rounds of padding, which touch no sequence's cache."""
-        suffixes, trees = self._suffixes, self.trees.warm_up_specs() if self.trees else ()
-        for spec in chain(self.planner.warm_up_specs(every_length), suffixes.wide_specs() if suffixes else (), trees):
+        suffixes, shaped = self._suffixes, self.shapes.warm_up_specs() if self.shapes else ()
+        for spec in chain(self.planner.warm_up_specs(every_length), suffixes.wide_specs() if suffixes else (), shaped):
             for kind in adapted:
                 self.runner.run(spec._replace(adapted=kind, proposals=spec.proposals if with_drafter else None))
         for spec in suffixes.drafting_specs() if suffixes else ():
@@ -78,7 +78,7 @@ class Loop:
             total_blocks=pool.size,
             used_blocks=pool.used,
             preemptions=scheduler.preemptions,
-            draft_length=(self.trees.latest if self.trees else 0) or self.planner.chosen_length,
+            draft_length=(self.shapes.latest if self.shapes else 0) or self.planner.chosen_length,
             sequence_rounds=sum(count for _, count in verdicts),
             drafted_by_position=[sum(n for (drafted, _), n in verdicts if drafted > at) for at in positions],
             accepted_by_position=[sum(n for (_, accepted), n in verdicts if accepted > at) for at in positions],
@@ -101,14 +101,14 @@ class Loop:
         may_widen = plan.suffix and (plan.suffix.proposals or 0) > self._config.max_drafts
         can_repeat = most_rounds > 1 and not (plan.prefills or spec.tree or spec.strict or may_widen)
         rounds = self.scheduler.repeat(plan, most_rounds) if can_repeat else 1
-        return self.runner.launch(plan, self.trees.revise(plan, spec) if self.trees else spec, rounds)
+        return self.runner.launch(plan, self.shapes.revise(plan, spec) if self.shapes else spec, rounds)
 
     def _record_cost(self, launched: Launched) -> None:
         spec, previous, self._last_collected = launched.spec, self._last_collected, launched.download
         if previous and not (spec.strict or spec.has_prefill):
             seconds = self._pacer.round_seconds = launched.download.seconds_after(previous)
-            if spec.tree and self.trees:
-                self.trees.record_cost(size_class(len(launched.plan.sequences)), seconds)
+            if self.shapes and spec.is_shaped:
+                self.shapes.record_cost(size_class(len(launched.plan.sequences)), seconds)
             elif spec.drafts == (spec.proposals or 0) or spec.drafts > self._config.max_drafts:
                 self.planner.policy.record_cost(size_class(len(launched.plan.sequences)), spec.drafts, seconds)
 
@@ -116,7 +116,7 @@ class Loop:
         plan, report, now_ns = launched.plan, launched.download.wait(), time.monotonic_ns()
         if launched.logprobs:
             launched.logprobs.collect_context()
-        prefills, outcomes, trees = len(plan.prefills), [], self.trees if launched.spec.tree else None
+        prefills, outcomes = len(plan.prefills), []
         emit = self._emit_until_overflow if self._config.may_overflow else self._emit
         for entry, (sequence, row) in enumerate(zip(plan.sequences, report, strict=True)):
             if entry < prefills and not plan.prefills[entry].is_last:
@@ -126,15 +126,14 @@ class Loop:
             if drafted < 0:  # Its guide's masks came too late.
                 continue
             if not sequence.is_done:
-                if trees:  # Its drafts count by position, as a chain's do.
-                    drafted = min(drafted, self._config.tree_depth)
-                    outcomes.append((drafted, trees.record_outcome(launched.spec, row)))
-                elif sequence.is_adaptive and entry >= prefills:
+                if sequence.is_adaptive and entry >= prefills:
                     outcomes.append((launched.asked[entry], count - 1))
                 emit(launched, entry, row[2 : 2 + count], drafted if entry >= prefills else None, now_ns)
             if sequence.guide and not launched.spec.strict:
                 self._masks.follow(sequence, launched.spec, row, is_alone=len(report) == 1)
-        if (extra := launched.spec.drafts - self._config.max_drafts) > 0 and not trees:
+        if self.shapes and launched.spec.is_shaped:
+            self.planner.policy.record_acceptance(self.shapes.learn(plan, report))
+        elif (extra := launched.spec.drafts - self._config.max_drafts) > 0:
             self.scheduler.cache.end_widening(plan.decoding, extra)
         else:
             self.planner.policy.record_acceptance(outcomes)

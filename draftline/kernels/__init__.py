@@ -60,6 +60,7 @@ class Kernels:
         self.scatter_words = gpu.history.scatter_words if on_gpu else cpu.history.scatter_words
         self.match_ending = gpu.ngram.match_ending if on_gpu else cpu.ngram.match_ending
 
+        self.share_budget = gpu.budgets.share_budget if on_gpu else cpu.budgets.share_budget
         self.grow_trees = gpu.trees.grow_trees if on_gpu else cpu.trees.grow_trees
         self.prune_trees = gpu.trees.prune_trees if on_gpu else cpu.trees.prune_trees
         self.follow_trees = gpu.trees.follow_trees if on_gpu else cpu.trees.follow_trees

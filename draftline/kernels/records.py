@@ -240,6 +240,24 @@ class PackedRuns(Runs):
         return tile_rows not in self._tile_starts
 
 
+class SharedRuns(Runs):
+    """Runs of at most `longest` rows, whose `starts` only the device knows."""
+
+    def __init__(self, starts: torch.Tensor, longest: int) -> None:
+        super().__init__([longest] * (len(starts) - 1), starts.device)
+        self._starts = starts
+
+    def tile_starts(self, tile_rows: int) -> torch.Tensor:
+        if self.cuts_now(tile_rows):  # Spare tiles are empty.
+            cuts = torch.arange(0, self.longest, tile_rows, dtype=torch.int32, device=self.device)
+            starts = torch.minimum(self._starts[:-1, None] + cuts, self._starts[1:, None])
+            self._tile_starts[tile_rows] = torch.cat([starts.flatten(), self._starts[-1:]])
+        return self._tile_starts.get(tile_rows, self._starts)
+
+    def cuts_now(self, tile_rows: int) -> bool:
+        return tile_rows < self.longest and tile_rows not in self._tile_starts
+
+
 class Nodes(NamedTuple):
     """What a sequence verifies in a round: its newest token, then its drafts, as a chain or a tree."""
 

@@ -10,11 +10,13 @@ import torch
 from draftline.compat import former_name
 from draftline.kernels import kernels_for
 from draftline.kernels.adapters import RANK_STEP, Adapters, group_rows
+from draftline.kernels.budgets import Shares
 from draftline.kernels.records import PAGE, History, Nodes, Recurrence, RowIndex, Rows, SamplingState
 from draftline.kernels.trees import BEAM
 from draftline.rounds.graphs import Graphs
 from draftline.rounds.index import RoundIndex, nodes_of
-from draftline.rounds.packing import Packing, RunTable
+from draftline.rounds.packing import Packing, RunTable, SharedPacking
+from draftline.rounds.shapes import budget_rounds, tree_rounds
 from draftline.rounds.spec import RoundSpec, prefill_size_class, size_class, token_class
 from draftline.rounds.stream import Stream
 from draftline_ops.tree import DraftTree
@@ -28,8 +30,6 @@ WIDE_BATCH_SIZE = 8
 """The most sequences in a wide round: one with more than `max_drafts`, for suffix drafts."""
 PASSAGE_BEHIND, PASSAGE_TOKENS = 16, 144
 """A passage starts so far before the host's place in it, and outlasts the rounds in flight and their drafts."""
-_TREE_DEPTH = 8
-_TREE_SIZES = {1: 31, 2: 15, 3: 15, 4: 15}
 PADDING_LENGTH = -(2**20)
 NO_EDIT = 2**62
 OVERFLOWED = -1
@@ -74,6 +74,8 @@ class BatchConfig:
     suffix_drafts: int = 0
     tree_drafts: int = 0
     """The most nodes of a dynamic tree, without its root."""
+    shares_drafts: bool = False
+    """Whether rounds may have a budget."""
 
     @property
     def widest(self) -> int:
@@ -86,16 +88,22 @@ class BatchConfig:
         return max(self.max_drafts, self.suffix_drafts)
 
     @cached_property
-    def tree_depth(self) -> int:
-        """Of the static tree or the dynamic ones, or 0."""
-        return self.tree.depth if self.tree else min(self.max_drafts, _TREE_DEPTH, self.tree_drafts // 2)
+    def shaped_rounds(self) -> list[RoundSpec]:
+        """At most one for each size class, the smallest first."""
+        trees = tree_rounds(self.max_drafts, self.tree_drafts)
+        budgets = budget_rounds(self.max_drafts, self.max_batch_size) if self.shares_drafts else []
+        return [spec for spec in trees if spec.batch_size <= self.max_batch_size] + budgets
 
     @cached_property
-    def tree_sizes(self) -> dict[int, int]:
-        """The drafts of a dynamic tree, by the size class of the batches that may have one."""
-        most = min(self.tree_drafts, self.tree_depth * BEAM)
-        batches = (batch for batch in _TREE_SIZES if most and batch <= size_class(self.max_batch_size))
-        return {batch: min(most, _TREE_SIZES[batch]) for batch in batches}
+    def tree_depth(self) -> int:
+        """Of the static tree or the dynamic ones, or 0."""
+        return (
+            self.tree.depth if self.tree else max((s.proposals or 0 for s in self.shaped_rounds if s.tree), default=0)
+        )
+
+    def needs_confidence(self, batch: int) -> bool:
+        """Whether a round with a budget may follow one of this size."""
+        return any(spec.budget and spec.batch_size <= batch for spec in self.shaped_rounds)
 
     @cached_property
     def tree_reach(self) -> int:
@@ -129,7 +137,7 @@ class BatchConfig:
 
     def tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         batch, width, hidden = self.max_batch_size, self.max_drafts + 1, self.hidden_size
-        steps, nodes = self.tree_depth + 1, 1 + max(self.tree_sizes.values(), default=0)
+        steps, nodes = self.tree_depth + 1, max((spec.width for spec in self.shaped_rounds if spec.tree), default=1)
         slots = math.ceil((batch + 1) / 4) * 4  # With one for padding, and so that stacked tensors stay aligned.
         rows = max(batch * width, min(batch, WIDE_BATCH_SIZE) * (self.widest + 1))
         # Each run may need one more, for the token after it.
@@ -150,6 +158,8 @@ class BatchConfig:
             "moves": ((3, batch, 2, steps), torch.int32),
             "tree_depths": ((slots, nodes), torch.int32),
             "tree_ancestors": ((slots, nodes, steps), torch.int32),
+            "confidence": ((slots, self.max_drafts), torch.float32),
+            "shared_tokens": ((len(Shares._fields), math.ceil(batch * width / 4) * 4), torch.int32),
             "passages": ((batch * bool(self.suffix_drafts), 2 + PASSAGE_TOKENS), torch.int32),
             "drafter_ids": ((tokens,), torch.int32),
             "given_index": ((2, tokens), torch.int32),
@@ -200,6 +210,10 @@ class BatchState:
     tree_depths: torch.Tensor
     tree_ancestors: torch.Tensor
     """Per slot: the shape of its latest dynamic tree. That begins with a chain, and so fits a chain's drafts too."""
+    confidence: torch.Tensor
+    """Per slot: the drafter's log-probability of each draft, where rounds may have a budget."""
+    shared_tokens: torch.Tensor
+    """Room for `Shares`."""
     passages: torch.Tensor
     """Per entry, for suffix drafts: the shortest match that counts, the sequence's length as the host knows it, and
     the text that it is repeating."""
@@ -263,6 +277,7 @@ class BatchState:
         self.batch.fill_(self.padding_slot)
         self.run_table.slots.fill_(self.padding_slot)
         self.paths.zero_()
+        self.confidence.zero_()
         if self.config.tree_drafts:
             depth = self.config.tree_depth
             tree = nodes_of([*range(-1, depth - 1), *[-1] * (self.trees.per_slot - 1 - depth)], self.device)
@@ -296,6 +311,8 @@ class BatchState:
         """With `after_commit`, a decoding sequence that got no token counts as padding."""
         index, count = self.index(spec), spec.batch_size
         table, batch = RunTable(*(part[: count + 1] for part in self.run_table)), self.batch[: count + 1]
+        if spec.budget:
+            return SharedPacking(spec, table._replace(slots=batch) if after_commit else table, self.shares(spec))
         if spec.has_prefill:
             slots = torch.where(table.is_decoding > 0, batch, table.slots) if after_commit else table.slots
             return Packing(spec, table._replace(slots=slots), index.nodes)
@@ -306,6 +323,11 @@ class BatchState:
             return Packing(spec, RunTable(slots, ones * spec.width, -ones, ones), index.nodes)
 
         return index.once(("packing", after_commit), decoding)
+
+    def shares(self, spec: RoundSpec) -> Shares:
+        starts, entries, offsets, logit_tokens = self.shared_tokens
+        by_row = logit_tokens[: spec.num_logits].view(spec.batch_size, spec.width)
+        return Shares(starts[: spec.batch_size + 1], entries[: spec.budget], offsets[: spec.budget], by_row)
 
     def adapters(self, rows: Rows) -> Adapters:
         numbers, weights = self._adapter_numbers[rows.slots], self.adapter_weights.view(-1)

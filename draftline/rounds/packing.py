@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from draftline.kernels.records import Nodes, PackedRuns, RowIndex, Runs, TreeRows
+from draftline.kernels.budgets import Shares
+from draftline.kernels.records import Nodes, PackedRuns, RowIndex, Runs, SharedRuns, TreeRows
 from draftline.rounds.index import Memo
 from draftline.rounds.spec import RoundSpec
 
@@ -96,6 +97,23 @@ class Packing(Memo):
             return
         places = torch.where(self.table.is_decoding[:-1, None] > 0, self.logit_tokens[:, :width], spec.num_tokens)
         by_token[places] = values
+
+
+class SharedPacking(Packing):
+    """A round with a budget, as its target's pass has shared it out."""
+
+    def __init__(self, spec: RoundSpec, table: RunTable, shares: Shares) -> None:
+        Memo.__init__(self)
+        self.table, self._spec, self._starts = table, spec, shares.starts
+        self.entries, self.offsets, self.logit_tokens = shares[1:]
+
+    @cached_property
+    def chain_runs(self) -> Runs:
+        starts = self._starts
+        return SharedRuns(starts, self._spec.width) if starts.is_cuda else Runs(starts.diff().tolist(), starts.device)
+
+    def newest_tokens(self, report: torch.Tensor) -> torch.Tensor:
+        return self._starts[:-1] + (report[: self._spec.batch_size, 0] - 1)
 
 
 def _runs_from(within: torch.Tensor, most_runs: int) -> Runs:

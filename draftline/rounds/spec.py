@@ -48,11 +48,18 @@ class RoundSpec(NamedTuple):
     """Leading entries whose prefill goes on, and which a drafter may skip. A graph cannot, so there it is 0."""
     adapted: bool = False
     """Whether the target runs the kernels for LoRA adapters. They leave other requests alone."""
+    budget: int = 0
+    """If not 0, the tokens of a decode round whose sequences share them, and verify `drafts` at most."""
 
     @property
     def is_static(self) -> bool:
         """Whether it recurs, and so is worth a CUDA graph."""
         return self.scored is None
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether it has dynamic trees or a budget. A static tree proposes as many drafts as it verifies."""
+        return self.budget > 0 or (self.tree and self.proposals != self.drafts)
 
     @property
     def has_prefill(self) -> bool:
@@ -73,4 +80,4 @@ class RoundSpec(NamedTuple):
 
     @property
     def num_tokens(self) -> int:
-        return self.packed_tokens or self.num_logits
+        return self.packed_tokens or self.budget or self.num_logits

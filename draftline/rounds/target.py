@@ -44,6 +44,9 @@ class TargetModel:
         state, inputs = self._state, self._inputs
         feature_layers = state.config.feature_layers if spec.proposals is not None else ()
         state.empty_inbox()
+        if spec.budget:
+            slots = state.run_table.slots[: spec.batch_size]
+            state.kernels.share_budget(state.history, state.confidence, slots, state.shares(spec))
         packing = state.packing(spec)
         rows = state.locate(packing.rows)
         given = state.given_index[0, : spec.num_tokens] if spec.given else None
@@ -53,7 +56,9 @@ class TargetModel:
             layout = layout._replace(adapters=state.adapters(rows))
         if self.states:
             layout = recurrence.begin_pass(state, self.states, spec, layout)
-        output_tokens = packing.logit_tokens.flatten() if spec.has_prefill and not spec.scored else None
+        output_tokens = (
+            packing.logit_tokens.flatten() if (spec.has_prefill or spec.budget) and not spec.scored else None
+        )
         *states, hidden = self.decoder.forward(
             inputs.embed(spec, rows, given), layout, self.cache, added, feature_layers, output_tokens
         )

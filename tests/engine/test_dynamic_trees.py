@@ -18,9 +18,9 @@ from draftline.serving.split.messages import pack, unpack
 from draftline.serving.split.workers import WorkerHost
 from tests.engine.conftest import start_tiny
 from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
+from tests.support.shapes import TREES, always_shaped
 from tests.support.tiny_heads import TinyHead
 from tests.support.tiny_models import oracle_ids
-from tests.support.trees import TREES, always_trees
 
 HOT = Sampling(3.0, seed=2)
 """The noise makes a random head's drafts pass, though often not its best."""
@@ -29,7 +29,7 @@ HOT = Sampling(3.0, seed=2)
 @pytest.fixture(scope="module")
 def shared(tiny, device):
     with start_tiny(tiny, device, "eagle", engine__max_batch_size=4, **TREES) as engine:
-        yield engine, always_trees(engine)
+        yield engine, always_shaped(engine)
 
 
 def plainly(engine, requests):
@@ -107,8 +107,8 @@ def test_trees_and_chains_in_turn_survive_preemption_and_fill_the_context(tiny, 
     monkeypatch.setattr(sizing, "most_rounds_per_launch", lambda *_: 2)
     settings = {"engine__kv_cache_gib": 0.0004, "engine__max_context": 130, "engine__max_batch_size": 4} | TREES
     with start_tiny(tiny, device, "eagle", engine__cuda_graphs=False, **settings) as engine:
-        loop, specs, turns = as_on_a_gpu(engine).parts.loop, always_trees(engine), cycle([True, True, False])
-        loop._pacer.rounds, loop.trees.pays = lambda _: 2, lambda _: next(turns)
+        loop, specs, turns = as_on_a_gpu(engine).parts.loop, always_shaped(engine), cycle([True, True, False])
+        loop._pacer.rounds, loop.shapes.pays = lambda _: 2, lambda _: next(turns)
         requests = [request(random_ids(40 + seed, seed), None, sampling=HOT) for seed in range(5)]
         answers = run_together(engine, requests)
         assert engine.stats().preemptions and engine.stats().used_blocks == 0 and sum(s.tree for s in specs) > 9
@@ -131,7 +131,7 @@ def test_the_split_placements_stages_give_the_same_rounds(tiny, monkeypatch):
         return SimpleNamespace(ask=lambda order: unpack(host.handle(pack(order))), hang_up=lambda: None)
 
     def answer(engine):
-        always_trees(engine)
+        always_shaped(engine)
         found = run(engine, random_ids(9), 30, sampling=HOT)
         return found.ids, found.usage.rounds
 
@@ -146,7 +146,7 @@ def test_the_split_placements_stages_give_the_same_rounds(tiny, monkeypatch):
 def test_trees_give_the_bits_of_plain_rounds_with_the_graphs_of_the_start(tiny, dtype):
     scored = {"sampling": HOT, "returns": Returns(generation_logits=True)}
     with start_tiny(tiny, "cuda", "eagle", dtype=dtype, engine__max_batch_size=4, **TREES) as engine:
-        graphs, specs = set(engine.parts.state.graphs.captured), always_trees(engine)
+        graphs, specs = set(engine.parts.state.graphs.captured), always_shaped(engine)
         for count in (1, 2, 4):
             requests = [request(random_ids(3, n), 300, **scored) for n in range(count)]
             answers, plain = run_together(engine, requests), plainly(engine, requests)

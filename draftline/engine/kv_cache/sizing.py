@@ -8,7 +8,7 @@ import torch
 
 from draftline.config import Settings
 from draftline.devices import draft_device, dtype_on, target_device
-from draftline.drafters.choice import DrafterChoice, tree_drafts
+from draftline.drafters.choice import DrafterChoice, follows_confidence
 from draftline.engine.kv_cache.sliding import most_sliding_blocks
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
@@ -43,6 +43,7 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
     engine, device, limit = settings.engine, target_device(settings), context_limit(target.config)
     if (engine.max_context or 0) > limit:
         raise SetupError(f"engine.max_context is {engine.max_context}, but {settings.model} attends to at most {limit}")
+    is_shaped = follows_confidence(settings, target, drafter)
     vision = target.checkpoint.config.get("vision_config") or {}
     return BatchConfig(
         max_batch_size=engine.max_batch_size,
@@ -63,7 +64,8 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         embedding_scale=target.embedding_scale(dtype_on(device, settings)),
         span_token=target.span_token,
         suffix_drafts=_suffix_drafts(settings, target, drafter),
-        tree_drafts=tree_drafts(settings, target, drafter),
+        tree_drafts=settings.speculation.tree_draft_tokens * is_shaped,
+        shares_drafts=settings.speculation.share_drafts and is_shaped,
     )
 
 

@@ -30,7 +30,7 @@ class Acceptor:
 
     def accept(self, spec: RoundSpec) -> None:
         if not (spec.tree or self._windows):  # Only they look at the round's tokens, and need a graph for each count.
-            spec = spec._replace(packed_tokens=0)
+            spec = spec._replace(packed_tokens=0, budget=0)
         self._state.graphs.run("accept", spec, self._accept)
 
     def _accept(self, spec: RoundSpec) -> None:
@@ -49,7 +49,8 @@ class Acceptor:
         if self._windows and spec.proposals:
             self._windows.advance(spec, accepted, counts)
         skipped = state.skipped if spec.proposals is None else None
-        state.kernels.commit(state.history, state.batch[:count], accepted, counts, spec.drafts, state.report, skipped)
+        offered = state.config.tree_depth if spec.is_shaped else spec.drafts  # A dynamic tree counts by position.
+        state.kernels.commit(state.history, state.batch[:count], accepted, counts, offered, state.report, skipped)
         if spec.controlled:
             self._sampler.record(spec)
         if is_sound is not None:  # By token, since a rejected draft's overflow must fail nothing.

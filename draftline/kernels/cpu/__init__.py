@@ -3,6 +3,7 @@
 from draftline.kernels.cpu import (
     attention,
     blocks,
+    budgets,
     controls,
     experts,
     history,
@@ -21,6 +22,7 @@ from draftline.kernels.cpu import (
 __all__ = [
     "attention",
     "blocks",
+    "budgets",
     "controls",
     "experts",
     "history",

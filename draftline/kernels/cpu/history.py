@@ -51,13 +51,21 @@ def commit(
 
 
 def pick_drafts(
-    history: History, batch: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
+    history: History,
+    batch: torch.Tensor,
+    logits: torch.Tensor,
+    token_ids: torch.Tensor | None,
+    step: int,
+    confidence: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Takes each row's best column, whose id `token_ids` gives, as its sequence's draft number `step`.
-    Rows past the batch's go through it again, for the next steps."""
+    Rows past the batch's go through it again, for the next steps. `confidence` gets the drafts' log-probabilities,
+    by slot and step."""
     best = logits.argmax(dim=1).int()
     ids = best if token_ids is None else token_ids[best]
     for number, drafts in enumerate(ids.split(len(batch)), start=step):
+        if confidence is not None:
+            confidence[batch, number] = logits.split(len(batch))[number - step].log_softmax(dim=1).amax(dim=1)
         wanted = number < history.draft_limit[batch]
         history.tokens[batch[wanted], history.lengths[batch[wanted]] + number] = drafts[wanted]
     return ids

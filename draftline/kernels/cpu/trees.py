@@ -76,4 +76,5 @@ def follow_trees(
 
 def move_rows(planes: torch.Tensor, moves: torch.Tensor) -> None:
     """In each of the [planes, rows, width], from `moves[:, 0]` to `moves[:, 1]`."""
+    planes = planes.view(torch.uint8)
     planes[:, moves[:, 1].flatten()] = planes[:, moves[:, 0].flatten()]

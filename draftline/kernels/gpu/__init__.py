@@ -8,6 +8,7 @@ a multiply with an add, since it would choose differently for different tiles.
 from draftline.kernels.gpu import (
     attention,
     blocks,
+    budgets,
     controls,
     experts,
     gates,
@@ -29,6 +30,7 @@ from draftline.kernels.gpu import (
 __all__ = [
     "attention",
     "blocks",
+    "budgets",
     "controls",
     "experts",
     "gates",

@@ -95,20 +95,25 @@ def commit(
 @triton.jit(do_not_specialize=["capacity", "step"], do_not_specialize_on_alignment=["batch"])
 def _pick_drafts(
     tokens: tl.tensor, capacity: tl.tensor, lengths: tl.tensor, draft_limit: tl.tensor, batch: tl.tensor,
-    logits: tl.tensor, token_ids: tl.tensor, step: tl.tensor, out: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    logits: tl.tensor, token_ids: tl.tensor, step: tl.tensor, out: tl.tensor, confidence: tl.tensor,
+    STEPS: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, step = tl.program_id(0) + tl.program_id(1) * tl.num_programs(0), step + tl.program_id(1)
     wait_for_inputs(OVERLAP)
     slot = tl.load(batch + tl.program_id(0))
     length, limit = tl.load(lengths + slot), tl.load(draft_limit + slot)
-    best_score, best = float("-inf"), 0
+    best_score, best, mass = float("-inf"), 0, 0.0
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         scores = tl.load(logits + row.to(tl.int64) * V + columns, columns < V, float("-inf"))
         score, column = tl.max(scores, 0, return_indices=True)
         best = tl.where(score > best_score, start + column, best)
+        if confidence is not None:
+            peak = tl.maximum(tl.maximum(score, best_score), -1e30)
+            mass = mass * tl.exp(best_score - peak) + tl.sum(tl.exp(scores - peak))
         best_score = tl.maximum(score, best_score)
+    if confidence is not None:
+        tl.store(confidence + slot * STEPS + step, -tl.log(mass))
     if token_ids is not None:
         best = tl.load(token_ids + best)
     tl.store(out + row, best)
@@ -116,12 +121,18 @@ def _pick_drafts(
 
 
 def pick_drafts(
-    history: History, batch: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
+    history: History,
+    batch: torch.Tensor,
+    logits: torch.Tensor,
+    token_ids: torch.Tensor | None,
+    step: int,
+    confidence: torch.Tensor | None = None,
 ) -> torch.Tensor:
     out, vocab = batch.new_empty(len(logits)), logits.shape[1]
     _pick_drafts[(len(batch), len(logits) // len(batch))](
         history.tokens, history.tokens.shape[1], history.lengths, history.draft_limit, batch, logits, token_ids, step,
-        out, vocab, min(triton.next_power_of_2(vocab), 16384), num_warps=16, **launch_options(batch.device),
+        out, confidence, 0 if confidence is None else confidence.shape[1], vocab,
+        min(triton.next_power_of_2(vocab), 16384), num_warps=16, **launch_options(batch.device),
     )  # fmt: skip
     return out
 

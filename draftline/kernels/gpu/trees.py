@@ -219,9 +219,10 @@ def _move_rows(
 
 
 def move_rows(planes: torch.Tensor, moves: torch.Tensor) -> None:
+    planes = planes.view(torch.uint8)
     (count, rows, width), steps = planes.shape, moves.shape[2]
     block_steps = triton.next_power_of_2(steps)
-    block = min(triton.next_power_of_2(width), 4096 // block_steps)
+    block = min(triton.next_power_of_2(width), 8192 // block_steps)
     _move_rows[(len(moves), count, triton.cdiv(width, block))](
         planes, rows, moves, steps, width, block_steps, block, **launch_options(moves.device)
     )

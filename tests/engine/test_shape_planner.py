@@ -10,7 +10,7 @@ from draftline.engine.kv_cache.blocks import BlockPool
 from draftline.engine.kv_cache.manager import KVCacheManager
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan
-from draftline.engine.scheduling.tree_planner import TreePlanner
+from draftline.engine.scheduling.shape_planner import ShapePlanner
 from draftline.rounds.batch_state import BatchConfig
 from tests.support.engine import sequence_for
 
@@ -21,7 +21,7 @@ def planning(blocks=9):
     sequence, cache = sequence_for([1, 2], 9), KVCacheManager(BlockPool(blocks), 8, True)
     sequence.draft_limit, sequence.is_adaptive, sequence.proposed = 8, True, 8
     chains = RoundPlanner(CONFIG, DrafterChoice("eagle"), None)
-    return SimpleNamespace(plan=Plan([], [], [sequence]), chains=chains, trees=TreePlanner(CONFIG, chains, cache))
+    return SimpleNamespace(plan=Plan([], [], [sequence]), chains=chains, trees=ShapePlanner(CONFIG, chains, cache))
 
 
 def share_of_trees(parts, acceptance, tree_cost, rescue=1, rounds=1200):
@@ -33,7 +33,7 @@ def share_of_trees(parts, acceptance, tree_cost, rescue=1, rounds=1200):
         passed = min(rng.geometric(1 - acceptance) - 1, depth)
         if spec.tree:
             parts.trees.record_cost(1, tree_cost)
-            parts.trees.record_outcome(spec, [1 + passed + rescue * (passed < depth), 31, *[0] * 9, passed])
+            parts.trees.learn(parts.plan, [[1 + passed + rescue * (passed < depth), 8, *[0] * 9, passed]])
         else:
             policy.record_cost(1, depth, 1 + depth / 10)
         policy.record_acceptance([(depth, passed)])

@@ -1,0 +1,115 @@
+"""Decides when a decode round's drafts follow the head's confidence, and are not chains of one length.
+
+A small batch can verify a dynamic tree for each sequence. A large one can share a budget of tokens among its chains.
+Either kind of round can verify what an ordinary one drafted, and the reverse.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+from draftline.engine.kv_cache.manager import KVCacheManager
+from draftline.engine.scheduling.draft_length import MEMORY, SAMPLES_KEPT, SAMPLES_TO_TRUST, DraftLengthPolicy
+from draftline.engine.scheduling.round_planner import RoundPlanner
+from draftline.engine.scheduling.scheduler import Plan
+from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.spec import RoundSpec, size_class
+
+_LAUNCHES_PER_PROBE, _LAUNCHES_IN_PROBE = 512, 2
+_HOPED_RESCUE, _HOPED_GAIN = 1.0, 1.1
+_GAIN_MEMORY = 0.9995
+"""Longer than the chains', since a gain of a few percent must stand out."""
+
+Outcomes = list[tuple[int, int]]
+
+
+class _Trees:
+    """A tree's first drafts are the chain, so its rounds also show what chains give on the same text."""
+
+    def __init__(self, spec: RoundSpec, chains: DraftLengthPolicy) -> None:
+        self._depth, self._chains = spec.proposals or 0, chains
+        self._rescue = _HOPED_RESCUE
+        """The tokens that the branches add in a round whose chain fails."""
+
+    def expected_tokens(self) -> float:
+        chain = self._chains.expected_tokens(self._depth)
+        return chain + self._rescue * (1 - chain + self._chains.expected_tokens(self._depth - 1))
+
+    def learn(self, report: list[list[int]]) -> Outcomes:
+        for row in report:
+            if (on_chain := row[3 + self._depth]) < self._depth:
+                self._rescue += (1 - MEMORY) * (row[0] - 1 - on_chain - self._rescue)
+        return [(row[1], row[3 + self._depth]) for row in report]
+
+
+class _Budget:
+    """It verifies the likeliest drafts, so its rounds would flatter the chains."""
+
+    def __init__(self, spec: RoundSpec, chains: DraftLengthPolicy) -> None:
+        self._mean, self._chains = spec.budget // spec.batch_size - 1, chains
+        self._gain = _HOPED_GAIN
+        """Over chains with as many tokens."""
+
+    def expected_tokens(self) -> float:
+        return self._gain * self._chains.expected_tokens(self._mean)
+
+    def learn(self, report: list[list[int]]) -> Outcomes:
+        gain = sum(row[0] for row in report) / len(report) / self._chains.expected_tokens(self._mean)
+        self._gain += (1 - _GAIN_MEMORY ** len(report)) * (gain - self._gain)
+        return []
+
+
+class _Shape:
+    def __init__(self, spec: RoundSpec, chains: DraftLengthPolicy) -> None:
+        self.spec, self.model = spec, (_Trees if spec.tree else _Budget)(spec, chains)
+        self.seconds: deque[float] = deque(maxlen=SAMPLES_KEPT)
+
+
+class ShapePlanner:
+    def __init__(self, config: BatchConfig, planner: RoundPlanner, cache: KVCacheManager) -> None:
+        self._config, self._planner, self._cache = config, planner, cache
+        self._shapes = {size_class(spec.batch_size): _Shape(spec, planner.policy) for spec in config.shaped_rounds}
+        self._refusals = 0
+        self.latest = 0
+        """The most drafts of a sequence in the latest round, or 0 if that was an ordinary one."""
+
+    def revise(self, plan: Plan, spec: RoundSpec) -> RoundSpec:
+        """Once all the plan's rounds are booked."""
+        batch, self.latest = size_class(len(plan.sequences)), 0
+        if batch not in self._shapes or plan.prefills or plan.suffix or not spec.proposals or not self.pays(batch):
+            return spec
+        shaped = self._shapes[batch].spec
+        # The host prepares a guide's masks for a chain.
+        if any(not sequence.is_adaptive or (shaped.tree and sequence.guide) for sequence in plan.decoding):
+            return spec
+        if shaped.tree:
+            if not self._cache.widen(plan.decoding, self._config.tree_reach):
+                return spec
+            self._cache.end_widening(
+                plan.decoding, self._config.tree_reach
+            )  # They keep the blocks, and grow no faster.
+        self.latest, budget = shaped.drafts, shaped.budget // shaped.batch_size * spec.batch_size
+        return spec._replace(drafts=shaped.drafts, proposals=shaped.proposals, tree=shaped.tree, budget=budget)
+
+    def pays(self, batch: int) -> bool:
+        """Ordinary rounds are timed first. Then these are tried, and again now and then if they lose."""
+        shape, rival = self._shapes[batch], self._planner.policy.settled_speed(batch)
+        if rival is None:
+            return False
+        if len(shape.seconds) < SAMPLES_TO_TRUST or shape.model.expected_tokens() > rival * min(shape.seconds):
+            return True
+        self._refusals += 1
+        return self._refusals % _LAUNCHES_PER_PROBE >= _LAUNCHES_PER_PROBE - _LAUNCHES_IN_PROBE
+
+    def record_cost(self, batch: int, seconds: float) -> None:
+        self._shapes[batch].seconds.append(seconds)
+
+    def learn(self, plan: Plan, report: list[list[int]]) -> Outcomes:
+        """From such a round. Returns what it tells of chains."""
+        rows = [
+            row for sequence, row in zip(plan.decoding, report, strict=True) if row[1] >= 0 and not sequence.is_done
+        ]
+        return self._shapes[size_class(len(report))].model.learn(rows) if rows else []
+
+    def warm_up_specs(self) -> Iterator[RoundSpec]:
+        for spec in reversed(self._config.shaped_rounds):
+            yield from self._planner.kinds_of(spec)
