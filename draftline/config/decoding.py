@@ -1,6 +1,6 @@
 """The tables of the settings file that the engine reads."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -31,8 +31,8 @@ class SpeculationSettings(Section):
     """The most that a request may ask for."""
     suffix_draft_tokens: int = Field(default=0, ge=0, le=31)
     """The most drafts taken from text that an answer is repeating. 0 is off; 31 suits edits and agents."""
-    tree_draft_tokens: Literal[0] | Annotated[int, Field(ge=2, le=31)] = 0
-    """The most drafts in a dynamic tree, which small batches verify where that is quicker than a chain. 0 is off."""
+    tree_draft_tokens: int | None = Field(default=None, ge=0, le=31)
+    """The most drafts in a dynamic tree. 0 is off. Unset is 31 with CUDA graphs, and otherwise 0."""
     share_drafts: bool = False
     """Let a large batch spend a round's drafts on the requests whose head is surest, where that is quicker."""
     mtp_mode: Literal["auto", "vanilla", "eagle"] = "auto"

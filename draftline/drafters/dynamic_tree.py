@@ -33,12 +33,13 @@ class DynamicTreeDrafter(EagleDrafter):
 
     def _grow(self, spec: RoundSpec, output: torch.Tensor) -> None:
         state, head, batch = self._state, self._head, self._state.batch[: spec.batch_size]
-        for level in range(state.config.tree_depth):
+        depth = spec.proposals or 0
+        for level in range(depth):
             hidden, readout = self._module.finish(output)
             logits = head.logits(0, readout)
             add_noise(state, spec, logits, head.token_ids, [level] * (len(logits) // len(batch)))
             ids, parents = state.kernels.grow_trees(self._candidates, batch, logits, head.token_ids, hidden, level)
-            if level + 1 < state.config.tree_depth:
+            if level + 1 < depth:
                 nodes = 1 + level * BEAM + np.arange(BEAM)
                 output = self._run_nodes(spec, nodes, [level + 1] * BEAM, self._tables, ids, parents)
-        state.kernels.prune_trees(self._candidates, state.history, batch, state.trees)
+        state.kernels.prune_trees(self._candidates, state.history, batch, state.trees, depth)

@@ -108,7 +108,7 @@ class Loop:
         if previous and not (spec.strict or spec.has_prefill):
             seconds = self._pacer.round_seconds = launched.download.seconds_after(previous)
             if self.shapes and spec.is_shaped:
-                self.shapes.record_cost(size_class(len(launched.plan.sequences)), seconds)
+                self.shapes.record_cost(spec, seconds)
             elif spec.drafts == (spec.proposals or 0) or spec.drafts > self._config.max_drafts:
                 self.planner.policy.record_cost(size_class(len(launched.plan.sequences)), spec.drafts, seconds)
 
@@ -132,7 +132,7 @@ class Loop:
             if sequence.guide and not launched.spec.strict:
                 self._masks.follow(sequence, launched.spec, row, is_alone=len(report) == 1)
         if self.shapes and launched.spec.is_shaped:
-            self.planner.policy.record_acceptance(self.shapes.learn(plan, report))
+            self.planner.policy.record_acceptance(self.shapes.learn(plan, launched.spec, report))
         elif (extra := launched.spec.drafts - self._config.max_drafts) > 0:
             self.scheduler.cache.end_widening(plan.decoding, extra)
         else:

@@ -6,6 +6,9 @@ import torch
 
 BEAM = 8
 """The nodes that a dynamic tree grows at each level."""
+GROUPS = 512
+"""Columns of logits that lie a multiple of it apart are a group, of which only the best can become a node. That loses
+few, and spares a search through the vocabulary for each."""
 LARGEST_LOGIT = 1e30
 """Logits are held within it, and NaN counts as the least, so that any logits give a tree."""
 

@@ -89,14 +89,12 @@ class BatchConfig:
 
     @cached_property
     def shaped_rounds(self) -> list[RoundSpec]:
-        """At most one for each size class, the smallest first."""
-        trees = tree_rounds(self.max_drafts, self.tree_drafts)
         budgets = budget_rounds(self.max_drafts, self.max_batch_size) if self.shares_drafts else []
-        return [spec for spec in trees if spec.batch_size <= self.max_batch_size] + budgets
+        return tree_rounds(self.max_drafts, self.tree_drafts, self.max_batch_size) + budgets
 
     @cached_property
     def tree_depth(self) -> int:
-        """Of the static tree or the dynamic ones, or 0."""
+        """Of the static tree or the deepest dynamic one, or 0."""
         return (
             self.tree.depth if self.tree else max((s.proposals or 0 for s in self.shaped_rounds if s.tree), default=0)
         )

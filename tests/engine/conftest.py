@@ -42,6 +42,7 @@ def start_tiny(tiny, device, drafter, **settings):
     """Chunks are short and caches start as NaN."""
     draft = {"twin": tiny.folder, "tree": tiny.root / "eagle", "ngram": "ngram", "none": "none"}
     settings = {"engine__max_batch_tokens": 24, "engine__max_batch_size": 8, "dtype": "float32"} | settings
+    settings.setdefault("speculation__tree_draft_tokens", 0)  # Timings would decide which rounds have them.
     engine = start_engine(
         tiny.folder,
         draft.get(drafter, tiny.root / drafter),

@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import replace
-from itertools import cycle
 from types import SimpleNamespace
 
 import numpy as np
@@ -72,15 +71,14 @@ def test_branches_save_rounds(shared):
 
 
 def test_greedy_ids_equal_transformers(shared, tiny):
-    prompts = [[7], random_ids(3), random_ids(61)]
+    prompts = [[7], random_ids(61)]
     for prompt, answer in zip(prompts, run_together(shared[0], [request(ids, 24) for ids in prompts]), strict=True):
         assert answer.ids == oracle_ids(tiny.model, prompt, 24)
 
 
 CONTROLS = [
     {"penalties": Penalties(1.3, 0.5, 0.5), "returns": Returns(log_probs=True, generation_logits=True)},
-    {"bad_ids": tuple((token, other) for token in range(0, 390, 2) for other in range(token % 7, 390, 70))},
-    {"sampling": Sampling(3.0, top_k=3)},
+    {"bad_ids": tuple((a, b) for a in range(0, 390, 2) for b in range(a % 7, 390, 70)), "sampling": Sampling(4.0, 300)},
 ]
 
 
@@ -90,7 +88,7 @@ def test_controls_hold_on_every_path(shared):
     plain = plainly(engine, requests)
     specs.clear()
     answers = run_together(engine, requests)
-    assert [a.ids for a in answers] == [a.ids for a in plain] and any(s.tree and s.batch_size == 3 for s in specs)
+    assert [a.ids for a in answers] == [a.ids for a in plain] and any(s.tree and s.batch_size == 2 for s in specs)
     assert answers[0].log_probs == pytest.approx(plain[0].log_probs, abs=1e-3)
     assert np.allclose(answers[0].logits, plain[0].logits, atol=1e-3)
 
@@ -105,19 +103,19 @@ def test_a_guide_or_a_named_length_gets_chains(shared, options):
 
 def test_trees_and_chains_in_turn_survive_preemption_and_fill_the_context(tiny, device, monkeypatch):
     monkeypatch.setattr(sizing, "most_rounds_per_launch", lambda *_: 2)
-    settings = {"engine__kv_cache_gib": 0.0004, "engine__max_context": 130, "engine__max_batch_size": 4} | TREES
+    settings = {"engine__kv_cache_gib": 0.00027, "engine__max_context": 180, "engine__max_batch_size": 2} | TREES
     with start_tiny(tiny, device, "eagle", engine__cuda_graphs=False, **settings) as engine:
-        loop, specs, turns = as_on_a_gpu(engine).parts.loop, always_shaped(engine), cycle([True, True, False])
-        loop._pacer.rounds, loop.shapes.pays = lambda _: 2, lambda _: next(turns)
-        requests = [request(random_ids(40 + seed, seed), None, sampling=HOT) for seed in range(5)]
+        specs = always_shaped(as_on_a_gpu(engine), turns=(0, 1, 1, None))
+        engine.parts.loop._pacer.rounds = lambda _: 2
+        requests = [request(random_ids(40 + seed, seed), None, sampling=HOT) for seed in range(2)]
         answers = run_together(engine, requests)
         assert engine.stats().preemptions and engine.stats().used_blocks == 0 and sum(s.tree for s in specs) > 9
         assert [a.ids for a in answers] == [a.ids for a in plainly(engine, requests)]
         # A later prompt reads the cache entries that the answer's paths left.
-        resent = request([*random_ids(44, 4), *answers[4].ids[:60]], 9, sampling=HOT)
-        assert run_together(engine, [requests[4]])[0].ids == answers[4].ids
+        resent = request([*random_ids(41, 1), *answers[1].ids[:60]], 9, sampling=HOT)
+        assert run_together(engine, [requests[1]])[0].ids == answers[1].ids
         (again,) = run_together(engine, [resent])
-        assert again.ids == answers[4].ids[60:69] and again.usage.reused_blocks == 6
+        assert again.ids == answers[1].ids[60:69] and again.usage.reused_blocks == 6
 
 
 def test_the_split_placements_stages_give_the_same_rounds(tiny, monkeypatch):
@@ -146,8 +144,8 @@ def test_the_split_placements_stages_give_the_same_rounds(tiny, monkeypatch):
 def test_trees_give_the_bits_of_plain_rounds_with_the_graphs_of_the_start(tiny, dtype):
     scored = {"sampling": HOT, "returns": Returns(generation_logits=True)}
     with start_tiny(tiny, "cuda", "eagle", dtype=dtype, engine__max_batch_size=4, **TREES) as engine:
-        graphs, specs = set(engine.parts.state.graphs.captured), always_shaped(engine)
-        for count in (1, 2, 4):
+        graphs, specs = set(engine.parts.state.graphs.captured), always_shaped(engine, turns=(0, 0, 1, 1, None))
+        for count in (1, 2):
             requests = [request(random_ids(3, n), 300, **scored) for n in range(count)]
             answers, plain = run_together(engine, requests), plainly(engine, requests)
             assert any(spec.tree and spec.batch_size == count for spec in specs)

@@ -1,5 +1,6 @@
-"""When rounds get dynamic trees, with given costs and outcomes."""
+"""When rounds get dynamic trees or a budget, with given costs and outcomes."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,20 +25,21 @@ def planning(blocks=9):
     return SimpleNamespace(plan=Plan([], [], [sequence]), chains=chains, trees=ShapePlanner(CONFIG, chains, cache))
 
 
-def share_of_trees(parts, acceptance, tree_cost, rescue=1, rounds=1200):
-    """A draft costs a tenth of a plain round. Where a tree's chain fails, its branches give `rescue` tokens."""
+def share_of_trees(parts, acceptance, tree_cost, rescue=1, rounds=1200, size=31):
+    """A draft costs a tenth of a plain round. Where a tree's chain fails, its branches give `rescue` tokens.
+    Trees of another size than `size` are slow."""
     rng, policy, trees = np.random.default_rng(0), parts.chains.policy, []
     for _ in range(rounds):
         spec = parts.trees.revise(parts.plan, parts.chains.spec(parts.plan))
         depth = spec.proposals or 0
         passed = min(rng.geometric(1 - acceptance) - 1, depth)
         if spec.tree:
-            parts.trees.record_cost(1, tree_cost)
-            parts.trees.learn(parts.plan, [[1 + passed + rescue * (passed < depth), 8, *[0] * 9, passed]])
+            parts.trees.record_cost(spec, tree_cost if spec.drafts == size else 9)
+            parts.trees.learn(parts.plan, spec, [[1 + passed + rescue * (passed < depth), depth, *[0] * 9, passed]])
         else:
             policy.record_cost(1, depth, 1 + depth / 10)
         policy.record_acceptance([(depth, passed)])
-        trees.append(spec.tree)
+        trees.append(spec.drafts == size)
     return np.mean(trees[rounds // 2 :])
 
 
@@ -48,6 +50,28 @@ def share_of_trees(parts, acceptance, tree_cost, rescue=1, rounds=1200):
 def test_trees_are_used_where_they_are_quicker(acceptance, tree_cost, rescue, wins):
     share = share_of_trees(planning(), acceptance, tree_cost, rescue)
     assert share > 0.95 if wins else share < 0.02
+
+
+def test_the_quicker_of_two_trees_is_used():
+    assert share_of_trees(planning(), 0.65, 1.7, size=15) > 0.95
+
+
+@pytest.mark.parametrize(("gain", "wins"), [(1.1, True), (1.0, False)])
+def test_a_budget_is_used_where_it_gains_more_than_it_costs(gain, wins):
+    config = replace(CONFIG, max_batch_size=16, shares_drafts=True)
+    chains, plan = RoundPlanner(config, DrafterChoice("eagle"), None), Plan([], [], planning().plan.decoding * 16)
+    shapes, rng, used = ShapePlanner(config, chains, None), np.random.default_rng(0), []
+    for _ in range(4000):
+        spec = shapes.revise(plan, chains.spec(plan))
+        passed = np.minimum(rng.geometric(0.35, 16) - 1, 3 if spec.budget else spec.drafts)
+        if spec.budget:
+            shapes.record_cost(spec, 1.05)
+            shapes.learn(plan, spec, [[gain * (1 + count), 3] for count in passed])
+        else:
+            chains.policy.record_cost(16, spec.drafts, 1 if spec.drafts <= 3 else 2)
+            chains.policy.record_acceptance((spec.drafts, count) for count in passed)
+        used.append(spec.budget > 0)
+    assert np.mean(used[3000:]) > 0.9 if wins else np.mean(used[3000:]) < 0.1
 
 
 def test_trees_come_back_after_easy_text_and_after_a_slow_spell():

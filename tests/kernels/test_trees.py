@@ -23,7 +23,7 @@ TREES = trees_by_slot([[-1, 0, 1, -1, 3, 0], [-1, -1, -1, 2, 3, 0], [-1, 0, 1, -
 
 def grown(kernels, make_logits, token_ids, batch=BATCH):
     torch.manual_seed(0)
-    place, size = moved if kernels is gpu else lambda value: value, (4, 1 + DEPTH * BEAM)
+    place, size = moved if kernels is gpu else lambda value: value, (4, 1 + (DEPTH + 1) * BEAM)
     candidates = Candidates(torch.zeros(size).int(), torch.zeros(size), torch.zeros(*size, DEPTH + 1).int())
     history = History(torch.full((4, 32), -1).int(), LENGTHS, LENGTHS, LENGTHS, LENGTHS)
     nodes = Nodes(torch.zeros(4 * KEPT).int(), torch.zeros(4 * KEPT, DEPTH + 1).int(), KEPT)
@@ -33,12 +33,12 @@ def grown(kernels, make_logits, token_ids, batch=BATCH):
         rows = len(batch) * (BEAM if level else 1)
         logits, hidden = place((make_logits(rows), torch.randn(rows, 2100)))
         levels += kernels.grow_trees(candidates, batch, logits, token_ids, hidden, level)
-    kernels.prune_trees(candidates, history, batch, nodes)
+    kernels.prune_trees(candidates, history, batch, nodes, DEPTH)
     return [part.cpu() for part in (history.tokens, *nodes[:2], *candidates, *levels)]
 
 
 @pytest.mark.parametrize(
-    "vocab", [2100, pytest.param(16384, marks=pytest.mark.gpu), pytest.param(151_936, marks=pytest.mark.gpu)]
+    "vocab", [1100, pytest.param(16384, marks=pytest.mark.gpu), pytest.param(151_936, marks=pytest.mark.gpu)]
 )
 def test_growing_and_pruning(vocab):
     token_ids, batch = (torch.arange(vocab).int() * 3, BATCH[:1]) if vocab < 10**4 else (None, BATCH)

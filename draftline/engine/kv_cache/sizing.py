@@ -19,6 +19,7 @@ from draftline.rounds.batch_state import BatchConfig
 from draftline.rounds.stages import CacheCost
 
 _MOST_ROUNDS_PER_LAUNCH = 4
+_TREE_DRAFTS = 31
 _CPU_CACHE_GIB = 2
 _SNAPSHOTS_PER_SLOT = 8
 _WINDOWS_PER_SEQUENCE = 4
@@ -64,9 +65,15 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         embedding_scale=target.embedding_scale(dtype_on(device, settings)),
         span_token=target.span_token,
         suffix_drafts=_suffix_drafts(settings, target, drafter),
-        tree_drafts=settings.speculation.tree_draft_tokens * is_shaped,
+        tree_drafts=_tree_drafts(settings, target, drafter) * is_shaped,
         shares_drafts=settings.speculation.share_drafts and is_shaped,
     )
+
+
+def _tree_drafts(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> int:
+    """Without graphs a tree's launches cost more than it gains, and so do its rows on a CPU."""
+    asked = settings.speculation.tree_draft_tokens
+    return _TREE_DRAFTS * uses_graphs(settings, target, drafter) if asked is None else asked
 
 
 def _suffix_drafts(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> int:

@@ -49,7 +49,7 @@ class Acceptor:
         if self._windows and spec.proposals:
             self._windows.advance(spec, accepted, counts)
         skipped = state.skipped if spec.proposals is None else None
-        offered = state.config.tree_depth if spec.is_shaped else spec.drafts  # A dynamic tree counts by position.
+        offered = (spec.proposals or 0) if spec.is_shaped else spec.drafts  # A dynamic tree counts by position.
         state.kernels.commit(state.history, state.batch[:count], accepted, counts, offered, state.report, skipped)
         if spec.controlled:
             self._sampler.record(spec)

@@ -4,6 +4,7 @@ A small batch can verify a dynamic tree for each sequence. A large one can share
 Either kind of round can verify what an ordinary one drafted, and the reverse.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator
 
@@ -14,8 +15,9 @@ from draftline.engine.scheduling.scheduler import Plan
 from draftline.rounds.batch_state import BatchConfig
 from draftline.rounds.spec import RoundSpec, size_class
 
-_LAUNCHES_PER_PROBE, _LAUNCHES_IN_PROBE = 512, 2
-_HOPED_RESCUE, _HOPED_GAIN = 1.0, 1.1
+_LAUNCHES_PER_PROBE, _LAUNCHES_IN_PROBE = 256, 2
+_HOPED_RESCUE, _HOPED_GAIN = 0.3, 1.1
+"""The former is multiplied by the root of a tree's size. Both are on the high side, so that a shape gets its chance."""
 _GAIN_MEMORY = 0.9995
 """Longer than the chains', since a gain of a few percent must stand out."""
 
@@ -25,9 +27,9 @@ Outcomes = list[tuple[int, int]]
 class _Trees:
     """A tree's first drafts are the chain, so its rounds also show what chains give on the same text."""
 
-    def __init__(self, spec: RoundSpec, chains: DraftLengthPolicy) -> None:
-        self._depth, self._chains = spec.proposals or 0, chains
-        self._rescue = _HOPED_RESCUE
+    def __init__(self, spec: RoundSpec, chains: DraftLengthPolicy, config: BatchConfig) -> None:
+        self._depth, self._chains, self._column = spec.proposals or 0, chains, 3 + config.tree_depth
+        self._rescue = _HOPED_RESCUE * spec.drafts**0.5
         """The tokens that the branches add in a round whose chain fails."""
 
     def expected_tokens(self) -> float:
@@ -36,9 +38,9 @@ class _Trees:
 
     def learn(self, report: list[list[int]]) -> Outcomes:
         for row in report:
-            if (on_chain := row[3 + self._depth]) < self._depth:
+            if (on_chain := row[self._column]) < self._depth:
                 self._rescue += (1 - MEMORY) * (row[0] - 1 - on_chain - self._rescue)
-        return [(row[1], row[3 + self._depth]) for row in report]
+        return [(row[1], row[self._column]) for row in report]
 
 
 class _Budget:
@@ -48,36 +50,49 @@ class _Budget:
         self._mean, self._chains = spec.budget // spec.batch_size - 1, chains
         self._gain = _HOPED_GAIN
         """Over chains with as many tokens."""
+        self._basis = self._rows_left = 0.0
 
     def expected_tokens(self) -> float:
         return self._gain * self._chains.expected_tokens(self._mean)
 
     def learn(self, report: list[list[int]]) -> Outcomes:
-        gain = sum(row[0] for row in report) / len(report) / self._chains.expected_tokens(self._mean)
-        self._gain += (1 - _GAIN_MEMORY ** len(report)) * (gain - self._gain)
+        """Only soon after chains were seen, or the gain would take on the error in their figure."""
+        if (basis := self._chains.expected_tokens(self._mean)) != self._basis:
+            self._basis, self._rows_left = basis, 1 / (1 - MEMORY)
+        if self._rows_left > 0:
+            self._rows_left -= len(report)
+            gain = sum(row[0] for row in report) / len(report) / basis
+            self._gain += (1 - _GAIN_MEMORY ** len(report)) * (gain - self._gain)
         return []
 
 
 class _Shape:
-    def __init__(self, spec: RoundSpec, chains: DraftLengthPolicy) -> None:
-        self.spec, self.model = spec, (_Trees if spec.tree else _Budget)(spec, chains)
+    def __init__(self, spec: RoundSpec, chains: DraftLengthPolicy, config: BatchConfig) -> None:
+        self.spec, self.model = spec, _Trees(spec, chains, config) if spec.tree else _Budget(spec, chains)
         self.seconds: deque[float] = deque(maxlen=SAMPLES_KEPT)
+
+    def speed(self) -> float:
+        """Tokens per second. Until it is timed it beats any other."""
+        return self.model.expected_tokens() / min(self.seconds) if len(self.seconds) >= SAMPLES_TO_TRUST else math.inf
 
 
 class ShapePlanner:
     def __init__(self, config: BatchConfig, planner: RoundPlanner, cache: KVCacheManager) -> None:
         self._config, self._planner, self._cache = config, planner, cache
-        self._shapes = {size_class(spec.batch_size): _Shape(spec, planner.policy) for spec in config.shaped_rounds}
-        self._refusals = 0
+        self._shapes: dict[int, list[_Shape]] = {}
+        for spec in config.shaped_rounds:
+            self._shapes.setdefault(size_class(spec.batch_size), []).append(_Shape(spec, planner.policy, config))
+        self._launches = 0
         self.latest = 0
         """The most drafts of a sequence in the latest round, or 0 if that was an ordinary one."""
 
     def revise(self, plan: Plan, spec: RoundSpec) -> RoundSpec:
         """Once all the plan's rounds are booked."""
         batch, self.latest = size_class(len(plan.sequences)), 0
-        if batch not in self._shapes or plan.prefills or plan.suffix or not spec.proposals or not self.pays(batch):
+        if batch not in self._shapes or plan.prefills or plan.suffix or not spec.proposals:
             return spec
-        shaped = self._shapes[batch].spec
+        if not (shaped := self.choose(batch)):
+            return spec
         # The host prepares a guide's masks for a chain.
         if any(not sequence.is_adaptive or (shaped.tree and sequence.guide) for sequence in plan.decoding):
             return spec
@@ -90,26 +105,32 @@ class ShapePlanner:
         self.latest, budget = shaped.drafts, shaped.budget // shaped.batch_size * spec.batch_size
         return spec._replace(drafts=shaped.drafts, proposals=shaped.proposals, tree=shaped.tree, budget=budget)
 
-    def pays(self, batch: int) -> bool:
-        """Ordinary rounds are timed first. Then these are tried, and again now and then if they lose."""
-        shape, rival = self._shapes[batch], self._planner.policy.settled_speed(batch)
+    def choose(self, batch: int) -> RoundSpec | None:
+        """None is an ordinary round. Those are timed first. Costs and text drift, so each shape has its turns."""
+        shapes, rival = self._shapes[batch], self._planner.policy.settled_speed(batch)
         if rival is None:
-            return False
-        if len(shape.seconds) < SAMPLES_TO_TRUST or shape.model.expected_tokens() > rival * min(shape.seconds):
-            return True
-        self._refusals += 1
-        return self._refusals % _LAUNCHES_PER_PROBE >= _LAUNCHES_PER_PROBE - _LAUNCHES_IN_PROBE
+            return None
+        self._launches += 1
+        probes, since_probe = divmod(self._launches, _LAUNCHES_PER_PROBE)
+        if probes and since_probe < _LAUNCHES_IN_PROBE:
+            return shapes[probes % len(shapes)].spec
+        best = max(shapes, key=_Shape.speed)
+        return best.spec if best.speed() > rival else None
 
-    def record_cost(self, batch: int, seconds: float) -> None:
-        self._shapes[batch].seconds.append(seconds)
+    def record_cost(self, spec: RoundSpec, seconds: float) -> None:
+        self._shape_of(spec).seconds.append(seconds)
 
-    def learn(self, plan: Plan, report: list[list[int]]) -> Outcomes:
+    def learn(self, plan: Plan, spec: RoundSpec, report: list[list[int]]) -> Outcomes:
         """From such a round. Returns what it tells of chains."""
         rows = [
             row for sequence, row in zip(plan.decoding, report, strict=True) if row[1] >= 0 and not sequence.is_done
         ]
-        return self._shapes[size_class(len(report))].model.learn(rows) if rows else []
+        return self._shape_of(spec).model.learn(rows) if rows else []
 
     def warm_up_specs(self) -> Iterator[RoundSpec]:
         for spec in reversed(self._config.shaped_rounds):
             yield from self._planner.kinds_of(spec)
+
+    def _shape_of(self, spec: RoundSpec) -> _Shape:
+        shapes = self._shapes[size_class(spec.batch_size)]
+        return next(each for each in shapes if (each.spec.drafts, each.spec.proposals) == (spec.drafts, spec.proposals))

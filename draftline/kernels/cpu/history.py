@@ -30,8 +30,8 @@ def commit(
     """Appends each sequence's first `counts` accepted tokens, clears all places for drafts after them, and adds the
     count to `skipped`.
 
-    A report row is the count, how many of the `drafts` places held a draft (-1 for padding), the tokens, and
-    room for the next drafts.
+    A report row is the count, how many of the `drafts` places held a draft (at least those that passed; -1 for
+    padding), the tokens, and room for the next drafts.
     """
     width = report.shape[1] // 2
     report[: len(batch), 2 + width :] = -1
@@ -44,7 +44,7 @@ def commit(
         if skipped is not None:
             skipped[slot] += count
         tail = history.tokens[slot, length : length + count + width - 1]
-        report[row, 1] = (tail[:drafts] >= 0).sum()
+        report[row, 1] = max(int((tail[:drafts] >= 0).sum()), count - 1)
         tail.fill_(-1)
         tail[:count] = report[row, 2 : 2 + count] = accepted[row, :count]
         history.lengths[slot] = length + count

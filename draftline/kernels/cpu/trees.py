@@ -1,9 +1,10 @@
 """Grows trees of drafts, and follows the path that the target takes through them."""
 
 import torch
+from torch.nn import functional
 
 from draftline.kernels.records import History, Nodes, cache_cells
-from draftline.kernels.trees import BEAM, LARGEST_LOGIT, Candidates, Verdicts
+from draftline.kernels.trees import BEAM, GROUPS, LARGEST_LOGIT, Candidates, Verdicts
 
 
 def grow_trees(
@@ -18,7 +19,10 @@ def grow_trees(
     `hidden` have. Returns the new nodes' ids, and their parents' rows of `hidden`."""
     first, rows = 1 + level * BEAM, len(logits) // len(batch)
     finite = logits.nan_to_num(-LARGEST_LOGIT).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
-    log_probs, columns = (part.view(len(batch), -1) for part in finite.log_softmax(dim=1).topk(BEAM))
+    padded = functional.pad(finite.log_softmax(dim=1), (0, -logits.shape[1] % GROUPS), value=-torch.inf)
+    bests, members = padded.unflatten(1, (-1, GROUPS)).max(dim=1)
+    bests, groups = bests.topk(BEAM)
+    log_probs, columns = (part.view(len(batch), -1) for part in (bests, members.gather(1, groups) * GROUPS + groups))
     ids, parent_rows = [], []
     for entry, slot in enumerate(batch.tolist()):
         scores = log_probs[entry] + candidates.scores[slot, first - rows : first].repeat_interleave(BEAM)
@@ -33,11 +37,12 @@ def grow_trees(
     return torch.cat(ids), hidden[torch.cat(parent_rows)]
 
 
-def prune_trees(candidates: Candidates, history: History, batch: torch.Tensor, nodes: Nodes) -> None:
-    """Writes the chain of best guesses as the first drafts, and the other candidates after it, likeliest first. No
-    node is likelier than its parent, so any number of leading drafts are a tree."""
+def prune_trees(candidates: Candidates, history: History, batch: torch.Tensor, nodes: Nodes, depth: int) -> None:
+    """Writes the chain of best guesses as the first drafts, and the others of the first `depth` levels after it,
+    likeliest first. No node is likelier than its parent, so any number of leading drafts are a tree."""
     for slot in batch[history.lengths[batch] >= 0].tolist():
-        scores, own, length = candidates.scores[slot].clone(), nodes.of(slot), int(history.lengths[slot])
+        own, length = nodes.of(slot), int(history.lengths[slot])
+        scores = candidates.scores[slot, : 1 + depth * BEAM].clone()
         scores[0] = scores[1::BEAM] = torch.inf
         order = scores.argsort(descending=True, stable=True)
         kept = order[: nodes.per_slot]

@@ -38,10 +38,16 @@ def _share_budget(
     is_kept = keys < bound
     tl.store(cells, -1, is_real & ~is_kept)
 
-    kept = tl.sum(is_kept.to(tl.int32), 1, keep_dims=True)
-    first = tl.cumsum(kept + 1, 0) - kept - 1
-    tl.store(starts + entries, first, is_entry)
-    tl.store(starts + count, budget)
+    # Triton 3.6 gets a running sum wrong in the layout that a reduction leaves, so this one goes through memory.
+    kept, numbers = tl.sum(is_kept.to(tl.int32), 1, keep_dims=True), tl.arange(0, 1 << ENTRY_BITS)
+    tl.store(starts + 1 + entries, kept + 1, is_entry)
+    tl.debug_barrier()
+    ends = tl.cumsum(tl.load(starts + 1 + numbers, numbers < count, 0), 0)
+    tl.debug_barrier()
+    tl.store(starts, 0)
+    tl.store(starts + 1 + numbers, ends, numbers < count)
+    tl.debug_barrier()
+    first = tl.load(starts + entries, is_entry, 0)
     tl.store(token_entries + first, entries, is_entry)
     tl.store(offsets + first, -1, is_entry)
     tl.store(logit_tokens + entries * (drafts + 1), first, is_entry)

@@ -71,7 +71,7 @@ def _commit(
         tl.debug_barrier()
         tl.store(tail, new, places < count + WIDTH - 1)
         tl.store(lengths + slot, length + count)
-        tl.store(report_row + 1, drafted)
+        tl.store(report_row + 1, tl.maximum(drafted, count - 1))
         tl.store(report_row + 2 + places, new, places < count)
 
 

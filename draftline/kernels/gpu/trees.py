@@ -13,8 +13,9 @@ BEAM = tl.constexpr(trees.BEAM)
 LARGEST_LOGIT = tl.constexpr(trees.LARGEST_LOGIT)
 PAGE = tl.constexpr(records.PAGE)
 
-_WARP_TILE, _MOST_TILES = 1024, 16
-"""A search for the best is a chain of reductions, and those within one warp need no barrier."""
+GROUPS, TILE = tl.constexpr(trees.GROUPS), tl.constexpr(32)
+"""A tile is so many of the groups."""
+_MEMBERS_PER_WARP = 32
 
 
 @triton.jit
@@ -24,23 +25,32 @@ def _first_best(values: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
+def _ranks(values: tl.tensor) -> tl.tensor:
+    """From the largest down. Of equals the earlier comes first."""
+    places = tl.arange(0, values.shape[0])
+    is_equal = values[None, :] == values[:, None]
+    is_before = tl.where(is_equal, places[None, :] < places[:, None], values[None, :] > values[:, None])
+    return tl.sum(is_before.to(tl.int32), 1)
+
+
+@triton.jit
 def _rank_tiles(
     logits: tl.tensor, bests: tl.tensor, best_columns: tl.tensor, masses: tl.tensor, V: tl.constexpr,
-    TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes each tile's best logits, and its share of the softmax's sum, counted from the first of them."""
-    row, columns = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    tile = row * tl.num_programs(1) + tl.program_id(1)
+    row, groups = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    tile, columns = row * tl.num_programs(1) + tl.program_id(1), tl.arange(0, GROUP)[:, None] * GROUPS + groups[None, :]
     wait_for_inputs(OVERLAP)
     values = tl.load(logits + row.to(tl.int64) * V + columns, columns < V, 0.0)
     values = tl.where(values > -LARGEST_LOGIT, tl.minimum(values, LARGEST_LOGIT), -LARGEST_LOGIT)
     values = tl.where(columns < V, values, float("-inf"))
-    tl.store(masses + tile, tl.sum(tl.exp(values - tl.maximum(tl.max(values), -LARGEST_LOGIT))))
-    for rank in range(BEAM):
-        best, column = _first_best(values, columns)
-        tl.store(bests + tile * BEAM + rank, best)
-        tl.store(best_columns + tile * BEAM + rank, column)
-        values = tl.where(columns == column, float("-inf"), values)
+    best = tl.max(values, 0)
+    column = tl.min(tl.where(values == best[None, :], columns, 2**30), 0)
+    tl.store(masses + tile, tl.sum(tl.exp(values - tl.maximum(tl.max(best), -LARGEST_LOGIT))))
+    ranks = _ranks(best)
+    tl.store(bests + tile * BEAM + ranks, best, ranks < BEAM)
+    tl.store(best_columns + tile * BEAM + ranks, column, ranks < BEAM)
 
 
 @triton.jit(do_not_specialize=["level"], do_not_specialize_on_alignment=["batch"])
@@ -90,10 +100,11 @@ def grow_trees(
     level: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     (rows, vocab), count, options = logits.shape, len(batch), launch_options(logits.device)
-    tile = max(triton.next_power_of_2(vocab) // _MOST_TILES, _WARP_TILE)
-    tiles = triton.next_power_of_2(triton.cdiv(vocab, tile))
+    group, tiles = triton.next_power_of_2(triton.cdiv(vocab, GROUPS.value)), GROUPS.value // TILE.value
     ranked = logits.new_empty(rows, tiles, BEAM), batch.new_empty(rows, tiles, BEAM), logits.new_empty(rows, tiles)
-    _rank_tiles[(rows, tiles)](logits, *ranked, vocab, tile, num_warps=tile // _WARP_TILE, **options)
+    _rank_tiles[(rows, tiles)](
+        logits, *ranked, vocab, group, num_warps=min(triton.cdiv(group, _MEMBERS_PER_WARP), 16), **options
+    )
     new = batch.new_empty(count * BEAM.value), hidden.new_empty(count * BEAM.value, hidden.shape[1])
     _grow_trees[(count, BEAM.value)](
         *candidates, batch, *ranked, token_ids, hidden, level, *new, rows // count, tiles,
@@ -106,19 +117,18 @@ def grow_trees(
 def _prune_trees(
     ids: tl.tensor, scores: tl.tensor, ancestors: tl.tensor, tokens: tl.tensor, capacity: tl.tensor,
     lengths: tl.tensor, batch: tl.tensor, kept_depths: tl.tensor, kept_ancestors: tl.tensor, KEPT: tl.constexpr,
-    NODES: tl.constexpr, STEPS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_STEPS: tl.constexpr, OVERLAP: tl.constexpr,
+    NODES: tl.constexpr, STEPS: tl.constexpr, GROWN: tl.constexpr, BLOCK: tl.constexpr, BLOCK_STEPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     nodes, steps = tl.arange(0, BLOCK), tl.arange(0, BLOCK_STEPS)[None, :]
-    live = nodes < NODES
+    live = nodes < GROWN
     wait_for_inputs(OVERLAP)
     slot = tl.load(batch + tl.program_id(0))
     length, own = tl.load(lengths + slot), slot * NODES + nodes
     worth, token = tl.load(scores + own, live, float("-inf")), tl.load(ids + own, live)
     paths = tl.load(ancestors + own[:, None] * STEPS + steps, live[:, None] & (steps < STEPS), 0)
     worth = tl.where(live & ((nodes == 0) | (nodes % BEAM == 1)), float("inf"), worth)
-    is_equal = worth[None, :] == worth[:, None]
-    is_before = tl.where(is_equal, nodes[None, :] < nodes[:, None], worth[None, :] > worth[:, None])
-    ranks = tl.sum(is_before.to(tl.int32), 1)
+    ranks = _ranks(worth)
     is_kept, lines = (ranks < KEPT) & (length >= 0), slot * KEPT + ranks
     tl.store(tokens + slot * capacity + length + ranks - 1, token, is_kept & (ranks > 0))
     tl.store(kept_depths + lines, (nodes + BEAM - 1) // BEAM, is_kept)
@@ -126,11 +136,11 @@ def _prune_trees(
     tl.store(kept_ancestors + lines[:, None] * STEPS + steps, paths, is_kept[:, None] & (steps < STEPS))
 
 
-def prune_trees(candidates: Candidates, history: History, batch: torch.Tensor, nodes: Nodes) -> None:
-    sizes = candidates.ancestors.shape[1:]
+def prune_trees(candidates: Candidates, history: History, batch: torch.Tensor, nodes: Nodes, depth: int) -> None:
+    (_, room, steps), grown = candidates.ancestors.shape, 1 + depth * BEAM.value
     _prune_trees[(len(batch),)](
-        *candidates, history.tokens, history.tokens.shape[1], history.lengths, batch, *nodes, *sizes,
-        *map(triton.next_power_of_2, sizes), **launch_options(batch.device),
+        *candidates, history.tokens, history.tokens.shape[1], history.lengths, batch, *nodes, room, steps, grown,
+        *map(triton.next_power_of_2, (grown, steps)), **launch_options(batch.device),
     )  # fmt: skip
 
 

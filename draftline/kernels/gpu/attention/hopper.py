@@ -35,10 +35,12 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     _, heads, head_size = queries.shape
     runs, kv_heads = layout.runs, cache.keys.shape[1]
     group, features = heads // kv_heads, 64 if head_size <= 64 else 128
-    tile_queries = _FEW_QUERIES if runs.longest * group <= _FEW_QUERIES else _MANY_QUERIES
-    # Then each tile is a whole run, and the keys before its first row are an earlier pass's.
+    # Each node is an item of one row. Those are many, and run best in the smallest blocks, without clusters.
+    is_forked = bool(layout.tree and layout.tree.per_slot) and features == 64 and group <= _FEW_QUERIES
+    tile_queries = _FEW_QUERIES if runs.longest * group <= _FEW_QUERIES or is_forked else _MANY_QUERIES
+    # Then the keys before each run's first row are an earlier pass's.
     is_decoding = tile_queries == _FEW_QUERIES and not isinstance(runs, PackedRuns)
-    resident, cluster = _grid(queries.device, features, runs.most_runs * kv_heads * is_decoding)
+    resident, cluster = _grid(queries.device, features, runs.most_runs * kv_heads * (is_decoding and not is_forked))
     blocks = plan.Blocks(features, tile_queries // group, resident, cluster)
     work, is_settled = plan.plan_for(layout, cache.scratch, heads, kv_heads, blocks)
     if features == 64 and tile_queries == _FEW_QUERIES and not cluster:
