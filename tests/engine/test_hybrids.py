@@ -169,6 +169,11 @@ def test_preemption_changes_nothing(hybrid, alone, device, monkeypatch, prefix_c
         assert_same(answer, alone(prompt, 48), device)
 
 
+def test_a_hybrid_gets_chains_of_one_length(hybrid):
+    with start(hybrid, "cpu", speculation__tree_draft_tokens=31, speculation__share_drafts=True) as engine:
+        assert engine.parts.choice.kind == "eagle" and not engine.parts.state.config.shaped_rounds
+
+
 def test_what_a_hybrid_cannot_do_is_refused_by_name(hybrid, tmp_path):
     save_tiny_model(tmp_path)
     with pytest.raises(SetupError, match="tree is not built for a hybrid"):

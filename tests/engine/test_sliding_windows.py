@@ -17,6 +17,7 @@ from tests.models.against_transformers import check_answers
 from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together, start_engine
 from tests.support.predictions import SUFFIX, longest_round, predicted
 from tests.support.recorded_drafts import Recorded
+from tests.support.shapes import TREES, always_shaped
 from tests.support.tiny_gemmas import GEMMAS, WINDOW, write_assistant, write_gemma
 from tests.support.tiny_heads import write_own_head
 from tests.support.tiny_models import oracle_ids, rewrite, save_blurred_copy, save_tiny_model
@@ -94,6 +95,14 @@ def test_rounds_wider_than_the_window_give_plain_answers(written, name, drafter,
     with start(written(name), drafter, **SUFFIX) as engine:
         _, answers = predicted(as_on_a_gpu(engine), [request(PROMPT[:length], 90, **HOT) for length in (3, 40)])
     assert longest_round(answers) == 32 > WINDOW
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma4"])
+def test_dynamic_trees_wider_than_the_window_give_plain_answers(written, device, name):
+    with start(written(name), "eagle", target_device=device, engine__cuda_graphs=False, **TREES) as engine:
+        specs = always_shaped(engine)
+        drafted, plain = (run(engine, PROMPT[:9], 30, num_draft_tokens=k, **HOT) for k in (None, 0))
+    assert drafted.ids == plain.ids and drafted.usage.accepted_draft_tokens and any(spec.tree for spec in specs)
 
 
 def with_images(model, seed=0):

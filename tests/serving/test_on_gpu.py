@@ -42,12 +42,13 @@ def test_split_with_a_head_gives_the_bits_of_plain_colocated_decoding(tmp_path, 
 
     with Server(tmp_path / "target", head, **settings) as server, ThreadPoolExecutor(12) as threads:
         answers = list(threads.map(lambda ids, k: ask(server, ids, num_draft_tokens=k), PROMPTS, LENGTHS * 3))
-        scored = ask(server, PROMPTS[3], num_draft_tokens=3, return_generation_logits=True)
+        # Alone and left to the server, a request also gets dynamic trees.
+        scored = [ask(server, PROMPTS[3], num_draft_tokens=k, return_generation_logits=True) for k in (3, None)]
         assert server.client.status()["exact"] is True
 
     assert [answer.token_ids for answer in answers] == [answer.ids for answer in expected]
     assert sum(answer.accepted_draft_tokens for answer in answers) > TOKENS
-    assert np.array_equal(scored.generation_logits, expected[3].logits)
+    assert all(np.array_equal(answer.generation_logits, expected[3].logits) for answer in scored)
 
 
 def test_a_draft_model_serves_alone_beside_the_loop_and_its_death_hangs_nobody(tmp_path):
