@@ -95,9 +95,8 @@ class BatchConfig:
     @cached_property
     def tree_depth(self) -> int:
         """Of the static tree or the deepest dynamic one, or 0."""
-        return (
-            self.tree.depth if self.tree else max((s.proposals or 0 for s in self.shaped_rounds if s.tree), default=0)
-        )
+        dynamic = (spec.proposals or 0 for spec in self.shaped_rounds if spec.tree)
+        return self.tree.depth if self.tree else max(dynamic, default=0)
 
     def needs_confidence(self, batch: int) -> bool:
         """Whether a round with a budget may follow one of this size."""
@@ -106,7 +105,8 @@ class BatchConfig:
     @cached_property
     def tree_reach(self) -> int:
         """How many places more than a chain the target or the head may write for a dynamic tree."""
-        return max(self.tree_drafts, self.tree_depth * BEAM) - self.max_drafts if self.tree_drafts else 0
+        places = max(self.tree_drafts, self.tree_depth * BEAM) if self.tree_drafts else 0
+        return max(places - self.max_drafts, 0)
 
     @property
     def overrun(self) -> int:

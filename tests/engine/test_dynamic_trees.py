@@ -118,6 +118,17 @@ def test_trees_and_chains_in_turn_survive_preemption_and_fill_the_context(tiny, 
         assert again.ids == answers[1].ids[60:69] and again.usage.reused_blocks == 6
 
 
+@pytest.mark.parametrize(("longest", "most"), [(1, 31), (31, 2), (8, 9)])
+def test_trees_keep_within_the_settings(tiny, longest, most):
+    settings = {"speculation__max_draft_tokens": longest, "speculation__tree_draft_tokens": most}
+    with start_tiny(tiny, "cpu", "eagle", **settings) as engine:
+        specs = always_shaped(engine)
+        engine.parts.loop.planner.policy.choose = lambda *_: 1
+        drafted, plain = (run(engine, random_ids(9), 12, sampling=HOT, num_draft_tokens=k) for k in (None, 0))
+    ((drafts, depth),) = {(spec.drafts, spec.proposals) for spec in specs if spec.tree}
+    assert drafted.ids == plain.ids and depth < drafts <= most and depth <= longest
+
+
 def test_the_split_placements_stages_give_the_same_rounds(tiny, monkeypatch):
     """Each has its own view of the batch state, and the target keeps a path only before its next pass.
     Plain calls stand in for BLS, since a real server's timings would decide whether there are trees."""

@@ -64,11 +64,8 @@ class Acceptor:
         """Replaces the chain verdict with the deepest node whose whole path the target would have chosen."""
         state, count, steps = self._state, spec.batch_size, self._state.config.tree_depth + 1
         chosen, nodes = self._chosen[: spec.num_logits].view(count, spec.width), state.index(spec).nodes
-        places = (
-            state.packing(spec).logit_tokens,
-            state.block_table,
-            state.sliding_table if state.config.window else None,
-        )
+        sliding_table = state.sliding_table if state.config.window else None
+        places = state.packing(spec).logit_tokens, state.block_table, sliding_table
         verdicts = Verdicts(accepted, counts, state.paths, state.report[:, 2 + steps], state.moves)
         state.kernels.follow_trees(drafts, chosen, nodes, state.batch[:count], state.history.lengths, *places, verdicts)
         state.kernels.move_rows(state.features[None], state.moves[0, :count])

@@ -96,12 +96,10 @@ class ShapePlanner:
         # The host prepares a guide's masks for a chain.
         if any(not sequence.is_adaptive or (shaped.tree and sequence.guide) for sequence in plan.decoding):
             return spec
-        if shaped.tree:
+        if shaped.tree:  # Its sequences need more blocks, but grow no faster than a chain lets them.
             if not self._cache.widen(plan.decoding, self._config.tree_reach):
                 return spec
-            self._cache.end_widening(
-                plan.decoding, self._config.tree_reach
-            )  # They keep the blocks, and grow no faster.
+            self._cache.end_widening(plan.decoding, self._config.tree_reach)
         self.latest, budget = shaped.drafts, shaped.budget // shaped.batch_size * spec.batch_size
         return spec._replace(drafts=shaped.drafts, proposals=shaped.proposals, tree=shaped.tree, budget=budget)
 
@@ -122,9 +120,7 @@ class ShapePlanner:
 
     def learn(self, plan: Plan, spec: RoundSpec, report: list[list[int]]) -> Outcomes:
         """From such a round. Returns what it tells of chains."""
-        rows = [
-            row for sequence, row in zip(plan.decoding, report, strict=True) if row[1] >= 0 and not sequence.is_done
-        ]
+        rows = [row for s, row in zip(plan.decoding, report, strict=True) if row[1] >= 0 and not s.is_done]
         return self._shape_of(spec).model.learn(rows) if rows else []
 
     def warm_up_specs(self) -> Iterator[RoundSpec]:
