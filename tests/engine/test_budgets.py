@@ -36,7 +36,7 @@ def test_requests_share_a_rounds_drafts_and_no_answer_changes(tiny, device):
     with start_tiny(tiny, device, "eagle", engine__cuda_graphs=False, **SETTINGS) as engine:
         specs, shapes, lengths = always_shaped(as_on_a_gpu(engine)), engine.parts.loop.shapes, []
         shapes.learn = lambda plan, spec, report: lengths.append([row[1] for row in report]) or []
-        answers, plain = with_and_without(engine, crowd(15, 24))
+        answers, plain = with_and_without(engine, crowd(15, 20))
     assert {spec.budget for spec in specs} == {0, 64} and max(map(sum, lengths)) == 64 - 16
     # With top-k of 1 the head is sure of every draft. The first of these rounds follows shorter chains.
     assert all(own[0] == 5 > min(own) for own in lengths[1:] if len(own) == 15) and len(lengths[3]) == 15

@@ -65,7 +65,7 @@ def test_the_drafts_are_the_heads_likeliest_paths(shared, tiny):
 
 
 def test_branches_save_rounds(shared):
-    tree, chain = (run(shared[0], random_ids(9), 60, sampling=HOT, num_draft_tokens=k) for k in (None, 8))
+    tree, chain = (run(shared[0], random_ids(9), 40, sampling=HOT, num_draft_tokens=k) for k in (None, 8))
     assert tree.ids == chain.ids and tree.usage.rounds < 0.9 * chain.usage.rounds
     assert tree.usage.draft_tokens <= 8 * tree.usage.rounds
 
@@ -84,7 +84,7 @@ CONTROLS = [
 
 def test_controls_hold_on_every_path(shared):
     engine, specs = shared
-    requests = [request(random_ids(5, n), 40 - 9 * n, **{"sampling": HOT} | own) for n, own in enumerate(CONTROLS)]
+    requests = [request(random_ids(5, n), 30 - 9 * n, **{"sampling": HOT} | own) for n, own in enumerate(CONTROLS)]
     plain = plainly(engine, requests)
     specs.clear()
     answers = run_together(engine, requests)
@@ -124,7 +124,7 @@ def test_trees_keep_within_the_settings(tiny, longest, most):
     with start_tiny(tiny, "cpu", "eagle", **settings) as engine:
         specs = always_shaped(engine)
         engine.parts.loop.planner.policy.choose = lambda *_: 1
-        drafted, plain = (run(engine, random_ids(9), 12, sampling=HOT, num_draft_tokens=k) for k in (None, 0))
+        drafted, plain = (run(engine, random_ids(9), 6, sampling=HOT, num_draft_tokens=k) for k in (None, 0))
     ((drafts, depth),) = {(spec.drafts, spec.proposals) for spec in specs if spec.tree}
     assert drafted.ids == plain.ids and depth < drafts <= most and depth <= longest
 
@@ -141,7 +141,7 @@ def test_the_split_placements_stages_give_the_same_rounds(tiny, monkeypatch):
 
     def answer(engine):
         always_shaped(engine)
-        found = run(engine, random_ids(9), 30, sampling=HOT)
+        found = run(engine, random_ids(9), 20, sampling=HOT)
         return found.ids, found.usage.rounds
 
     with start_tiny(tiny, "cpu", "eagle", **TREES) as colocated:

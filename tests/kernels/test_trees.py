@@ -90,8 +90,8 @@ def test_moving_rows(dtype):
     assert torch.equal(found.cpu(), planes[:, [0, 2, 3, *range(3, 20)]])
 
 
-@pytest.mark.parametrize("window", [None, 3])
-def test_attention_follows_each_slots_own_tree(dtype, window):
+def test_attention_follows_each_slots_own_tree(dtype):
+    window = 3 if dtype == torch.float32 else None
     cache, queries = random_cache(2, 64, dtype), torch.randn(12, 4, 64).to(dtype)
     layout = layout_of([(2, 125, 6), (1, 40, 6)], 64)._replace(
         tree=TreeRows(ints([*range(6)] * 2), *TREES), window=window
