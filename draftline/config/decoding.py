@@ -31,6 +31,10 @@ class SpeculationSettings(Section):
     """The most that a request may ask for."""
     suffix_draft_tokens: int = Field(default=0, ge=0, le=31)
     """The most drafts taken from text that an answer is repeating. 0 is off; 31 suits edits and agents."""
+    tree_draft_tokens: int | None = Field(default=None, ge=0, le=31)
+    """The most drafts in a dynamic tree. 0 is off. Unset is 31 with CUDA graphs, and otherwise 0."""
+    share_drafts: bool = False
+    """Let a large batch spend a round's drafts on the requests whose head is surest, where that is quicker."""
     mtp_mode: Literal["auto", "vanilla", "eagle"] = "auto"
     """`vanilla` runs one module per draft, `eagle` reuses one. `auto` is `eagle` for a lone module."""
     tree: list[list[NonNegativeInt]] | None = None

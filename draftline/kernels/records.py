@@ -251,12 +251,40 @@ class PackedRuns(Runs):
         return tile_rows not in self._tile_starts
 
 
+class SharedRuns(Runs):
+    """Runs of at most `longest` rows, whose `starts` only the device knows."""
+
+    def __init__(self, starts: torch.Tensor, longest: int) -> None:
+        super().__init__([longest] * (len(starts) - 1), starts.device)
+        self._starts = starts
+
+    def tile_starts(self, tile_rows: int) -> torch.Tensor:
+        if self.cuts_now(tile_rows):  # Spare tiles are empty.
+            cuts = torch.arange(0, self.longest, tile_rows, dtype=torch.int32, device=self.device)
+            starts = torch.minimum(self._starts[:-1, None] + cuts, self._starts[1:, None])
+            self._tile_starts[tile_rows] = torch.cat([starts.flatten(), self._starts[-1:]])
+        return self._tile_starts.get(tile_rows, self._starts)
+
+    def cuts_now(self, tile_rows: int) -> bool:
+        return tile_rows < self.longest and tile_rows not in self._tile_starts
+
+
 class Nodes(NamedTuple):
     """What a sequence verifies in a round: its newest token, then its drafts, as a chain or a tree."""
 
     depths: torch.Tensor
     ancestors: torch.Tensor
     """[nodes, depth + 1]: the path from the root, padded with the node itself."""
+    per_slot: int = 0
+    """If not 0, each slot has a tree of its own, in so many rows of both tables."""
+
+    def of(self, slot: int) -> "Nodes":
+        own = slice(slot * self.per_slot, (slot + 1) * self.per_slot)
+        return Nodes(self.depths[own], self.ancestors[own]) if self.per_slot else self
+
+    def first_depths(self, slots: torch.Tensor, width: int) -> torch.Tensor:
+        """Of so many nodes of each slot's own tree in turn."""
+        return self.depths.view(-1, self.per_slot)[:, :width].index_select(0, slots).flatten()
 
 
 class TreeRows(NamedTuple):
@@ -266,6 +294,10 @@ class TreeRows(NamedTuple):
     """[N]: 0 for a root or a prompt row. A tree's nodes are in order, in one run or several."""
     depths: torch.Tensor
     ancestors: torch.Tensor
+    per_slot: int = 0
+
+    def of(self, slot: int) -> Nodes:
+        return Nodes(self.depths, self.ancestors, self.per_slot).of(slot)
 
 
 class Rows(NamedTuple):

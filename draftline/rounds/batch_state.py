@@ -10,10 +10,13 @@ import torch
 from draftline.compat import former_name
 from draftline.kernels import kernels_for
 from draftline.kernels.adapters import RANK_STEP, Adapters, group_rows
-from draftline.kernels.records import PAGE, History, Recurrence, RowIndex, Rows, SamplingState
+from draftline.kernels.budgets import Shares
+from draftline.kernels.records import PAGE, History, Nodes, Recurrence, RowIndex, Rows, SamplingState
+from draftline.kernels.trees import BEAM
 from draftline.rounds.graphs import Graphs
-from draftline.rounds.index import RoundIndex
-from draftline.rounds.packing import Packing, RunTable
+from draftline.rounds.index import RoundIndex, nodes_of
+from draftline.rounds.packing import Packing, RunTable, SharedPacking
+from draftline.rounds.shapes import budget_rounds, tree_rounds
 from draftline.rounds.spec import RoundSpec, prefill_size_class, size_class, token_class
 from draftline.rounds.stream import Stream
 from draftline_ops.tree import DraftTree
@@ -69,11 +72,41 @@ class BatchConfig:
     span_token: int | None = None
     """Given embeddings in a run of this id see each other."""
     suffix_drafts: int = 0
+    tree_drafts: int = 0
+    """The most nodes of a dynamic tree, without its root."""
+    shares_drafts: bool = False
+    """Whether rounds may have a budget."""
 
     @property
     def widest(self) -> int:
         """The most drafts that any round has."""
+        return max(self.longest, self.tree_drafts)
+
+    @property
+    def longest(self) -> int:
+        """The most drafts that follow one another."""
         return max(self.max_drafts, self.suffix_drafts)
+
+    @cached_property
+    def shaped_rounds(self) -> list[RoundSpec]:
+        budgets = budget_rounds(self.max_drafts, self.max_batch_size) if self.shares_drafts else []
+        return tree_rounds(self.max_drafts, self.tree_drafts, self.max_batch_size) + budgets
+
+    @cached_property
+    def tree_depth(self) -> int:
+        """Of the static tree or the deepest dynamic one, or 0."""
+        dynamic = (spec.proposals or 0 for spec in self.shaped_rounds if spec.tree)
+        return self.tree.depth if self.tree else max(dynamic, default=0)
+
+    def needs_confidence(self, batch: int) -> bool:
+        """Whether a round with a budget may follow one of this size."""
+        return any(spec.budget and spec.batch_size <= batch for spec in self.shaped_rounds)
+
+    @cached_property
+    def tree_reach(self) -> int:
+        """How many places more than a chain the target or the head may write for a dynamic tree."""
+        places = max(self.tree_drafts, self.tree_depth * BEAM) if self.tree_drafts else 0
+        return max(places - self.max_drafts, 0)
 
     @property
     def overrun(self) -> int:
@@ -89,7 +122,7 @@ class BatchConfig:
 
     @property
     def capacity(self) -> int:
-        widening = (LAUNCHES_IN_FLIGHT + 1) * (self.widest - self.max_drafts)
+        widening = (LAUNCHES_IN_FLIGHT + 1) * (self.longest - self.max_drafts) + self.tree_reach
         return math.ceil((self.max_context + self.overrun + widening) / PAGE) * PAGE
 
     @cached_property
@@ -102,6 +135,7 @@ class BatchConfig:
 
     def tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         batch, width, hidden = self.max_batch_size, self.max_drafts + 1, self.hidden_size
+        steps, nodes = self.tree_depth + 1, max((spec.width for spec in self.shaped_rounds if spec.tree), default=1)
         slots = math.ceil((batch + 1) / 4) * 4  # With one for padding, and so that stacked tensors stay aligned.
         rows = max(batch * width, min(batch, WIDE_BATCH_SIZE) * (self.widest + 1))
         # Each run may need one more, for the token after it.
@@ -118,7 +152,12 @@ class BatchConfig:
             "sliding_table": ((slots, self.capacity // PAGE * bool(self.window)), torch.int32),
             "entries": ((1 + len(RunTable._fields), slots), torch.int32),
             "report": ((batch, 3 + 2 * self.widest), torch.int32),
-            "paths": ((batch, width), torch.int32),
+            "paths": ((batch, self.widest + 1), torch.int32),
+            "moves": ((3, batch, 2, steps), torch.int32),
+            "tree_depths": ((slots, nodes), torch.int32),
+            "tree_ancestors": ((slots, nodes, steps), torch.int32),
+            "confidence": ((slots, self.max_drafts), torch.float32),
+            "shared_tokens": ((len(Shares._fields), math.ceil(batch * width / 4) * 4), torch.int32),
             "passages": ((batch * bool(self.suffix_drafts), 2 + PASSAGE_TOKENS), torch.int32),
             "drafter_ids": ((tokens,), torch.int32),
             "given_index": ((2, tokens), torch.int32),
@@ -160,9 +199,19 @@ class BatchState:
     """`batch`, then `run_table`."""
     report: torch.Tensor
     """The output record. Per entry: how many new tokens, how many drafts were offered (-1 if nothing was appended),
-    the tokens, then, if the round was controlled, the next drafts."""
+    the tokens, then, if the round was controlled, the next drafts. After the longest path of a dynamic tree stands
+    how many of the tokens were drafts of its chain."""
     paths: torch.Tensor
     """Per entry: the accepted nodes of its tree."""
+    moves: torch.Tensor
+    """As in `Verdicts`."""
+    tree_depths: torch.Tensor
+    tree_ancestors: torch.Tensor
+    """Per slot: the shape of its latest dynamic tree. That begins with a chain, and so fits a chain's drafts too."""
+    confidence: torch.Tensor
+    """Per slot: the drafter's log-probability of each draft, where rounds may have a budget."""
+    shared_tokens: torch.Tensor
+    """Room for `Shares`."""
     passages: torch.Tensor
     """Per entry, for suffix drafts: the shortest match that counts, the sequence's length as the host knows it, and
     the text that it is repeating."""
@@ -215,6 +264,7 @@ class BatchState:
         self.recurrence = Recurrence(field["held"], field["lengths"], field["mark"], field["mark_row"])
         self.source_row = field["source_row"]
         """The snapshot that a newcomer's recurrent state starts from, or 0."""
+        self.trees = Nodes(self.tree_depths.flatten(), self.tree_ancestors.flatten(0, 1), self.tree_depths.shape[1])
         self._adapter_numbers = field["adapter"]
 
     def clear(self) -> "BatchState":
@@ -225,6 +275,11 @@ class BatchState:
         self.batch.fill_(self.padding_slot)
         self.run_table.slots.fill_(self.padding_slot)
         self.paths.zero_()
+        self.confidence.zero_()
+        if self.config.tree_drafts:
+            depth = self.config.tree_depth
+            tree = nodes_of([*range(-1, depth - 1), *[-1] * (self.trees.per_slot - 1 - depth)], self.device)
+            self.tree_depths[:], self.tree_ancestors[:] = tree.depths, tree.ancestors
         self.passages.fill_(-1)
         self.sliding_table.zero_()
         self.adapter_places.zero_()
@@ -246,13 +301,16 @@ class BatchState:
     def index(self, spec: RoundSpec) -> RoundIndex:
         key = spec.batch_size, spec.drafts, spec.tree
         if key not in self._indices:  # Kept for good, since graphs hold the addresses.
-            self._indices[key] = RoundIndex(self.batch[: spec.batch_size], self.config.parents(spec))
+            trees = self.trees if spec.tree and self.config.tree_drafts else None
+            self._indices[key] = RoundIndex(self.batch[: spec.batch_size], self.config.parents(spec), trees)
         return self._indices[key]
 
     def packing(self, spec: RoundSpec, after_commit: bool = False) -> Packing:
         """With `after_commit`, a decoding sequence that got no token counts as padding."""
         index, count = self.index(spec), spec.batch_size
         table, batch = RunTable(*(part[: count + 1] for part in self.run_table)), self.batch[: count + 1]
+        if spec.budget:
+            return SharedPacking(spec, table._replace(slots=batch) if after_commit else table, self.shares(spec))
         if spec.has_prefill:
             slots = torch.where(table.is_decoding > 0, batch, table.slots) if after_commit else table.slots
             return Packing(spec, table._replace(slots=slots), index.nodes)
@@ -263,6 +321,11 @@ class BatchState:
             return Packing(spec, RunTable(slots, ones * spec.width, -ones, ones), index.nodes)
 
         return index.once(("packing", after_commit), decoding)
+
+    def shares(self, spec: RoundSpec) -> Shares:
+        starts, entries, offsets, logit_tokens = self.shared_tokens
+        by_row = logit_tokens[: spec.num_logits].view(spec.batch_size, spec.width)
+        return Shares(starts[: spec.batch_size + 1], entries[: spec.budget], offsets[: spec.budget], by_row)
 
     def adapters(self, rows: Rows) -> Adapters:
         numbers, weights = self._adapter_numbers[rows.slots], self.adapter_weights.view(-1)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from draftline.kernels.records import Nodes, PackedRuns, RowIndex, Runs, TreeRows
+from draftline.kernels.budgets import Shares
+from draftline.kernels.records import Nodes, PackedRuns, RowIndex, Runs, SharedRuns, TreeRows
 from draftline.rounds.index import Memo
 from draftline.rounds.spec import RoundSpec
 
@@ -52,11 +53,15 @@ class Packing(Memo):
             return Runs([spec.width] * spec.batch_size, self.ends.device)
         return _runs_from(self.within, spec.batch_size + 1)
 
-    @cached_property
+    @property
     def rows(self) -> RowIndex:
         if not (tree := self.tree_rows):
             return self.chain_rows
-        return self.chain_rows._replace(logical_offsets=self.offsets + tree.depths[tree.nodes] - tree.nodes)
+        if tree.per_slot:  # Only decode rounds have such trees, and their shapes change with each.
+            logical = self._nodes.first_depths(self.table.slots[:-1], self._spec.width) - 1
+        else:
+            logical = self.once("logical", lambda: self.offsets + tree.depths[tree.nodes] - tree.nodes)
+        return self.chain_rows._replace(logical_offsets=logical)
 
     @cached_property
     def tree_rows(self) -> TreeRows | None:
@@ -92,6 +97,23 @@ class Packing(Memo):
             return
         places = torch.where(self.table.is_decoding[:-1, None] > 0, self.logit_tokens[:, :width], spec.num_tokens)
         by_token[places] = values
+
+
+class SharedPacking(Packing):
+    """A round with a budget, as its target's pass has shared it out."""
+
+    def __init__(self, spec: RoundSpec, table: RunTable, shares: Shares) -> None:
+        Memo.__init__(self)
+        self.table, self._spec, self._starts = table, spec, shares.starts
+        self.entries, self.offsets, self.logit_tokens = shares[1:]
+
+    @cached_property
+    def chain_runs(self) -> Runs:
+        starts = self._starts
+        return SharedRuns(starts, self._spec.width) if starts.is_cuda else Runs(starts.diff().tolist(), starts.device)
+
+    def newest_tokens(self, report: torch.Tensor) -> torch.Tensor:
+        return self._starts[:-1] + (report[: self._spec.batch_size, 0] - 1)
 
 
 def _runs_from(within: torch.Tensor, most_runs: int) -> Runs:

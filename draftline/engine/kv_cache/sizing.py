@@ -8,7 +8,7 @@ import torch
 
 from draftline.config import Settings
 from draftline.devices import draft_device, dtype_on, target_device
-from draftline.drafters.choice import DrafterChoice
+from draftline.drafters.choice import DrafterChoice, follows_confidence
 from draftline.engine.kv_cache.sliding import most_sliding_blocks
 from draftline.errors import SetupError
 from draftline.kernels.records import PAGE
@@ -19,6 +19,7 @@ from draftline.rounds.batch_state import BatchConfig
 from draftline.rounds.stages import CacheCost
 
 _MOST_ROUNDS_PER_LAUNCH = 4
+_TREE_DRAFTS = 31
 _CPU_CACHE_GIB = 2
 _SNAPSHOTS_PER_SLOT = 8
 _WINDOWS_PER_SEQUENCE = 4
@@ -43,6 +44,7 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
     engine, device, limit = settings.engine, target_device(settings), context_limit(target.config)
     if (engine.max_context or 0) > limit:
         raise SetupError(f"engine.max_context is {engine.max_context}, but {settings.model} attends to at most {limit}")
+    is_shaped = follows_confidence(settings, target, drafter)
     vision = target.checkpoint.config.get("vision_config") or {}
     return BatchConfig(
         max_batch_size=engine.max_batch_size,
@@ -63,7 +65,15 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         embedding_scale=target.embedding_scale(dtype_on(device, settings)),
         span_token=target.span_token,
         suffix_drafts=_suffix_drafts(settings, target, drafter),
+        tree_drafts=_tree_drafts(settings, target, drafter) * is_shaped,
+        shares_drafts=settings.speculation.share_drafts and is_shaped,
     )
+
+
+def _tree_drafts(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> int:
+    """Without graphs a tree's launches cost more than it gains, and so do its rows on a CPU."""
+    asked = settings.speculation.tree_draft_tokens
+    return _TREE_DRAFTS * uses_graphs(settings, target, drafter) if asked is None else asked
 
 
 def _suffix_drafts(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> int:

@@ -3,6 +3,7 @@
 from draftline.kernels.cpu import (
     attention,
     blocks,
+    budgets,
     controls,
     experts,
     history,
@@ -14,12 +15,14 @@ from draftline.kernels.cpu import (
     recurrence,
     rows,
     sampling,
+    trees,
     vision,
 )
 
 __all__ = [
     "attention",
     "blocks",
+    "budgets",
     "controls",
     "experts",
     "history",
@@ -31,5 +34,6 @@ __all__ = [
     "recurrence",
     "rows",
     "sampling",
+    "trees",
     "vision",
 ]

@@ -30,8 +30,8 @@ def commit(
     """Appends each sequence's first `counts` accepted tokens, clears all places for drafts after them, and adds the
     count to `skipped`.
 
-    A report row is the count, how many of the `drafts` places held a draft (-1 for padding), the tokens, and
-    room for the next drafts.
+    A report row is the count, how many of the `drafts` places held a draft (at least those that passed; -1 for
+    padding), the tokens, and room for the next drafts.
     """
     width = report.shape[1] // 2
     report[: len(batch), 2 + width :] = -1
@@ -44,20 +44,28 @@ def commit(
         if skipped is not None:
             skipped[slot] += count
         tail = history.tokens[slot, length : length + count + width - 1]
-        report[row, 1] = (tail[:drafts] >= 0).sum()
+        report[row, 1] = max(int((tail[:drafts] >= 0).sum()), count - 1)
         tail.fill_(-1)
         tail[:count] = report[row, 2 : 2 + count] = accepted[row, :count]
         history.lengths[slot] = length + count
 
 
 def pick_drafts(
-    history: History, batch: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None, step: int
+    history: History,
+    batch: torch.Tensor,
+    logits: torch.Tensor,
+    token_ids: torch.Tensor | None,
+    step: int,
+    confidence: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Takes each row's best column, whose id `token_ids` gives, as its sequence's draft number `step`.
-    Rows past the batch's go through it again, for the next steps."""
+    Rows past the batch's go through it again, for the next steps. `confidence` gets the drafts' log-probabilities,
+    by slot and step."""
     best = logits.argmax(dim=1).int()
     ids = best if token_ids is None else token_ids[best]
     for number, drafts in enumerate(ids.split(len(batch)), start=step):
+        if confidence is not None:
+            confidence[batch, number] = logits.split(len(batch))[number - step].log_softmax(dim=1).amax(dim=1)
         wanted = number < history.draft_limit[batch]
         history.tokens[batch[wanted], history.lengths[batch[wanted]] + number] = drafts[wanted]
     return ids

@@ -8,6 +8,7 @@ a multiply with an add, since it would choose differently for different tiles.
 from draftline.kernels.gpu import (
     attention,
     blocks,
+    budgets,
     controls,
     experts,
     gates,
@@ -22,12 +23,14 @@ from draftline.kernels.gpu import (
     recurrence,
     rows,
     sampling,
+    trees,
     vision,
 )
 
 __all__ = [
     "attention",
     "blocks",
+    "budgets",
     "controls",
     "experts",
     "gates",
@@ -42,5 +45,6 @@ __all__ = [
     "recurrence",
     "rows",
     "sampling",
+    "trees",
     "vision",
 ]
