@@ -149,6 +149,13 @@ __device__ int64_t store(GatedTarget<T, kIsGelu> target, Nothing, Floats<2> sums
   return 0;
 }
 
+template <typename T, bool kIsGelu>
+__device__ int64_t store(GatedTarget<T, kIsGelu> target, Nothing, Floats<4> sums, bool is_live) {
+  const Floats<2> features{activated<T, kIsGelu>(sums[0], sums[1]), activated<T, kIsGelu>(sums[2], sums[3])};
+  if (is_live) store_rounded(target.out, features);
+  return 0;
+}
+
 template <int kCount>
 struct ResidualInputs {
   Floats<kCount> old_residual, gain;

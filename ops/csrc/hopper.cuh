@@ -126,6 +126,12 @@ __device__ inline void wait_for_vectors() {
   asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Brings to L2 what `copy_box` would copy.
+__device__ inline void prefetch_box(const CUtensorMap& map, int row, int step) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];" ::"l"(&map), "r"(0),
+               "r"(row), "r"(step));
+}
+
 // The box of a three-dimensional map whose corner is (0, row, step). `is_for_pair` sends it to that place and
 // that barrier in both blocks of a cluster of two. What `is_read_once` leaves L2 first, so that code and
 // activations stay. Other copies carry no hint: even a neutral one slows the lines that many blocks read.

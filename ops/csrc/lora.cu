@@ -6,6 +6,10 @@
 #include "hopper.cuh"
 #include "lora.h"
 
+extern "C" {
+__attribute__((visibility("default"))) int64_t draftline_lora_blocks = 0;
+}
+
 namespace draftline::lora {
 namespace {
 
@@ -45,23 +49,27 @@ __device__ Vector load_if(bool is_wanted, const void* address) {
 
 // Each tile has `shares` warps. Tiles are filled from their first row on, and some are empty.
 struct Worker {
-  __device__ Worker(const Problem& problem, int shares) {
-    const int warp = blockIdx.x * kWarps + own_warp(), tile = min(warp / shares, problem.tiles - 1);
+  __device__ Worker(const Problem& problem, int shares, int warp = blockIdx.x * kWarps + own_warp()) {
+    const int tile = min(warp / shares, problem.tiles - 1);
     share = warp % shares;
-    rows = problem.tile_rows + tile * problem.tile_height;
     places = problem.places + tile * problem.all_modules;
-    const int row_count = __popc(__ballot_sync(kAllLanes, row_at(problem, lane) >= 0)) +
-                          __popc(__ballot_sync(kAllLanes, row_at(problem, lane + kWarpSize) >= 0));
+    for (int half = 0; half < 2; ++half) {
+      const int at = half * kWarpSize + lane;
+      rows[half] = at < problem.tile_height ? problem.tile_rows[tile * problem.tile_height + at] : -1;
+    }
+    const int row_count =
+        __popc(__ballot_sync(kAllLanes, rows[0] >= 0)) + __popc(__ballot_sync(kAllLanes, rows[1] >= 0));
     height = warp / shares < problem.tiles ? row_count : 0;
   }
 
-  __device__ int row_at(const Problem& problem, int at) const {
-    return at < problem.tile_height ? rows[at] : -1;
+  // The lane's row among the eight from `group` on.
+  __device__ int row_in(int group) const {
+    return __shfl_sync(kAllLanes, group < kWarpSize ? rows[0] : rows[1], group + line);
   }
 
   const int lane = threadIdx.x % kWarpSize, line = lane / 4, quarter = lane % 4;
   int share, height;
-  const int32_t* rows;
+  int rows[2];
   const Place* places;
 };
 
@@ -85,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Pr
       high[at] = load_if<uint4>(first + at * kPiece < inputs, line + 8 * inputs + at * kPiece);
     }
     for (int group = 0; group < own.height; group += kRowGroup) {
-      const int row = own.rows[group + own.line];
+      const int row = own.row_in(group);
       const T* x = static_cast<const T*>(problem.x) + int64_t{max(row, 0)} * inputs;
       wait_for_previous_kernel();
       uint4 terms[kLoads];
@@ -108,9 +116,10 @@ __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Pr
   }
   wait_for_previous_kernel();
   for (int start = own.share * kRankStep; start < problem.sums_width; start += shares * kRankStep) {
-    for (int at = own.line; at < own.height; at += kRowGroup) {
-      int64_t* zeros = problem.next_sums + int64_t{own.rows[at]} * problem.sums_width + start;
-      for (int half = 0; half < 2; ++half) reinterpret_cast<uint4*>(zeros)[4 * half + own.quarter] = {};
+    for (int group = 0; group < own.height; group += kRowGroup) {
+      const int64_t row = own.row_in(group);
+      auto* zeros = reinterpret_cast<uint4*>(problem.next_sums + row * problem.sums_width + start);
+      for (int half = 0; half < 2 && row >= 0; ++half) zeros[4 * half + own.quarter] = {};
     }
   }
 #else
@@ -164,12 +173,22 @@ struct Lines {
   uint32_t modules = 0;
 };
 
+// Brings the first step of a share's lines of B to L2.
+template <typename T>
+__device__ void prefetch_lines(const Problem& problem, const Worker& own) {
+  const int column = own.share * kColumns + own.lane * 4;
+  if (!own.height || column >= problem.outputs) return;
+  for (int at = 0; at < 4; ++at) {
+    const uint32_t source = problem.sources[column + at];
+    const Place place = own.places[source % kMostModules];
+    const uint64_t line = place.start + place.steps * (problem.inputs + source / kMostModules);
+    if (place.steps) prefetch_line(static_cast<const T*>(problem.weights) + line * kRankStep);
+  }
+}
+
 // Each output meets the other modules' Ax with zeros.
 template <typename T, int kModules>
-__global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Problem problem, int shares) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  let_next_kernel_start();
-  const Worker own(problem, shares);
+__device__ __forceinline__ void expand_share(const Problem& problem, const Worker& own) {
   const int first = own.share * kColumns + own.line * 4;
   const Sources sources(problem, first);
   Place places[kModules];
@@ -182,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
 
   Lines<T> b(problem, sources, places, 0, own.quarter);
   for (int group = 0; group < own.height; group += kRowGroup) {
-    const int row = own.rows[group + own.line];
+    const int row = own.row_in(group);
     float totals[2 * kPieces][4];
     for (int at = 0; at < 8 * kPieces; ++at) totals[at / 4][at % 4] = -0.0f;
     for (int step = 0; step < most_steps; ++step) {
@@ -219,6 +238,17 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
       }
     }
   }
+}
+
+template <typename T, int kModules>
+__global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Problem problem, int shares) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  let_next_kernel_start();
+  const int first = blockIdx.x * kWarps + own_warp(), warps = gridDim.x * kWarps, end = problem.tiles * shares;
+#pragma unroll 1
+  for (int warp = first + warps; warp < end; warp += warps) prefetch_lines<T>(problem, {problem, shares, warp});
+#pragma unroll 1
+  for (int warp = first; warp < end; warp += warps) expand_share<T, kModules>(problem, {problem, shares, warp});
 #else
   __trap();
 #endif
@@ -226,14 +256,14 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
 
 template <typename T>
 void launch_both(const Problem& problem, cudaStream_t stream) {
-  const auto run = [&](auto kernel, int shares) {
-    const int blocks = ceil_div(problem.tiles * shares, kWarps);
+  const auto run = [&](auto kernel, int shares, int most = 0) {
+    const int blocks = std::min<int>(ceil_div(problem.tiles * shares, kWarps), most ? most : 1 << 30);
     launch_early(kernel, {blocks, kThreads, 0}, stream, problem, shares);
     check_launch("lora_addend");
   };
   const decltype(&shrink<T>) expansions[] = {expand<T, 1>, expand<T, 2>, expand<T, 3>, expand<T, 4>};
   run(shrink<T>, problem.modules * ceil_div(problem.inputs, kSegment));
-  run(expansions[problem.modules - 1], ceil_div(problem.outputs, kColumns));
+  run(expansions[problem.modules - 1], ceil_div(problem.outputs, kColumns), draftline_lora_blocks);
 }
 
 }  // namespace

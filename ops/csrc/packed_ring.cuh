@@ -70,6 +70,14 @@ __device__ inline void fetch_weights(const PackedRing& packed, const PackedMaps&
   });
 }
 
+__device__ inline void fetch_rows(const PackedRing& packed, const CUtensorMap& map, int row, Stage& stage) {
+  for_each_slice(packed, stage, [&](int slice) {
+    if (!hopper::is_elected()) return;
+    hopper::barrier_arrive_expecting(stage.filled(), packed.ring.stage_bytes - packed.ring.first_bytes);
+    hopper::copy_box(stage.second(), map, row, slice * packed.ring.steps, stage.filled());
+  });
+}
+
 // Calls `multiply` with the number of turns in each stage, once it is filled. The last turn may pass the
 // depth, where x is zero and the weights are finite.
 template <typename Multiply>
@@ -120,11 +128,11 @@ __device__ __forceinline__ void multiply_in_warp(const PackedRing& packed, Reade
   for (int place = 0; place < kLag; ++place) add(place);
 }
 
-// A part is unpacked while the tensor cores have those before it.
-template <typename T, int kRows, typename Reader>
+// A batch of parts is unpacked while the tensor cores have the one before it.
+template <typename T, int kRows, int kBatch = 1, typename Reader>
 __device__ __forceinline__ void multiply_in_warpgroup(const PackedRing& packed, Reader reader, Stage& stage,
                                                       float (&totals)[kRows / 2]) {
-  constexpr int kPending = 2, kStepBytes = kRows * kLineBytes;
+  constexpr int kPending = kBatch == 4 ? 1 : 2, kStepBytes = kRows * kLineBytes;
   uint32_t to_release = 0;  // The stage before, which the tensor cores may still be reading.
   warpgroup::pin(totals);
   for_each_stage(packed, stage, [&](int turns) {
@@ -133,15 +141,22 @@ __device__ __forceinline__ void multiply_in_warpgroup(const PackedRing& packed, 
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn, lines += 2 * kStepBytes) {
 #pragma unroll
-      for (int part = 0; part < kTurnParts; ++part) {
-        uint32_t weights[4];
-        reader.unpack(part, weights, stage.first(), min(turn + 1, turns - 1));
-        const uint64_t x = warpgroup::describe(lines) + part / 4 * kStepBytes / kVectorBytes + part % 4 * 2;
+      for (int first = 0; first < kTurnParts; first += kBatch) {
+        uint32_t weights[kBatch][4];
+#pragma unroll
+        for (int at = 0; at < kBatch; ++at) {
+          reader.unpack(first + at, weights[at], stage.first(), min(turn + 1, turns - 1));
+          for (uint32_t& word : weights[at]) asm volatile("" : "+r"(word));
+        }
         warpgroup::begin_batch();
-        warpgroup::multiply_add<T, kRows>(totals, weights, x);
+#pragma unroll
+        for (int part = first; part < first + kBatch; ++part) {
+          const uint64_t x = warpgroup::describe(lines) + part / 4 * kStepBytes / kVectorBytes + part % 4 * 2;
+          warpgroup::multiply_add<T, kRows>(totals, weights[part - first], x);
+        }
         warpgroup::end_batch();
         warpgroup::wait_for_batches<kPending>();
-        if (part == kPending && to_release) hopper::barrier_arrive(to_release);
+        if (first / kBatch == kPending - 1 && to_release) hopper::barrier_arrive(to_release);
       }
       to_release = 0;
     }

@@ -13,6 +13,7 @@ namespace draftline {
 constexpr int kThinMaxRows = 32;
 constexpr int kThinMaxWarps = 4;
 constexpr int kPackedMaxWarps = 8;
+constexpr int kWidePackedWarps = 16, kWidePackedMinRows = 80, kWidePackedMaxRows = 144;
 constexpr int kLineBits = 1024;
 constexpr int kDepthStep = 64;
 constexpr int kPage = 16;
@@ -42,6 +43,9 @@ struct PackedTile {
   int group;  // 128, the depth or more, or with 4 bits also 32.
   bool has_zeros;
 };
+
+// One of 16 warps' columns, with 80 to 144 rows in steps of 16. Its group is not 32.
+struct WidePackedTile : PackedTile {};
 
 struct PlainOutput {
   void* out;
@@ -114,6 +118,8 @@ using ProductOutput =
 void launch_product(const Product& product, ThinTile tile, const ProductOutput& output, cudaStream_t stream);
 void launch_product(const Product& product, WideTile tile, const ProductOutput& output, cudaStream_t stream);
 void launch_product(const Product& product, PackedTile tile, const ProductOutput& output,
+                    cudaStream_t stream);
+void launch_product(const Product& product, WidePackedTile tile, const ProductOutput& output,
                     cudaStream_t stream);
 
 // `product.columns` are one expert's.

@@ -15,7 +15,7 @@ using Optional = std::optional<Tensor>;
 const Dtypes kHalves = {ScalarType::Half, ScalarType::BFloat16};
 const Dtypes kFloat32 = {ScalarType::Float};
 
-using Tile = std::variant<ThinTile, WideTile, PackedTile>;
+using Tile = std::variant<ThinTile, WideTile, PackedTile, WidePackedTile>;
 
 Tile checked_tile(const Tensor&, const Tensor&, int64_t warps, int64_t depth, int64_t stages) {
   if (depth % kDepthStep) fail("the tile's depth must be a multiple of ", kDepthStep);
@@ -40,20 +40,25 @@ Tile checked_tile(const Tensor& x, const Tensor& weight, const Tensor& scales, i
   if (group < x.size(1) && group != 128 && (group != 32 || bits != 4)) {
     fail("the group must be 128, the whole depth, or with 4 bits 32; got ", group);
   }
-  if (rows & (rows - 1) || depth * bits % kLineBits) {
-    fail("the tile's rows must be a power of two, and its depth a multiple of ", kLineBits / bits);
+  if (depth * bits % kLineBits) fail("the tile's depth must be a multiple of ", kLineBits / bits);
+  const bool is_wide = warps == kWidePackedWarps;
+  if (is_wide ? rows % 16 : rows & (rows - 1)) {
+    fail("the tile's rows must be a ", is_wide ? "multiple of 16" : "power of two");
   }
+  if (is_wide && group == 32) fail("a tile of ", warps, " warps takes no groups of 32");
   const bool has_zeros = bits == 4 && scales.dim() == 3 && scales.size(2) == 2;
   const int64_t groups = (x.size(1) - 1) / check_range("group", group, 32) + 1;
-  return PackedTile{check_range("the tile's rows", rows, 8, 128),
-                    check_range("warps", warps, 1, kPackedMaxWarps),
-                    check_range("the tile's depth", depth, 128, 4096),
-                    check_range("stages", stages, 2),
-                    TensorChecker(x).check<void>("scales", scales, {x.scalar_type()},
-                                                 {groups, weight.size(0), 1 + has_zeros}),
-                    int(bits),
-                    int(group),
-                    has_zeros};
+  const PackedTile tile{check_range("the tile's rows", rows, is_wide ? kWidePackedMinRows : 8,
+                                    is_wide ? kWidePackedMaxRows : 128),
+                        is_wide ? kWidePackedWarps : check_range("warps", warps, 1, kPackedMaxWarps),
+                        check_range("the tile's depth", depth, 128, 4096),
+                        check_range("stages", stages, 2),
+                        TensorChecker(x).check<void>("scales", scales, {x.scalar_type()},
+                                                     {groups, weight.size(0), 1 + has_zeros}),
+                        int(bits),
+                        int(group),
+                        has_zeros};
+  return is_wide ? Tile{WidePackedTile{tile}} : Tile{tile};
 }
 
 class Call : public TensorChecker {
@@ -74,7 +79,8 @@ class Call : public TensorChecker {
       fail("the depth must be a multiple of ", kDepthStep, ", and the weight's rows even in number");
     }
     product_.x = check<void>("x", x, kHalves, {rows, depth});
-    if (const auto* packed = std::get_if<PackedTile>(&tile)) {
+    const PackedTile* packed = std::get_if<PackedTile>(&tile);
+    if (packed || (packed = std::get_if<WidePackedTile>(&tile))) {
       const int64_t lines = (int64_t{depth} * packed->bits - 1) / kLineBits + 1;
       product_.weight = check<void>("weight", weight, kInt32, {at_least(16), lines * kLineBits / 32});
     } else {
@@ -87,7 +93,9 @@ class Call : public TensorChecker {
     product_.rows = rows, product_.columns = columns, product_.depth = depth;
   }
 
-  bool is_wide() const { return std::holds_alternative<WideTile>(tile_); }
+  bool is_wide() const {
+    return std::holds_alternative<WideTile>(tile_) || std::holds_alternative<WidePackedTile>(tile_);
+  }
 
   template <typename T>
   T* optional(const char* name, const Optional& tensor, Dtypes dtypes, Shape shape) const {

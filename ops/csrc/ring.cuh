@@ -48,6 +48,17 @@ struct Ring {
   int steps, first_step_bytes, first_bytes, stage_bytes, stages, bytes;
 };
 
+// Calls `launch` with a number of the product's type, and the output as what it is.
+template <typename Launch>
+void with_types(const Product& product, const ProductOutput& any_output, Launch launch) {
+  std::visit(
+      [&](const auto& output) {
+        if (product.type == FloatType::kFloat16) return launch(__half{}, output);
+        launch(__nv_bfloat16{}, output);
+      },
+      any_output);
+}
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // A place in the ring.
 class Stage {

@@ -20,38 +20,47 @@ struct PackedLayout {
   bool has_zeros;
 };
 
-// Reads a warp's 8 * kHalves columns a turn at a time, and loads a turn ahead.
+// Reads a warp's 8 * kHalves columns a turn at a time.
 template <typename T, int kBits, int kGroup, int kHalves>
 class Unpacker {
  public:
-  __device__ Unpacker(const PackedLayout& layout, int first_column) : layout_(layout) {
-    const int lane = threadIdx.x % kWarpSize, column = first_column + lane / 4;
-    own_codes_ = (first_column + lane % kColumns) * kLineBytes + (lane / kColumns ^ lane % 8) * kVectorBytes;
-    own_scales_ = layout.codes_bytes + (layout.has_zeros ? column : column / 2) * 4;
-    scale_bytes_ = layout.has_zeros || column % 2 == 0 ? 0x1010 : 0x3232;
+  // `column_of(half, line)` is the stage's column for the operand's line 8 * half + line. Those of a half must
+  // differ modulo 8, to lie in different banks.
+  template <typename ColumnOf>
+  __device__ Unpacker(const PackedLayout& layout, ColumnOf column_of) : layout_(layout) {
+    const unsigned lane = threadIdx.x % kWarpSize, loaded = column_of(lane % kColumns / 8, lane % 8);
+    own_codes_ = loaded * kLineBytes + (lane / kColumns ^ loaded % 8) * kVectorBytes;
+    for (int half = 0; half < kHalves; ++half) {
+      const unsigned column = column_of(half, lane / 4);
+      own_scales_[half] = layout.codes_bytes + (layout.has_zeros ? column : column / 2) * 4;
+      scale_bytes_[half] = layout.has_zeros || column % 2 == 0 ? 0x1010 : 0x3232;
+    }
   }
+
+  __device__ Unpacker(const PackedLayout& layout, int first_column)
+      : Unpacker(layout, [&](int half, int line) { return (first_column / 8 + half) * 8 + line; }) {}
 
   __device__ void start(uint32_t stage) {
     load_scales(stage, 0);
     for (int load = 0; load < kLoads; ++load) load_codes(stage, 0, load);
   }
 
-  // For each `part` in order, which must be a constant.
+  // After `start`, for each `part` in order, which must be a constant. It loads a turn ahead.
   __device__ __forceinline__ void unpack(int part, uint32_t (&operand)[4], uint32_t stage, int next_turn) {
     if (part == 0) {
       take_scales();
       load_scales(stage, next_turn);
     }
-#pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      const int pair = 2 * part + at / 2, half = at % 2, word = pair / kPairs * kHalves + half;
-      if (half < kHalves) {
-        operand[at] = weights(words_[word / 4][word % 4], pair % kPairs, 16 * part / kGroup, half);
-      } else {
-        asm("" : "=r"(operand[at]));  // Whatever the register holds goes into sums that nobody stores.
-      }
-    }
+    convert(part, operand);
     if ((part + 1) * kLoads % kTurnParts == 0) load_codes(stage, next_turn, part * kLoads / kTurnParts);
+  }
+
+  // The same in fewer registers, for a warp that has time to wait for its loads. It needs no `start`.
+  __device__ __forceinline__ void load_and_unpack(int part, uint32_t (&operand)[4], uint32_t stage, int turn) {
+    if (part == 0) load_scales(stage, turn);
+    if (part * kLoads % kTurnParts == 0) load_codes(stage, turn, part * kLoads / kTurnParts);
+    if (part == 0) take_scales();
+    convert(part, operand);
   }
 
  private:
@@ -73,6 +82,18 @@ class Unpacker {
     return result;
   }
 
+  __device__ __forceinline__ void convert(int part, uint32_t (&operand)[4]) const {
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+      const int pair = 2 * part + at / 2, half = at % 2, word = pair / kPairs * kHalves + half;
+      if (half < kHalves) {
+        operand[at] = weights(words_[word / 4][word % 4], pair % kPairs, 16 * part / kGroup, half);
+      } else {
+        asm("" : "=r"(operand[at]));  // Whatever the register holds goes into sums that nobody stores.
+      }
+    }
+  }
+
   __device__ uint32_t weights(uint32_t word, int pair, int group, int half) const {
     Pair values;
     if constexpr (kBits == 8) {
@@ -91,7 +112,7 @@ class Unpacker {
     for (int group = 0; group < kGroups; ++group) {
       for (int half = 0; half < kHalves; ++half) {
         const uint32_t word = scale_words_[group][half];
-        Pair& scale = scales_[group][half] = as_pair(permuted(word, 0, scale_bytes_));
+        Pair& scale = scales_[group][half] = as_pair(permuted(word, 0, scale_bytes_[half]));
         // 2^112, since a bfloat16's exponent has a larger bias than a float16's.
         if (kBits == 8 && !kIsHalf) scale = __hmul2(scale, as_pair(0x77807780));
         constexpr uint32_t kEight = kIsHalf ? 0x4800 : 0x4100;
@@ -103,11 +124,11 @@ class Unpacker {
 
   __device__ void load_scales(uint32_t stage, int turn) {
     for (int group = 0; group < kGroups; ++group) {
-      const uint32_t address = stage + own_scales_ + (turn * kGroups + group) * layout_.group_bytes;
+      const uint32_t address = stage + (turn * kGroups + group) * layout_.group_bytes;
       for (int half = 0; half < kHalves; ++half) {
         asm volatile("ld.shared.b32 %0, [%1];"
                      : "=r"(scale_words_[group][half])
-                     : "r"(address + half * (layout_.has_zeros ? 32 : 16))
+                     : "r"(address + own_scales_[half])
                      : "memory");
       }
     }
@@ -120,7 +141,7 @@ class Unpacker {
   }
 
   const PackedLayout& layout_;
-  uint32_t own_codes_, own_scales_, scale_bytes_;
+  uint32_t own_codes_, own_scales_[kHalves], scale_bytes_[kHalves];
   uint32_t words_[kLoads][4], scale_words_[kGroups][kHalves];
   Pair scales_[kGroups][kHalves], zeros_[kGroups][kHalves];
 };

@@ -48,8 +48,11 @@ using Totals = float[kMaxColumns / 2];
 
 // clang-format off
 #define DRAFTLINE_4(at) "+f"(totals[at]), "+f"(totals[at + 1]), "+f"(totals[at + 2]), "+f"(totals[at + 3])
-#define DRAFTLINE_16(at) DRAFTLINE_4(at), DRAFTLINE_4(at + 4), DRAFTLINE_4(at + 8), DRAFTLINE_4(at + 12)
-#define DRAFTLINE_64(at) DRAFTLINE_16(at), DRAFTLINE_16(at + 16), DRAFTLINE_16(at + 32), DRAFTLINE_16(at + 48)
+#define DRAFTLINE_8(at) DRAFTLINE_4(at), DRAFTLINE_4(at + 4)
+#define DRAFTLINE_16(at) DRAFTLINE_8(at), DRAFTLINE_8(at + 8)
+#define DRAFTLINE_32(at) DRAFTLINE_16(at), DRAFTLINE_16(at + 16)
+#define DRAFTLINE_48(at) DRAFTLINE_32(at), DRAFTLINE_16(at + 32)
+#define DRAFTLINE_64(at) DRAFTLINE_32(at), DRAFTLINE_32(at + 32)
 #define DRAFTLINE_SUMS_8 "%0, %1, %2, %3"
 #define DRAFTLINE_SUMS_16 DRAFTLINE_SUMS_8 ", %4, %5, %6, %7"
 #define DRAFTLINE_SUMS_32 DRAFTLINE_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -90,7 +93,11 @@ using Totals = float[kMaxColumns / 2];
   DRAFTLINE_WGMMA_OF_REGISTERS(16, type, "{%8, %9, %10, %11}, %12", DRAFTLINE_4(0), DRAFTLINE_4(4))      \
   DRAFTLINE_WGMMA_OF_REGISTERS(32, type, "{%16, %17, %18, %19}, %20", DRAFTLINE_16(0))                   \
   DRAFTLINE_WGMMA_OF_REGISTERS(64, type, "{%32, %33, %34, %35}, %36", DRAFTLINE_16(0), DRAFTLINE_16(16)) \
-  DRAFTLINE_WGMMA_OF_REGISTERS(128, type, "{%64, %65, %66, %67}, %68", DRAFTLINE_64(0))
+  DRAFTLINE_WGMMA_OF_REGISTERS(80, type, "{%40, %41, %42, %43}, %44", DRAFTLINE_32(0), DRAFTLINE_8(32))  \
+  DRAFTLINE_WGMMA_OF_REGISTERS(96, type, "{%48, %49, %50, %51}, %52", DRAFTLINE_48(0))                   \
+  DRAFTLINE_WGMMA_OF_REGISTERS(112, type, "{%56, %57, %58, %59}, %60", DRAFTLINE_48(0), DRAFTLINE_8(48)) \
+  DRAFTLINE_WGMMA_OF_REGISTERS(128, type, "{%64, %65, %66, %67}, %68", DRAFTLINE_64(0))                  \
+  DRAFTLINE_WGMMA_OF_REGISTERS(144, type, "{%72, %73, %74, %75}, %76", DRAFTLINE_64(0), DRAFTLINE_8(64))
 // clang-format on
 
 // totals[64, kColumns] += a[64, 16] @ b[kColumns, 16].T
@@ -108,7 +115,7 @@ __device__ void multiply_add(Totals& totals, uint64_t a, uint64_t b) {
 // then the two that are eight further on.
 template <typename T, int kColumns>
 __device__ void multiply_add(float (&totals)[kColumns / 2], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kColumns >= 8 && kColumns <= 128 && (kColumns & (kColumns - 1)) == 0);
+  static_assert(kColumns == 8 || (kColumns % kColumnStep == 0 && kColumns != 48 && kColumns <= 144));
   if constexpr (std::is_same_v<T, __half>) {
     DRAFTLINE_ANY_WGMMA_OF_REGISTERS("f16")
   } else {
@@ -121,7 +128,10 @@ __device__ void multiply_add(float (&totals)[kColumns / 2], const uint32_t (&a)[
 #undef DRAFTLINE_ANY_WGMMA
 #undef DRAFTLINE_WGMMA
 #undef DRAFTLINE_64
+#undef DRAFTLINE_48
+#undef DRAFTLINE_32
 #undef DRAFTLINE_16
+#undef DRAFTLINE_8
 #undef DRAFTLINE_4
 
 }  // namespace draftline::warpgroup

@@ -165,12 +165,9 @@ void launch(const Product& product, WideTile tile, const Output& output, cudaStr
 
 void launch_product(const Product& product, WideTile tile, const ProductOutput& any_output,
                     cudaStream_t stream) {
-  std::visit(
-      [&](const auto& output) {
-        if (product.type == FloatType::kFloat16) return launch<__half>(product, tile, output, stream);
-        launch<__nv_bfloat16>(product, tile, output, stream);
-      },
-      any_output);
+  with_types(product, any_output, [&](auto number, const auto& output) {
+    launch<decltype(number)>(product, tile, output, stream);
+  });
 }
 
 }  // namespace draftline
