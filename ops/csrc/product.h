@@ -12,6 +12,8 @@ namespace draftline {
 
 constexpr int kThinMaxRows = 32;
 constexpr int kThinMaxWarps = 4;
+constexpr int kWideMaxRows = 128;
+constexpr int kTallMaxRows = 192, kTallMinColumns = 32, kTallMaxColumns = 192;
 constexpr int kPackedMaxWarps = 8;
 constexpr int kWidePackedWarps = 16, kWidePackedMinRows = 80, kWidePackedMaxRows = 144;
 constexpr int kLineBits = 1024;
@@ -25,8 +27,8 @@ struct ThinTile {
 };
 
 struct WideTile {
-  int rows;     // A multiple of 8, up to 128.
-  int columns;  // A multiple of 16, up to 256.
+  int rows;     // A multiple of 8, up to 192. With more than 128 the tile is tall.
+  int columns;  // A multiple of 16, up to 256; or if it is tall, from 32 to 192.
   int depth;    // Weight columns in a stage of shared memory.
   int down;     // 2 if blocks work in pairs that share their weights, else 1.
   int across;   // 2 if they work in pairs that share their x, else 1.

@@ -28,8 +28,10 @@ Tile checked_tile(const Tensor&, const Tensor&, int64_t rows, int64_t columns, i
   if (rows % 8 || columns % 16 || depth % kDepthStep) {
     fail("the tile's rows, columns and depth must be multiples of 8, 16 and ", kDepthStep);
   }
-  return WideTile{check_range("the tile's rows", rows, 8, 128),
-                  check_range("the tile's columns", columns, 16, 256),
+  const bool is_tall = rows > kWideMaxRows;
+  return WideTile{check_range("the tile's rows", rows, 8, kTallMaxRows),
+                  check_range("the tile's columns", columns, is_tall ? kTallMinColumns : 16,
+                              is_tall ? kTallMaxColumns : 256),
                   check_range("the tile's depth", depth, kDepthStep), check_range("down", down, 1, 2),
                   check_range("across", across, 1, 2 / down)};
 }

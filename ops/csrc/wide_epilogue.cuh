@@ -16,7 +16,7 @@ struct Strip {
   int row, end_row, column, end_column;
 };
 
-template <typename T, bool kAdds, typename Output>
+template <typename T, int kMaxColumns, bool kAdds, typename Output>
 class WideEpilogue {
  public:
   // To be made before the product, which hides the latency of these loads.
@@ -47,8 +47,8 @@ class WideEpilogue {
   __device__ void finish(warpgroup::Totals& totals) {
     const float scales[] = {row_scale(product_, squares_[0]), row_scale(product_, squares_[1])};
     int64_t squares[2] = {};
-#pragma unroll(kIsGated ? warpgroup::kMaxColumns / kPassColumns : 1)
-    for (int start = 0; start < warpgroup::kMaxColumns; start += kPassColumns) {
+#pragma unroll(kIsGated ? kMaxColumns / kPassColumns : 1)
+    for (int start = 0; start < kMaxColumns; start += kPassColumns) {
       const int column = strip_.column + start;
       if (column >= strip_.end_column) break;
       Sums sums;
@@ -61,7 +61,7 @@ class WideEpilogue {
         for (int unit = 0; unit < kUnits; ++unit) store_unit(sums, unit, column, squares);
       }
 #pragma unroll  // Registers need constant indices, so the next pass's sums move to the front.
-      for (int at = kPassColumns; at < warpgroup::kMaxColumns; at += 2)
+      for (int at = kPassColumns; at < kMaxColumns; at += 2)
         totals[(at - kPassColumns) / 2] = totals[at / 2];
     }
     if constexpr (kIsResidual<Output>) {
@@ -78,7 +78,7 @@ class WideEpilogue {
  private:
   static constexpr bool kIsGated = kIsGatedOutput<Output>;
   static constexpr int kUnitColumns = 16;  // Four for each of a row's lanes.
-  static constexpr int kUnits = 4;
+  static constexpr int kUnits = kIsGated || kMaxColumns == warpgroup::kMaxColumns ? 4 : 2;  // As registers allow.
   static constexpr int kPassColumns = kUnits * kUnitColumns;
 
   using Sums = Floats<2>[kPassColumns / 8][2];  // By group of eight columns, and row.

@@ -1,6 +1,6 @@
 // The product for more rows than the thin kernel takes. A block stays on its processor and takes tile after
-// tile: two warps fill a ring of shared memory, on into the next tile while the last is stored, and one or
-// two warpgroups each take 64 rows down the whole depth in one accumulator.
+// tile: two warps fill a ring of shared memory, on into the next tile while the last is stored, and up to
+// three warpgroups each take 64 rows down the whole depth in one accumulator.
 //
 // A sum may not be split, so only the tile's shape can spread a product evenly over the processors, and it is
 // chosen at run time. Since L2 cannot feed all blocks singly, they may work in pairs that share an operand.
@@ -12,8 +12,16 @@ namespace {
 
 constexpr int kBandRows = 2048;
 constexpr int kLoadLead = 768;  // From the epilogue's first loads to their use, in steps times columns.
-constexpr int kMaxConsumers = 2;
-constexpr int kThreads = (kMaxConsumers + 1) * warpgroup::kThreads;
+
+// A block with room for two consumers, or with fewer registers for each, three.
+template <int kConsumers>
+struct Block {
+  static constexpr int kThreads = (kConsumers + 1) * warpgroup::kThreads;
+  static constexpr int kFetcherRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static constexpr int kMinColumns = kConsumers == 2 ? warpgroup::kColumnStep : kTallMinColumns;
+  static constexpr int kMaxColumns = kConsumers == 2 ? warpgroup::kMaxColumns : kTallMaxColumns;
+};
 
 // x is the ring's first operand. A cluster is a pair or a lone block, and takes a group of tiles at a time.
 // Groups are numbered down a band of rows first, so that those which run together share their weights and
@@ -69,11 +77,11 @@ __device__ void fetch(const Product& product, const Maps& maps, const Schedule& 
 }
 
 // Adds `steps` more of the depth. Each width is another instruction, so this finds the loop for the tile's.
-template <typename T, int kLeast = warpgroup::kColumnStep, int kMost = warpgroup::kMaxColumns>
+template <typename T, int kLeast, int kMost>
 __device__ __forceinline__ void multiply(const Schedule& schedule, int consumer, int steps, Stage& stage,
                                          warpgroup::Totals& totals) {
   if constexpr (kLeast < kMost) {
-    constexpr int kMiddle = (kLeast + kMost - warpgroup::kColumnStep) / 2;
+    constexpr int kMiddle = (kLeast + kMost) / 2 / warpgroup::kColumnStep * warpgroup::kColumnStep;
     if (schedule.tile.columns <= kMiddle)
       return multiply<T, kLeast, kMiddle>(schedule, consumer, steps, stage, totals);
     multiply<T, kMiddle + warpgroup::kColumnStep, kMost>(schedule, consumer, steps, stage, totals);
@@ -90,7 +98,7 @@ __device__ __forceinline__ void multiply(const Schedule& schedule, int consumer,
   }
 }
 
-template <typename T, bool kAdds, typename Output>
+template <typename T, typename B, bool kAdds, typename Output>
 __device__ void consume(const Product& product, const Output& output, const Schedule& schedule, Stage stage,
                         int warp) {
   // A warpgroup without rows goes straight to the epilogue and stores nothing, which fetches that code early.
@@ -102,15 +110,15 @@ __device__ void consume(const Product& product, const Output& output, const Sche
   for_own_tiles(schedule, [&](int row, int column) {
     const Strip strip{row + warp * kWarpRows, min(row + schedule.tile.rows, product.rows), column,
                       min(column + schedule.tile.columns, product.columns)};
-    WideEpilogue<T, kAdds, Output> epilogue(product, output, strip);
+    WideEpilogue<T, B::kMaxColumns, kAdds, Output> epilogue(product, output, strip);
     warpgroup::Totals totals = {};
     if constexpr (kIsGatedOutput<Output> || std::is_same_v<Output, PlainOutput>) {
-      multiply<T>(schedule, warp / 4, steps, stage, totals);
+      multiply<T, B::kMinColumns, B::kMaxColumns>(schedule, warp / 4, steps, stage, totals);
     } else {
 #pragma unroll 1
       for (int part = 0; part < 2; ++part) {
         if (part) epilogue.load_ahead();
-        multiply<T>(schedule, warp / 4, part ? steps - early_steps : early_steps, stage, totals);
+        multiply<T, B::kMinColumns, B::kMaxColumns>(schedule, warp / 4, part ? steps - early_steps : early_steps, stage, totals);
       }
     }
     epilogue.finish(totals);
@@ -118,8 +126,8 @@ __device__ void consume(const Product& product, const Output& output, const Sche
 }
 #endif
 
-template <typename T, bool kAdds, typename Output>
-__global__ void __launch_bounds__(kThreads, 1)
+template <typename T, typename B, bool kAdds, typename Output>
+__global__ void __launch_bounds__(B::kThreads, 1)
     wide_product(const __grid_constant__ Maps maps, const __grid_constant__ Product product,
                  const __grid_constant__ Output output, const __grid_constant__ Schedule schedule) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -130,12 +138,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   sync_cluster();
   // No block of a cluster may end while another can still signal it.
   if (warp < 4) {
-    warpgroup::shrink_registers_to<40>();
+    warpgroup::shrink_registers_to<B::kFetcherRegisters>();
     if (warp < kFetchers) fetch(product, maps, schedule, first, warp == 1);
     sync_cluster();
   } else {
-    warpgroup::grow_registers_to<232>();
-    consume<T, kAdds>(product, output, schedule, first, warp - 4);
+    warpgroup::grow_registers_to<B::kConsumerRegisters>();
+    consume<T, B, kAdds>(product, output, schedule, first, warp - 4);
     sync_cluster();
   }
 #else
@@ -143,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
-template <typename T, typename Output>
+template <typename T, typename B, typename Output>
 void launch(const Product& product, WideTile tile, const Output& output, cudaStream_t stream) {
   const Ring ring(tile.rows, tile.columns, std::min(tile.depth, product.depth), kMaxStages);
   Schedule schedule{tile, ring, int(ceil_div(tile.rows, warpgroup::kRows)), tile.down * tile.across};
@@ -153,10 +161,10 @@ void launch(const Product& product, WideTile tile, const Output& output, cudaStr
 
   const int clusters = std::min(schedule.row_groups * schedule.column_groups,
                                 hopper::processor_count() / schedule.cluster_size);
-  const hopper::Grid grid{clusters * schedule.cluster_size, kThreads, ring.bytes, schedule.cluster_size};
+  const hopper::Grid grid{clusters * schedule.cluster_size, B::kThreads, ring.bytes, schedule.cluster_size};
   const Maps maps{map_of(product.weight, product.columns, product.depth, tile.columns, ring.steps),
                   map_of(product.x, product.rows, product.depth, tile.rows, ring.steps)};
-  const auto kernel = product.addend ? wide_product<T, true, Output> : wide_product<T, false, Output>;
+  const auto kernel = product.addend ? wide_product<T, B, true, Output> : wide_product<T, B, false, Output>;
   hopper::launch_early(kernel, grid, stream, maps, product, output, schedule);
   check_launch("wide_product");
 }
@@ -166,7 +174,8 @@ void launch(const Product& product, WideTile tile, const Output& output, cudaStr
 void launch_product(const Product& product, WideTile tile, const ProductOutput& any_output,
                     cudaStream_t stream) {
   with_types(product, any_output, [&](auto number, const auto& output) {
-    launch<decltype(number)>(product, tile, output, stream);
+    if (tile.rows > kWideMaxRows) return launch<decltype(number), Block<3>>(product, tile, output, stream);
+    launch<decltype(number), Block<2>>(product, tile, output, stream);
   });
 }
 
