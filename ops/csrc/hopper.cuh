@@ -82,6 +82,20 @@ __device__ inline void barrier_wait(uint32_t barrier, int parity) {
   } while (!passed);
 }
 
+// Gives up after so many cycles.
+__device__ inline void barrier_wait_at_most(uint32_t barrier, int parity, uint32_t cycles) {
+  const uint32_t start = clock();
+  uint32_t passed;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (!passed && uint32_t(clock()) - start < cycles);
+  __syncwarp();
+}
+
 // Makes new barriers known to the copy engine and to the cluster.
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -124,12 +138,6 @@ __device__ inline void barrier_expect_vectors(uint32_t barrier) {
 // Until the thread's vectors are where the tensor cores can read them.
 __device__ inline void wait_for_vectors() {
   asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// Brings to L2 what `copy_box` would copy.
-__device__ inline void prefetch_box(const CUtensorMap& map, int row, int step) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];" ::"l"(&map), "r"(0),
-               "r"(row), "r"(step));
 }
 
 // The box of a three-dimensional map whose corner is (0, row, step). `is_for_pair` sends it to that place and

@@ -6,10 +6,6 @@
 #include "hopper.cuh"
 #include "lora.h"
 
-extern "C" {
-__attribute__((visibility("default"))) int64_t draftline_lora_blocks = 0;
-}
-
 namespace draftline::lora {
 namespace {
 
@@ -49,8 +45,8 @@ __device__ Vector load_if(bool is_wanted, const void* address) {
 
 // Each tile has `shares` warps. Tiles are filled from their first row on, and some are empty.
 struct Worker {
-  __device__ Worker(const Problem& problem, int shares, int warp = blockIdx.x * kWarps + own_warp()) {
-    const int tile = min(warp / shares, problem.tiles - 1);
+  __device__ Worker(const Problem& problem, int shares) {
+    const int warp = blockIdx.x * kWarps + own_warp(), tile = min(warp / shares, problem.tiles - 1);
     share = warp % shares;
     places = problem.places + tile * problem.all_modules;
     for (int half = 0; half < 2; ++half) {
@@ -173,22 +169,12 @@ struct Lines {
   uint32_t modules = 0;
 };
 
-// Brings the first step of a share's lines of B to L2.
-template <typename T>
-__device__ void prefetch_lines(const Problem& problem, const Worker& own) {
-  const int column = own.share * kColumns + own.lane * 4;
-  if (!own.height || column >= problem.outputs) return;
-  for (int at = 0; at < 4; ++at) {
-    const uint32_t source = problem.sources[column + at];
-    const Place place = own.places[source % kMostModules];
-    const uint64_t line = place.start + place.steps * (problem.inputs + source / kMostModules);
-    if (place.steps) prefetch_line(static_cast<const T*>(problem.weights) + line * kRankStep);
-  }
-}
-
 // Each output meets the other modules' Ax with zeros.
 template <typename T, int kModules>
-__device__ __forceinline__ void expand_share(const Problem& problem, const Worker& own) {
+__global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Problem problem, int shares) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  let_next_kernel_start();
+  const Worker own(problem, shares);
   const int first = own.share * kColumns + own.line * 4;
   const Sources sources(problem, first);
   Place places[kModules];
@@ -238,17 +224,6 @@ __device__ __forceinline__ void expand_share(const Problem& problem, const Worke
       }
     }
   }
-}
-
-template <typename T, int kModules>
-__global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Problem problem, int shares) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  let_next_kernel_start();
-  const int first = blockIdx.x * kWarps + own_warp(), warps = gridDim.x * kWarps, end = problem.tiles * shares;
-#pragma unroll 1
-  for (int warp = first + warps; warp < end; warp += warps) prefetch_lines<T>(problem, {problem, shares, warp});
-#pragma unroll 1
-  for (int warp = first; warp < end; warp += warps) expand_share<T, kModules>(problem, {problem, shares, warp});
 #else
   __trap();
 #endif
@@ -256,14 +231,14 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
 
 template <typename T>
 void launch_both(const Problem& problem, cudaStream_t stream) {
-  const auto run = [&](auto kernel, int shares, int most = 0) {
-    const int blocks = std::min<int>(ceil_div(problem.tiles * shares, kWarps), most ? most : 1 << 30);
+  const auto run = [&](auto kernel, int shares) {
+    const int blocks = ceil_div(problem.tiles * shares, kWarps);
     launch_early(kernel, {blocks, kThreads, 0}, stream, problem, shares);
     check_launch("lora_addend");
   };
   const decltype(&shrink<T>) expansions[] = {expand<T, 1>, expand<T, 2>, expand<T, 3>, expand<T, 4>};
   run(shrink<T>, problem.modules * ceil_div(problem.inputs, kSegment));
-  run(expansions[problem.modules - 1], ceil_div(problem.outputs, kColumns), draftline_lora_blocks);
+  run(expansions[problem.modules - 1], ceil_div(problem.outputs, kColumns));
 }
 
 }  // namespace

@@ -1,18 +1,17 @@
 // The product with FP8 or INT4 weights. A block takes tile after tile, of up to 128 rows by 128 columns.
 #include "packed_ring.cuh"
 
-struct Knobs {
-  int64_t batch, halves, vectors, lead, crowd, least_shared, trace, next, rows, stride, bytes, scales, scale_bytes, by_lines;
-};
-extern "C" {
-__attribute__((visibility("default"))) Knobs draftline_knobs{};
-}
-
 namespace draftline {
 namespace {
 
-template <int kRows>
-constexpr bool kUsesWarpgroups = kRows > 16;
+// Up to so many rows, a warp's own instructions multiply sooner than a warpgroup's.
+constexpr int kWarpMaxRows = 16;
+
+// With so few rows, a narrow tile gives each warp 8 columns, so that all four of a processor's schedulers
+// share the unpacking. Each sum's chain of products then sets the pace, and a warpgroup's links are shorter.
+// Only the residual's products are deep enough for that to repay the registers.
+template <typename Output>
+constexpr int kHalvedMaxRows = kIsResidual<Output> ? 32 : kWarpMaxRows;
 
 // Tiles are numbered down the rows first, so that those which share weights run together.
 struct Schedule {
@@ -20,7 +19,6 @@ struct Schedule {
   int row_tiles, tiles;
   int consumers;  // Warps.
   int warp_columns;
-  Knobs knobs;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -35,72 +33,59 @@ __device__ __forceinline__ void for_own_tiles(const Schedule& schedule, Visit vi
   }
 }
 
-__device__ void mark(const Schedule& schedule, int at) {
-  if (!schedule.knobs.trace || threadIdx.x) return;
-  int64_t now;
-  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
-  reinterpret_cast<int64_t*>(schedule.knobs.trace)[blockIdx.x * 8 + at] = now;
-}
-
-__device__ void fetch_by_vectors(const Product& product, const PackedRing& packed, int tile_rows, Stage& stage) {
+// A lone row comes sooner without the copy engine, so it fills the ring's first lap by itself, and returns
+// how many slices that was. The first line of eight is not swizzled, and the other seven go into sums that
+// nobody stores.
+__device__ int fetch_lone_row(const Product& product, const Ring& ring, Stage& stage) {
+  constexpr int kPieces = kLineBytes / kVectorBytes;
   const int lane = threadIdx.x % kWarpSize, steps = product.depth / kDepthStep;
-  for_each_slice(packed, stage, [&](int slice) {
-    const int first = slice * packed.ring.steps, count = min(packed.ring.steps, (steps - first + 1) / 2 * 2);
+  const int byte = lane % kPieces * kVectorBytes;
+  const uint32_t own_barrier = stage.filled(lane);
+  int slices = 0;
 #pragma unroll 1
-    for (int row = 0; row < product.rows; ++row) {
-      const char* lines = static_cast<const char*>(product.x) + row * steps * kLineBytes;
-      const uint32_t place = stage.second() + row * kLineBytes + (lane % 8 ^ row % 8) * kVectorBytes;
-      for (int step = lane / 8; step < count; step += 4) {
-        copy_vector_if(first + step < steps, place + step * tile_rows * kLineBytes,
-                       lines + min(first + step, steps - 1) * kLineBytes + lane % 8 * kVectorBytes);
-      }
+  for (; slices < ring.stages && slices * ring.steps < steps; ++slices, stage.advance()) {
+#pragma unroll 1
+    for (int step = lane / kPieces; step < ring.steps; step += kWarpSize / kPieces) {
+      const int source = slices * ring.steps + step;
+      copy_vector_if(source < steps, stage.second() + step * kRowGroup * kLineBytes + byte,
+                     static_cast<const char*>(product.x) + min(source, steps - 1) * kLineBytes + byte);
     }
-    barrier_expect_vectors(stage.filled());
-    __syncwarp();
-    if (lane == 0) barrier_arrive(stage.filled());
-  });
-}
-
-__device__ void prefetch_next(const Knobs& k) {
-  const int lane = threadIdx.x % kWarpSize;
-  const auto bulk = [](int64_t address, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-  };
-  for (int at = (blockIdx.x + lane * gridDim.x) * 1024; at < k.scale_bytes; at += gridDim.x * 32 * 1024) bulk(k.scales + at, 1024);
-  if (k.by_lines) {
-    for (int row = blockIdx.x * 4 + lane / 8; row < k.rows; row += gridDim.x * 4) {
-      for (int at = lane % 8 * 128; at < k.bytes; at += 1024) prefetch_line(reinterpret_cast<char*>(k.next + row * k.stride + at));
-    }
-  } else {
-    for (int row = blockIdx.x * 32 + lane; row < k.rows; row += gridDim.x * 32) bulk(k.next + row * k.stride, k.bytes);
   }
+  wait_for_vectors();
+  __syncwarp();
+  if (lane < slices) barrier_arrive(own_barrier);
+  return slices;
 }
 
-template <typename T, int kRows, int kBatch, typename Output>
+template <typename T, int kRows, typename Output>
 __device__ __forceinline__ void consume(const Product& product, const Output& output,
                                         const Schedule& schedule, int row, int column, Stage& stage,
                                         int warp) {
   // A warp that only fills up its warpgroup repeats the last one's work, and stores nothing.
   const PackedRing& packed = schedule.packed;
-  const int width = schedule.warp_columns;
+  const int width = kRows > kHalvedMaxRows<Output> ? kWarpColumns : schedule.warp_columns;
   const int own = min(warp * width, packed.columns - width);
   Patch patch{row, column + own, own == warp * width ? width : 0};
   float totals[kRows / 2] = {};
-  const auto sum = [&](auto reader) {
-    if constexpr (kBatch) return multiply_in_warpgroup<T, kRows, kBatch>(packed, reader, stage, totals);
-    else if constexpr (kUsesWarpgroups<kRows>) {
-      multiply_in_warpgroup<T, kRows>(packed, reader, stage, totals);
-    } else {
-      multiply_in_warp<T, kRows>(packed, reader, stage, totals);
-    }
-  };
   const auto multiply = [&] {
-    if (schedule.knobs.trace && column == blockIdx.x * packed.columns) mark(schedule, 1), stage.wait_until_filled(), mark(schedule, 2);
-    if constexpr (kRows <= 32) {
-      if (width < kWarpColumns) return with_reader<T, 1>(packed, own, sum), mark(schedule, 3);
+    if constexpr (kRows <= kHalvedMaxRows<Output>) {
+      if (width < kWarpColumns) {
+        return with_reader<T, 1>(packed, own, [&](auto reader) {
+          if constexpr (kIsResidual<Output>) {
+            multiply_in_warpgroup<T, kRows, 2>(packed, reader, stage, totals);
+          } else {
+            multiply_in_warp<T, kRows>(packed, reader, stage, totals);
+          }
+        });
+      }
     }
-    with_reader<T>(packed, own, sum);
-    mark(schedule, 3);
+    with_reader<T>(packed, own, [&](auto reader) {
+      if constexpr (kRows <= kWarpMaxRows) {
+        multiply_in_warp<T, kRows>(packed, reader, stage, totals);
+      } else {
+        multiply_in_warpgroup<T, kRows, 1>(packed, reader, stage, totals);
+      }
+    });
   };
   if constexpr (kRows <= kThinMaxRows) {
     multiply_and_store<T, kRows, true>(product, output, patch, totals, multiply);
@@ -116,16 +101,19 @@ __device__ __forceinline__ void consume(const Product& product, const Output& ou
 }
 #endif
 
-// With few rows it leaves registers for a block of the next product.
-template <typename T, int kRows, int kBatch, typename Output>
-__global__ void __maxnreg__(kUsesWarpgroups<kRows> || kBatch ? 168 : 96)
+// With few rows a block leaves room for one of the next product.
+template <int kRows, typename Output>
+constexpr int kRegisters =
+    kIsResidual<Output> ? (kRows == kRowGroup ? 112 : 168) : (kRows <= kWarpMaxRows ? 96 : 168);
+
+template <typename T, int kRows, typename Output>
+__global__ void __maxnreg__((kRegisters<kRows, Output>))
     packed_product(const __grid_constant__ PackedMaps maps, const __grid_constant__ CUtensorMap x,
                    const __grid_constant__ Product product, const __grid_constant__ Schedule schedule,
                    const __grid_constant__ Output output) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char shared[];
   let_next_kernel_start();
-  mark(schedule, 0);
   const PackedRing& packed = schedule.packed;
   Stage stage(packed.ring, shared);
   const int warp = own_warp();
@@ -133,39 +121,38 @@ __global__ void __maxnreg__(kUsesWarpgroups<kRows> || kBatch ? 168 : 96)
   __syncthreads();
   if (warp == schedule.consumers) {
     prefetch_map(maps.scales);
-    const Stage first = stage;
-    int issued = 0;
+    bool is_first = true;
     for_own_tiles<kRows>(schedule, [&](int, int column) {
-      for_each_slice(packed, stage, [&](int slice) {
-        if (issued++ == schedule.knobs.lead && issued > 1 && issued <= packed.ring.stages) first.wait_until_filled();
-        if (!is_elected()) return;
-        barrier_arrive_expecting(stage.filled(), packed.weight_bytes);
-        copy_box(stage.first(), maps.codes, column, slice * packed.lines, stage.filled(), schedule.row_tiles == 1);
-        copy_box(stage.first() + packed.layout.codes_bytes, maps.scales, column / kWarpColumns,
-                 slice * packed.groups, stage.filled());
-      });
+      fetch_weights(packed, maps, column, schedule.row_tiles == 1, stage, is_first);
+      is_first = false;
     });
-  } else if (warp > schedule.consumers + 1) {
-    wait_for_previous_kernel();
-    __nanosleep(1000);
   } else if (warp > schedule.consumers) {
     prefetch_map(x);
     wait_for_previous_kernel();
+    if (warp > schedule.consumers + 1) return;  // It only held registers.
+    int fetched = kRows == kRowGroup && product.rows == 1 ? fetch_lone_row(product, packed.ring, stage) : 0;
     for_own_tiles<kRows>(schedule, [&](int row, int) {
-      if (schedule.knobs.vectors) return fetch_by_vectors(product, packed, kRows, stage);
-      fetch_rows(packed, x, row, stage);
+      fetch_rows(packed, x, row, stage, fetched);
+      fetched = 0;
     });
-    if (schedule.knobs.next) prefetch_next(schedule.knobs);
-    if (schedule.knobs.vectors) wait_for_vectors();
   } else {
     for_own_tiles<kRows>(schedule, [&](int row, int column) {
-      consume<T, kRows, kBatch>(product, output, schedule, row, column, stage, warp);
+      consume<T, kRows>(product, output, schedule, row, column, stage, warp);
     });
-    mark(schedule, 4);
   }
 #else
   __trap();
 #endif
+}
+
+// A tile that asks for less than half of the shared memory leaves the rest to another product's block. Two of
+// its own would finish late, so idle warps then take up just over half of the processor's registers.
+template <typename Kernel>
+int warps_for_most_registers(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  cudaFuncGetAttributes(&attributes, kernel);
+  const int per_scheduler = 512 / (ceil_div(attributes.numRegs, 8) * 8);
+  return 2 * per_scheduler + 1;
 }
 
 template <typename T, int kRows = kRowGroup, typename Output>
@@ -178,25 +165,21 @@ void launch(const Product& product, const PackedTile& tile, const Output& output
   const int tiles = row_tiles * ceil_div(product.columns, tile.warps * kWarpColumns);
   const int turns = ceil_div(tiles, hopper::processor_count()), blocks = ceil_div(tiles, turns);
   const PackedRing packed = PackedRing::of(tile, product.depth, turns);
-  const Knobs knobs = draftline_knobs;
-  Schedule schedule{packed, row_tiles, tiles, tile.warps, kWarpColumns, knobs};
-  if (kRows <= 32 && tile.warps <= (knobs.halves ? knobs.halves : kRows <= 16 ? 2 : 0)) schedule.consumers *= 2, schedule.warp_columns /= 2;
-  if (kUsesWarpgroups<kRows> || knobs.batch) schedule.consumers = ceil_div(schedule.consumers, 4) * 4;
-  auto kernel = packed_product<T, kRows, 0, Output>;
-  if constexpr (!std::is_same_v<T, __half> && !std::is_same_v<Output, GatedOutput<true>> && !std::is_same_v<Output, PlainOutput>) {
-    if (knobs.batch == 2) kernel = packed_product<T, kRows, 2, Output>;
-    if (knobs.batch == 4) kernel = packed_product<T, kRows, 4, Output>;
+  Schedule schedule{packed, row_tiles, tiles, tile.warps, kWarpColumns};
+  if (kRows <= kHalvedMaxRows<Output> && tile.warps <= 2) {
+    schedule.consumers = kIsResidual<Output> ? 4 : 2 * tile.warps, schedule.warp_columns /= 2;
+  } else if (kRows > kWarpMaxRows) {
+    schedule.consumers = ceil_div(tile.warps, 4) * 4;
   }
+  const auto kernel = packed_product<T, kRows, Output>;
   int warps = schedule.consumers + kFetchers;
-  if (knobs.crowd) {
-    cudaFuncAttributes attributes;
-    cudaFuncGetAttributes(&attributes, kernel);
-    warps = std::max<int>(warps, 2 * (512 / (ceil_div(attributes.numRegs, 8) * 8)) + 1);
+  if (2 * tile.stages * packed.ring.stage_bytes < hopper::kMaxSharedBytes) {
+    warps = std::max(warps, warps_for_most_registers(kernel));
   }
-  const hopper::Grid grid{blocks, warps * kWarpSize, std::max<int>(packed.ring.bytes, knobs.least_shared)};
-  hopper::launch_early(
-      kernel, grid, stream, packed.maps(tile, product.weight, product.columns),
-      map_of(product.x, product.rows, product.depth, kRows, packed.ring.steps), product, schedule, output);
+  hopper::launch_early(kernel, {blocks, warps * kWarpSize, packed.ring.bytes}, stream,
+                       packed.maps(tile, product.weight, product.columns),
+                       map_of(product.x, product.rows, product.depth, kRows, packed.ring.steps), product,
+                       schedule, output);
   check_launch("packed_product");
 }
 
@@ -204,8 +187,9 @@ void launch(const Product& product, const PackedTile& tile, const Output& output
 
 void launch_product(const Product& product, PackedTile tile, const ProductOutput& any_output,
                     cudaStream_t stream) {
-  with_types(product, any_output,
-             [&](auto number, const auto& output) { launch<decltype(number)>(product, tile, output, stream); });
+  with_types(product, any_output, [&](auto number, const auto& output) {
+    launch<decltype(number)>(product, tile, output, stream);
+  });
 }
 
 }  // namespace draftline

@@ -51,17 +51,23 @@ struct PackedRing {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // Calls `fill` with the number of each slice of the depth, once its stage is free.
 template <typename Fill>
-__device__ void for_each_slice(const PackedRing& packed, Stage& stage, Fill fill) {
+__device__ void for_each_slice(const PackedRing& packed, Stage& stage, Fill fill, int first = 0) {
 #pragma unroll 1
-  for (int slice = 0; slice * packed.ring.steps * kDepthStep < packed.depth; ++slice, stage.advance()) {
+  for (int slice = first; slice * packed.ring.steps * kDepthStep < packed.depth; ++slice, stage.advance()) {
     stage.wait_until_drained();
     fill(slice);
   }
 }
 
+// With `lets_x_pass`, for a block's first tile: the copy engine works in order, so x would otherwise come
+// only after a whole ring of weights. If x takes long, the block is early, and had better fill the ring.
 __device__ inline void fetch_weights(const PackedRing& packed, const PackedMaps& maps, int column,
-                                     bool is_read_once, Stage& stage) {
+                                     bool is_read_once, Stage& stage, bool lets_x_pass = false) {
+  constexpr int kLead = 2, kPatienceCycles = 6000;
   for_each_slice(packed, stage, [&](int slice) {
+    if (lets_x_pass && slice == kLead && packed.ring.stages > kLead) {
+      hopper::barrier_wait_at_most(stage.filled(-kLead), 0, kPatienceCycles);
+    }
     if (!hopper::is_elected()) return;
     hopper::barrier_arrive_expecting(stage.filled(), packed.weight_bytes);
     hopper::copy_box(stage.first(), maps.codes, column, slice * packed.lines, stage.filled(), is_read_once);
@@ -70,12 +76,14 @@ __device__ inline void fetch_weights(const PackedRing& packed, const PackedMaps&
   });
 }
 
-__device__ inline void fetch_rows(const PackedRing& packed, const CUtensorMap& map, int row, Stage& stage) {
-  for_each_slice(packed, stage, [&](int slice) {
+__device__ inline void fetch_rows(const PackedRing& packed, const CUtensorMap& map, int row, Stage& stage,
+                                  int first_slice = 0) {
+  const auto fill = [&](int slice) {
     if (!hopper::is_elected()) return;
     hopper::barrier_arrive_expecting(stage.filled(), packed.ring.stage_bytes - packed.ring.first_bytes);
     hopper::copy_box(stage.second(), map, row, slice * packed.ring.steps, stage.filled());
-  });
+  };
+  for_each_slice(packed, stage, fill, first_slice);
 }
 
 // Calls `multiply` with the number of turns in each stage, once it is filled. The last turn may pass the
@@ -128,11 +136,11 @@ __device__ __forceinline__ void multiply_in_warp(const PackedRing& packed, Reade
   for (int place = 0; place < kLag; ++place) add(place);
 }
 
-// A batch of parts is unpacked while the tensor cores have the one before it.
-template <typename T, int kRows, int kBatch = 1, typename Reader>
+// A batch of parts is unpacked while the tensor cores have those before it.
+template <typename T, int kRows, int kBatch, typename Reader>
 __device__ __forceinline__ void multiply_in_warpgroup(const PackedRing& packed, Reader reader, Stage& stage,
                                                       float (&totals)[kRows / 2]) {
-  constexpr int kPending = kBatch == 4 ? 1 : 2, kStepBytes = kRows * kLineBytes;
+  constexpr int kPending = 2, kStepBytes = kRows * kLineBytes;
   uint32_t to_release = 0;  // The stage before, which the tensor cores may still be reading.
   warpgroup::pin(totals);
   for_each_stage(packed, stage, [&](int turns) {
@@ -146,7 +154,7 @@ __device__ __forceinline__ void multiply_in_warpgroup(const PackedRing& packed, 
 #pragma unroll
         for (int at = 0; at < kBatch; ++at) {
           reader.unpack(first + at, weights[at], stage.first(), min(turn + 1, turns - 1));
-          for (uint32_t& word : weights[at]) asm volatile("" : "+r"(word));
+          warpgroup::pin(weights[at]);
         }
         warpgroup::begin_batch();
 #pragma unroll

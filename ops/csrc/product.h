@@ -15,7 +15,7 @@ constexpr int kThinMaxWarps = 4;
 constexpr int kWideMaxRows = 128;
 constexpr int kTallMaxRows = 192, kTallMinColumns = 32, kTallMaxColumns = 192;
 constexpr int kPackedMaxWarps = 8;
-constexpr int kWidePackedWarps = 16, kWidePackedMinRows = 80, kWidePackedMaxRows = 144;
+constexpr int kWidePackedWarps = 16, kWidePackedMinRows = 96, kWidePackedMaxRows = 144;
 constexpr int kLineBits = 1024;
 constexpr int kDepthStep = 64;
 constexpr int kPage = 16;
@@ -46,7 +46,7 @@ struct PackedTile {
   bool has_zeros;
 };
 
-// One of 16 warps' columns, with 80 to 144 rows in steps of 16. Its group is not 32.
+// One of 16 warps' columns, with 96 to 144 rows in steps of 16. Its group is not 32.
 struct WidePackedTile : PackedTile {};
 
 struct PlainOutput {

@@ -4,10 +4,6 @@
 #include "ring.cuh"
 #include "thin_epilogue.cuh"
 
-extern "C" {
-__attribute__((visibility("default"))) int64_t draftline_ahead = 0;
-}
-
 namespace draftline {
 namespace {
 
@@ -20,7 +16,6 @@ struct Schedule {
   int columns;
   bool reuses_stages;
   bool is_one_row;  // And one group of columns, in stages that are filled once.
-  int ahead;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -43,17 +38,6 @@ __device__ void fetch(const Product& product, const CUtensorMap& map, const Sche
                  stage.filled(), kIsWeights);
       }
     }
-  }
-}
-
-// An addend makes x late. So that memory is not idle meanwhile, the stages after the ring's first go to L2.
-__device__ void prefetch_weights(const Product& product, const CUtensorMap& map, const Schedule& schedule) {
-  const Ring& ring = schedule.ring;
-  const int slices = (product.depth / kDepthStep + ring.steps - 1) / ring.steps;
-#pragma unroll 1
-  for (int slice = ring.stages; slice < ring.stages + schedule.ahead; ++slice) {
-    const int column = (blockIdx.x + slice / slices * gridDim.x) * schedule.columns;
-    if (column < product.columns && is_elected()) prefetch_box(map, column, slice % slices * ring.steps);
   }
 }
 
@@ -122,7 +106,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp > kWeightWarp && kRows == kRowGroup && schedule.is_one_row)
     return fetch_row(product, schedule.ring, first);
   if (warp > kWeightWarp) return fetch<false>(product, maps.x, schedule, first);
-  if (kAdds && warp == 0 && schedule.ahead) __nanosleep(500), prefetch_weights(product, maps.weight, schedule);
   consume<T, kRows, kAdds>(product, output, schedule, first, warp);
 #else
   __trap();
@@ -138,8 +121,7 @@ void launch(const Product& product, ThinTile tile, const Output& output, cudaStr
   const int slices = turns * ceil_div(product.depth, depth);
   const Ring ring(columns, kRows, depth, std::min(tile.stages, slices));
   const Schedule schedule{ring, columns, ring.stages < slices,
-                          product.rows == 1 && turns == 1 && ring.stages == slices,
-                          int(draftline_ahead * 1024 / ring.first_bytes)};
+                          product.rows == 1 && turns == 1 && ring.stages == slices};
   const Maps maps{map_of(product.weight, product.columns, product.depth, columns, ring.steps),
                   map_of(product.x, product.rows, product.depth, kRows, ring.steps)};
   const auto kernel =

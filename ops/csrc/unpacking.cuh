@@ -24,8 +24,8 @@ struct PackedLayout {
 template <typename T, int kBits, int kGroup, int kHalves>
 class Unpacker {
  public:
-  // `column_of(half, line)` is the stage's column for the operand's line 8 * half + line. Those of a half must
-  // differ modulo 8, to lie in different banks.
+  // `column_of(half, line)` is the stage's column for the operand's line 8 * half + line. Those of a half
+  // must differ modulo 8, to lie in different banks.
   template <typename ColumnOf>
   __device__ Unpacker(const PackedLayout& layout, ColumnOf column_of) : layout_(layout) {
     const unsigned lane = threadIdx.x % kWarpSize, loaded = column_of(lane % kColumns / 8, lane % 8);
@@ -56,7 +56,8 @@ class Unpacker {
   }
 
   // The same in fewer registers, for a warp that has time to wait for its loads. It needs no `start`.
-  __device__ __forceinline__ void load_and_unpack(int part, uint32_t (&operand)[4], uint32_t stage, int turn) {
+  __device__ __forceinline__ void load_and_unpack(int part, uint32_t (&operand)[4], uint32_t stage,
+                                                  int turn) {
     if (part == 0) load_scales(stage, turn);
     if (part * kLoads % kTurnParts == 0) load_codes(stage, turn, part * kLoads / kTurnParts);
     if (part == 0) take_scales();

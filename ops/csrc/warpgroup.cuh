@@ -35,6 +35,12 @@ __device__ void pin(float (&totals)[kCount]) {
   for (float& total : totals) asm volatile("" : "+f"(total)::"memory");
 }
 
+// Keeps the making of an operand ahead of its batch.
+__device__ inline void pin(uint32_t (&operand)[4]) {
+#pragma unroll
+  for (uint32_t& word : operand) asm volatile("" : "+r"(word));
+}
+
 // An operand whose rows are swizzled lines of 128 bytes, so that eight of them take 1,024.
 __device__ inline uint64_t describe(uint32_t address) {
   return (address & 0x3FFFF) >> 4 | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
@@ -93,7 +99,6 @@ using Totals = float[kMaxColumns / 2];
   DRAFTLINE_WGMMA_OF_REGISTERS(16, type, "{%8, %9, %10, %11}, %12", DRAFTLINE_4(0), DRAFTLINE_4(4))      \
   DRAFTLINE_WGMMA_OF_REGISTERS(32, type, "{%16, %17, %18, %19}, %20", DRAFTLINE_16(0))                   \
   DRAFTLINE_WGMMA_OF_REGISTERS(64, type, "{%32, %33, %34, %35}, %36", DRAFTLINE_16(0), DRAFTLINE_16(16)) \
-  DRAFTLINE_WGMMA_OF_REGISTERS(80, type, "{%40, %41, %42, %43}, %44", DRAFTLINE_32(0), DRAFTLINE_8(32))  \
   DRAFTLINE_WGMMA_OF_REGISTERS(96, type, "{%48, %49, %50, %51}, %52", DRAFTLINE_48(0))                   \
   DRAFTLINE_WGMMA_OF_REGISTERS(112, type, "{%56, %57, %58, %59}, %60", DRAFTLINE_48(0), DRAFTLINE_8(48)) \
   DRAFTLINE_WGMMA_OF_REGISTERS(128, type, "{%64, %65, %66, %67}, %68", DRAFTLINE_64(0))                  \
@@ -115,7 +120,7 @@ __device__ void multiply_add(Totals& totals, uint64_t a, uint64_t b) {
 // then the two that are eight further on.
 template <typename T, int kColumns>
 __device__ void multiply_add(float (&totals)[kColumns / 2], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kColumns == 8 || (kColumns % kColumnStep == 0 && kColumns != 48 && kColumns <= 144));
+  static_assert(kColumns <= 144 && (kColumns < 96 ? (kColumns & (kColumns - 1)) == 0 : kColumns % 16 == 0));
   if constexpr (std::is_same_v<T, __half>) {
     DRAFTLINE_ANY_WGMMA_OF_REGISTERS("f16")
   } else {

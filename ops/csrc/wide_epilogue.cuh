@@ -61,8 +61,7 @@ class WideEpilogue {
         for (int unit = 0; unit < kUnits; ++unit) store_unit(sums, unit, column, squares);
       }
 #pragma unroll  // Registers need constant indices, so the next pass's sums move to the front.
-      for (int at = kPassColumns; at < kMaxColumns; at += 2)
-        totals[(at - kPassColumns) / 2] = totals[at / 2];
+      for (int at = kPassColumns; at < kMaxColumns; at += 2) totals[(at - kPassColumns) / 2] = totals[at / 2];
     }
     if constexpr (kIsResidual<Output>) {
       for (int half = 0; half < 2; ++half) {
@@ -78,7 +77,8 @@ class WideEpilogue {
  private:
   static constexpr bool kIsGated = kIsGatedOutput<Output>;
   static constexpr int kUnitColumns = 16;  // Four for each of a row's lanes.
-  static constexpr int kUnits = kIsGated || kMaxColumns == warpgroup::kMaxColumns ? 4 : 2;  // As registers allow.
+  static constexpr int kUnits =
+      kIsGated || kMaxColumns == warpgroup::kMaxColumns ? 4 : 2;  // As registers allow.
   static constexpr int kPassColumns = kUnits * kUnitColumns;
 
   using Sums = Floats<2>[kPassColumns / 8][2];  // By group of eight columns, and row.

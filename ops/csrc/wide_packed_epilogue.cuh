@@ -1,5 +1,6 @@
 // Finishes a warp's 32 columns of a wide packed tile. They are dealt out to the tensor cores so that a thread
-// has a quad, four neighbouring columns, of every fourth pair of rows, and stores whole sectors with the rest.
+// has a quad, four neighbouring columns, of every fourth pair of rows, and stores whole sectors with the
+// rest.
 #pragma once
 
 #include "thin_epilogue.cuh"
@@ -84,8 +85,8 @@ class QuadEpilogue {
 
   // The nearest that is inside the matrix.
   __device__ Cell cell_at(int pass, int cell) const {
-    return {min(row_ + pass * kPassRows + row_of(cell), end_row_ - 1), min(own_column(), product_.columns - 4),
-            product_.columns};
+    return {min(row_ + pass * kPassRows + row_of(cell), end_row_ - 1),
+            min(own_column(), product_.columns - 4), product_.columns};
   }
 
   __device__ Row row_in(int pass) const {
@@ -121,13 +122,15 @@ class QuadEpilogue {
     if (!matrix) return;
 #pragma unroll 1
     for (int row = row_ + kPassRows + lane(); row < end_row_; row += kWarpSize) {
-      hopper::prefetch_line(matrix + Cell{row, min(first_column_, product_.columns - 4), product_.columns}.offset());
+      hopper::prefetch_line(matrix +
+                            Cell{row, min(first_column_, product_.columns - 4), product_.columns}.offset());
     }
   }
 
   // Registers need constant indices, so each pass has its own branch.
   template <int kLeast = 0, int kEnd = kRows / kPassRows>
-  __device__ __forceinline__ static void take(const Quads<kRows>& totals, int pass, Floats<4> (&quads)[kCells]) {
+  __device__ __forceinline__ static void take(const Quads<kRows>& totals, int pass,
+                                              Floats<4> (&quads)[kCells]) {
     if constexpr (kEnd - kLeast > 1) {
       constexpr int kMiddle = (kLeast + kEnd) / 2;
       if (pass < kMiddle) return take<kLeast, kMiddle>(totals, pass, quads);
@@ -146,7 +149,8 @@ class QuadEpilogue {
 #pragma unroll
     for (int bit = 1; bit < 4; bit *= 2) {
       const Floats<4> before = quad;
-      for (int at = 0; at < 4; ++at) quad[at] = lane() / 8 & bit ? before.values[at ^ bit] : before.values[at];
+      for (int at = 0; at < 4; ++at)
+        quad[at] = lane() / 8 & bit ? before.values[at ^ bit] : before.values[at];
     }
     return quad;
   }

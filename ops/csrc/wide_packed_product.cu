@@ -34,7 +34,8 @@ __device__ __forceinline__ void for_own_tiles(const Schedule& schedule, Visit vi
 
 // A part is unpacked while the tensor cores have the one before it.
 template <typename T, int kRows, int kBits>
-__device__ __forceinline__ void multiply(const PackedRing& packed, int warp, Stage& stage, Quads<kRows>& totals) {
+__device__ __forceinline__ void multiply(const PackedRing& packed, int warp, Stage& stage,
+                                         Quads<kRows>& totals) {
   constexpr int kStepBytes = kRows * kLineBytes;
   const auto reader_of = [&](int operand) {
     return Unpacker<T, kBits, kTurnDepth, 2>(packed.layout, [&](int half, int line) {
@@ -52,7 +53,7 @@ __device__ __forceinline__ void multiply(const PackedRing& packed, int warp, Sta
       for (int part = 0; part < kTurnParts; ++part) {
         uint32_t weights[2][4];
         for (int at = 0; at < 2; ++at) readers[at].load_and_unpack(part, weights[at], stage.first(), turn);
-        for (int at = 0; at < 8; ++at) asm volatile("" : "+r"(weights[at / 4][at % 4]));
+        for (auto& operand : weights) warpgroup::pin(operand);
         const uint64_t x = warpgroup::describe(lines) + part / 4 * kStepBytes / kVectorBytes + part % 4 * 2;
         warpgroup::begin_batch();
         for (int at = 0; at < 2; ++at) warpgroup::multiply_add<T, kRows>(totals[at], weights[at], x);
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     let_next_kernel_start();
     for_own_tiles(schedule, [&](int row, int column) {
       QuadEpilogue<T, kRows, Output> epilogue(product, output, row, min(row + kRows, product.rows),
-                                       column + (warp - 4) * kQuadColumns);
+                                              column + (warp - 4) * kQuadColumns);
       Quads<kRows> totals = {};
       if (packed.bits == 8) {
         multiply<T, kRows, 8>(packed, warp - 4, stage, totals);

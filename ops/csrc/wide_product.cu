@@ -118,7 +118,8 @@ __device__ void consume(const Product& product, const Output& output, const Sche
 #pragma unroll 1
       for (int part = 0; part < 2; ++part) {
         if (part) epilogue.load_ahead();
-        multiply<T, B::kMinColumns, B::kMaxColumns>(schedule, warp / 4, part ? steps - early_steps : early_steps, stage, totals);
+        multiply<T, B::kMinColumns, B::kMaxColumns>(schedule, warp / 4,
+                                                    part ? steps - early_steps : early_steps, stage, totals);
       }
     }
     epilogue.finish(totals);

@@ -66,3 +66,23 @@ def test_a_row_has_the_same_bits_among_any_number(dtype, form, has_addend, only_
         for each in (layer, dense) if has_addend and not only_triton else (layer,):
             for stage, few in enumerate(through_every_epilogue(rows[:count], norm, each, cache)):
                 assert torch.equal(few, expected[stage][:count]), f"stage {stage} with {count} rows in {each.bits} bits"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["fp8", "int4 by 128"])
+def test_a_large_layer_has_the_same_bits_in_tiles_of_every_kind(form):
+    """Only so large a product takes wide and tall tiles, or shares processors with the next."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        layer, rows, norm = random_packed(4096, 4096, torch.bfloat16, form), torch.randn(1152, 4096), random_norm(4096)
+
+    def results(count, each):
+        stream = gpu.enter(rows[:count], norm, torch.bfloat16)
+        plain = gpu.project(stream, each)
+        added = gpu.add_projection(stream, plain, each, norm)
+        return plain, added.residual, added.values, added.squares, gpu.gated(added, each)
+
+    expected = results(1152, expand(layer))
+    for count in (1, 6, 16, 32, 700, 1024, 1152):
+        for stage, few in enumerate(results(count, layer)):
+            assert torch.equal(few, expected[stage][:count]), f"stage {stage} with {count} rows"

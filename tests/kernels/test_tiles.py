@@ -6,8 +6,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from draftline.kernels.gpu.packed_tiles import packed_tile
+from draftline.kernels.gpu.packed_tiles import Problem, packed_tile
 from draftline.kernels.gpu.tiles import Tile, thin_tile, wide_tiles
+from draftline.kernels.packing import WHOLE_ROW
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}
 POINTERS = {"x": "*bf16", "weight": "*bf16", "squares": "*i64", "out": "*bf16"}
@@ -60,16 +61,20 @@ def test_hopper_tiles_fit_shared_memory_for_any_shape():
         assert thin.depth % 64 == 0
         assert 2 * lines * thin.depth * thin.stages < SHARED_KIB[90] * 1024
         for wide in wide_tiles(choose(33, 9000)):
-            assert wide.rows in range(8, 129, 8)
+            assert wide.rows in range(8, 193, 8)
+            assert wide.columns in range(32, 257 if wide.rows <= 128 else 193, 16)
             assert 4 * 2 * (wide.rows + wide.columns) * wide.depth < SHARED_KIB[90] * 1024
 
 
 def test_packed_tiles_hold_two_stages_for_any_shape():
     choose = random.Random(0).randrange
     for _ in range(200):
-        rows, columns, bits = 8 * choose(1, 80), 16 * choose(1, 2 ** choose(1, 14)), 4 * choose(1, 3)
-        tile = packed_tile(rows, columns, bits, processors=choose(16, 133))
-        codes, scales = 2 * tile.warps * bits * tile.depth, 16 * tile.warps * 4 * tile.depth // 32
+        rows, columns, bits = 8 * choose(1, 2 ** choose(1, 11)), 16 * choose(1, 2 ** choose(1, 14)), 4 * choose(1, 3)
+        group, may_be_wide = (128, WHOLE_ROW, 32)[choose(3 if bits == 4 else 2)], choose(2)
+        problem = Problem(rows, columns, 64 * choose(1, 256), bits, group, choose(2), may_be_wide)
+        tile = packed_tile(problem, processors=choose(16, 133))
+        codes, scales = 2 * tile.warps * bits * tile.depth, 16 * tile.warps * 4 * max(tile.depth // group, 1)
+        assert tile.warps <= 8 or (may_be_wide and group != 32 and tile.rows in range(96, 145, 16))
         assert tile.depth * bits % 1024 == 0
         assert tile.stages >= 2
         assert 2 * (codes + scales + 2 * tile.rows * tile.depth + 1024) < SHARED_KIB[90] * 1024

@@ -20,9 +20,9 @@ WIDE = [
 ]  # fmt: skip
 PACKED = [
     (1, (8, 1, 256, 2)), (1, (8, 3, 1024, 2)), (7, (8, 2, 512, 4)), (13, (16, 2, 256, 3)), (21, (16, 7, 256, 2)),
-    (32, (32, 4, 256, 16)), (70, (64, 5, 256, 2)), (300, (128, 8, 256, 2)),
+    (32, (32, 4, 256, 16)), (29, (32, 2, 256, 4)), (70, (64, 5, 256, 2)), (300, (128, 8, 256, 2)),
 ]  # fmt: skip
-WIDE_PACKED = [(300, (144, 16, 256, 2)), (70, (96, 16, 256, 2)), (290, (80, 16, 256, 2))]
+WIDE_PACKED = [(300, (144, 16, 256, 2)), (70, (96, 16, 256, 2)), (290, (112, 16, 256, 2))]
 KINDS = {"thin": THIN, "wide": WIDE, "packed": PACKED + WIDE_PACKED}
 CASES = [(kind, *case) for kind, cases in KINDS.items() for case in cases]
 COLUMNS, DEPTH, HEAD = 352, 704, 32
@@ -71,7 +71,7 @@ def test_packed_weights_give_the_bits_of_their_expansion(dtype, form, columns, d
     layer, dense, x = moved((layer, expand(layer), torch.randn(300, depth).to(dtype)))
     expected = unwritten(300, columns, dtype=torch.float32)
     torch.ops.draftline.wide_linear(x, *dense[:3], 64, 64, 64, 1, 1, None, 0.0, expected)
-    wide = [(300, (rows, 16, 1024 // layer.bits, 3)) for rows in range(80, 145, 16) if layer.packing.group != 32]
+    wide = [(300, (rows, 16, 1024 // layer.bits, 3)) for rows in range(96, 145, 16) if layer.packing.group != 32]
     for rows, tile in PACKED + wide:
         out = unwritten(rows, columns, dtype=torch.float32)
         torch.ops.draftline.packed_linear(x[:rows], *layer[:3], *layer.packing[:3], *tile, None, 0.0, out)
@@ -162,10 +162,10 @@ def test_packed_experts_give_the_bits_of_plain_products(dtype, form, experts, to
         (("wide", 40, (128, 256, 512, 1, 1)), COLUMNS, "does not fit in shared memory"),
         (("wide", 40, (64, 64, 64, 1, 1)), COLUMNS + 2, "multiple of 16, got 354"),
         (("packed", 3, (24, 4, 256, 2)), COLUMNS, "rows must be a power of two"),
-        (("packed", 3, (8, 4, 128, 2)), COLUMNS, "depth a multiple of 256"),
+        (("packed", 3, (8, 4, 128, 2)), COLUMNS, "depth must be a multiple of 256"),
         (("packed", 3, (128, 8, 512, 2)), COLUMNS, "two stages of the product do not fit"),
         (("packed", 3, (72, 16, 256, 2)), COLUMNS, "rows must be a multiple of 16"),
-        (("packed", 3, (160, 16, 256, 2)), COLUMNS, "rows must be in 80..144"),
+        (("packed", 3, (160, 16, 256, 2)), COLUMNS, "rows must be in 96..144"),
         (("thin", 33, (1, 64, 2)), COLUMNS, "rows of x must be in 1..32"),
     ],
 )

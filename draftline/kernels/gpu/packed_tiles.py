@@ -11,29 +11,50 @@ from draftline.kernels.packing import LINE_BITS
 from draftline.kernels.records import Linear
 
 _EXPANDED_FROM = 640
-"""With so many rows, a dense copy and the dense kernel take less time than the packed kernel."""
+"""With so many rows, a dense copy and the dense kernel take less time than any packed tile but a wide one."""
 _EXPERT_ROWS = 16
 """The mean expert's, up to which one tile of the CUDA kernel holds them."""
 _RING_BYTES = 226 * 1024
+"""All of it: else two blocks may land on one processor, and finish late."""
+_LARGE_BYTES = 2**23
+_SHARED_RING_BYTES = {False: 92 * 1024, True: 133 * 1024}
+"""By whether a product adds to the residual. The two kinds take turns, so one loads while the other multiplies."""
+_WIDE_WARPS = 16
 
 
 class PackedTile(NamedTuple):
-    """For the CUDA kernels in `ops/csrc/packed_*.cu`."""
+    """For the CUDA kernels in `ops/csrc/*packed_*.cu`."""
 
     rows: int
     warps: int
+    """Its columns, in sixteens. A wide tile has 16 of those, and a kernel of its own."""
     depth: int
     stages: int
 
 
-def is_worth_expanding(rows: torch.Tensor, layer: Linear) -> bool:
-    return len(rows) >= _EXPANDED_FROM and rows.is_cuda and rows.element_size() == 2 and rows.shape[1] % 64 == 0
+class Problem(NamedTuple):
+    rows: int
+    """A multiple of 8."""
+    columns: int
+    depth: int
+    bits: int
+    group: int
+    is_residual: bool
+    may_be_wide: bool
 
 
-def choose_cuda_tile(rows: torch.Tensor, layer: Linear) -> PackedTile | None:
-    """None where that kernel does not apply."""
-    processors = _processors(rows, layer, layer.outputs)
-    return packed_tile(-(-len(rows) // 8) * 8, layer.outputs, layer.bits, processors) if processors else None
+def is_worth_expanding(rows: torch.Tensor, tile: PackedTile | None) -> bool:
+    is_slow = len(rows) >= _EXPANDED_FROM and not (tile and tile.warps == _WIDE_WARPS)
+    return is_slow and rows.is_cuda and rows.element_size() == 2 and rows.shape[1] % 64 == 0
+
+
+def choose_cuda_tile(rows: torch.Tensor, layer: Linear, is_residual: bool, may_be_wide: bool) -> PackedTile | None:
+    """None where those kernels do not apply."""
+    if not layer.packing or not (processors := _processors(rows, layer, layer.outputs)):
+        return None
+    _, bits, group, depth = layer.packing
+    problem = Problem(-(-len(rows) // 8) * 8, layer.outputs, depth, bits, group, is_residual, may_be_wide)
+    return packed_tile(problem, processors)
 
 
 def choose_experts_tile(rows: torch.Tensor, stack: Linear, experts: int, pairs: int) -> PackedTile | None:
@@ -54,30 +75,44 @@ def _processors(rows: torch.Tensor, layer: Linear, columns: int) -> int:
 
 
 @cache
-def packed_tile(rows: int, columns: int, bits: int, processors: int) -> PackedTile:
+def packed_tile(problem: Problem, processors: int) -> PackedTile:
+    rows, columns, depth, bits, group, is_residual, may_be_wide = problem
     shapes = [(size, warps) for size in (8, 16, 32, 64, 128) for warps in range(1, 9) if size < 2 * rows]
-    tile_rows, warps = min(shapes, key=lambda shape: _cycles(shape[0], shape[1], rows, columns, bits, processors))
+    shapes += [(size, _WIDE_WARPS) for size in (96, 112, 128, 144) if may_be_wide and group != 32]
+    tile_rows, warps = min(shapes, key=lambda shape: _cycles(*shape, problem, processors))
+    if warps == _WIDE_WARPS:
+        return filled(tile_rows, warps, bits, _RING_BYTES, group)
     turns = math.ceil(_tiles(tile_rows, warps, rows, columns) / processors)
     while turns > 1 and warps > 1 and _tiles(tile_rows, warps - 1, rows, columns) <= turns * processors:
         warps -= 1  # More processors take part, in as many turns.
-    return filled(tile_rows, warps, bits, _RING_BYTES)  # Else two blocks may land on one processor, and finish late.
+    is_shared = rows == 8 and bits == 4 and group != 32 and columns * depth // 2 >= _LARGE_BYTES
+    return filled(tile_rows, warps, bits, _SHARED_RING_BYTES[is_residual] if is_shared else _RING_BYTES, group)
 
 
-def filled(rows: int, warps: int, bits: int, ring_bytes: int) -> PackedTile:
-    """In three stages or more, as deep as may be. A stage has room for the scales of the smallest groups."""
-    for_each_input = 2 * (warps * bits + rows) + (warps / 4 if bits == 8 else 2 * warps)
-    depth = next((depth for depth in (1024, 512, 256) if 3 * depth * for_each_input <= ring_bytes), LINE_BITS // bits)
-    return PackedTile(rows, warps, depth, max(int(ring_bytes // (depth * for_each_input + 1024)), 2))
+def filled(rows: int, warps: int, bits: int, ring_bytes: int, group: int = 32) -> PackedTile:
+    """In three stages or more, as deep as may be."""
+
+    def stages(depth: int) -> int:
+        scales = 16 * warps * (4 if bits == 4 else 2) * math.ceil(depth / group)
+        return ring_bytes // (2 * depth * (warps * bits + rows) + math.ceil(scales / 1024) * 1024)
+
+    depth = next((depth for depth in (1024, 512, 256) if stages(depth) >= 3), LINE_BITS // bits)
+    return PackedTile(rows, warps, depth, max(stages(depth), 2))
 
 
 def _tiles(tile_rows: int, warps: int, rows: int, columns: int) -> int:
     return math.ceil(rows / tile_rows) * math.ceil(columns / 16 / warps)
 
 
-def _cycles(tile_rows: int, warps: int, rows: int, columns: int, bits: int, processors: int) -> float:
+def _cycles(tile_rows: int, warps: int, problem: Problem, processors: int) -> float:
     """For 16 of the depth: a soft maximum of what a processor, L2 and memory allow. Fitted on Hopper."""
+    rows, columns, bits = problem.rows, problem.columns, problem.bits
     tiles, per_scheduler = _tiles(tile_rows, warps, rows, columns), math.ceil(warps / 4)
-    if tile_rows <= 16:
+    if warps == _WIDE_WARPS:
+        each = 85 + 1.35 * tile_rows
+    elif problem.is_residual and warps <= 2 and tile_rows <= 32:
+        each = 26 + tile_rows / 8
+    elif tile_rows <= 16:
         each = (27 if warps <= 2 else 18 + 13 * per_scheduler) + tile_rows / 2 * per_scheduler
     else:
         each = max(20 + 22 * per_scheduler, 18 + tile_rows / 2 * per_scheduler)

@@ -25,9 +25,9 @@ class ProductKernels(NamedTuple):
 
 def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *arguments: Any) -> None:
     (count, depth), width = rows.shape, layer.outputs
-    if layer.packing and packed_tiles.is_worth_expanding(rows, layer):
+    if layer.packing and packed_tiles.is_worth_expanding(rows, _packed_tile(kernels, rows, layer)):
         layer = expanded(layer)
-    if chosen := _cuda_kernel(rows, layer, kernels.may_be_wide):
+    if chosen := _cuda_kernel(kernels, rows, layer):
         name, sizes = chosen
         getattr(torch.ops.draftline, f"{name}_{kernels.epilogue}").default(rows, *layer[:3], *sizes, *arguments)
         return
@@ -44,15 +44,19 @@ def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *
     )  # fmt: skip
 
 
-def _cuda_kernel(rows: torch.Tensor, layer: Linear, may_be_wide: bool) -> tuple[str, tuple[Any, ...]] | None:
+def _cuda_kernel(kernels: ProductKernels, rows: torch.Tensor, layer: Linear) -> tuple[str, tuple[Any, ...]] | None:
     """Its name, and what it takes besides the operands and the epilogue's arguments."""
     if layer.packing:
-        packed = packed_tiles.choose_cuda_tile(rows, layer)
+        packed = _packed_tile(kernels, rows, layer)
         return ("packed", (*layer.packing[:3], *packed)) if packed else None
     if thin := tiles.choose_thin_tile(len(rows), layer.weight):
         return "thin", thin
-    wide = tiles.choose_wide_tile(len(rows), layer.weight) if may_be_wide else None
+    wide = tiles.choose_wide_tile(len(rows), layer.weight) if kernels.may_be_wide else None
     return ("wide", wide) if wide else None
+
+
+def _packed_tile(kernels: ProductKernels, rows: torch.Tensor, layer: Linear) -> packed_tiles.PackedTile | None:
+    return packed_tiles.choose_cuda_tile(rows, layer, kernels.epilogue == "add_projection", kernels.may_be_wide)
 
 
 @triton.jit

@@ -144,10 +144,10 @@ def _choose_wide(rows: int, columns: int, depth: int, dtype: torch.dtype, device
 
 def wide_tiles(rows: int) -> Iterator[WideTile]:
     """Those worth trying. They share the rows out evenly."""
-    fewest = math.ceil(rows / 128)
-    for count in sorted({fewest, _round_up(fewest, 2), math.ceil(rows / 64)}):
+    fewest, fewest_tall = math.ceil(rows / 128), math.ceil(rows / 192)
+    for count in sorted({fewest_tall, fewest, _round_up(fewest, 2), math.ceil(rows / 64)}):
         tile_rows = _round_up(rows / count, 8)
-        for columns in range(32, 257, 16):
+        for columns in range(32, 257 if tile_rows <= 128 else 193, 16):
             depth = next(depth for depth in (256, 128, 64) if _stages(tile_rows + columns, depth) >= 4)
             for down, across in [(1, 1), (1, 2)] + [(2, 1)] * (count % 2 == 0):
                 yield WideTile(tile_rows, columns, depth, down, across)
@@ -164,5 +164,5 @@ def _wide_microseconds(tile: WideTile, rows: int, columns: int, depth: int, proc
     x_lines = tile.rows * tile.down * (1 if tile.across == 2 else 0.39)
     weight_lines = tile.columns * tile.across * (1 if tile.down == 2 else 0.85)
     from_cache, from_memory = 0.0019 * groups * (x_lines + weight_lines) / processors, 0.0041 * columns / processors
-    epilogues = 1.15 * turns + 0.0048 * tile.rows * tile.columns / 128 * (0.27 + 0.73 * turns)
+    epilogues = 1.15 * turns + 0.0048 * tile.rows * tile.columns / 128 * (0.27 + 0.73 * turns) + 0.5 * (consumers == 3)
     return steps * ((turns * arithmetic) ** 4 + from_cache**4 + from_memory**4) ** 0.25 + epilogues
