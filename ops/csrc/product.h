@@ -1,4 +1,4 @@
-// x @ weight.T on Hopper: a thin kernel for the few rows of a decoding round, a wide one for more, and one
+// x @ weight.T on Hopper: a thin kernel for the few rows of a decoding round, a wide one for more, and two
 // for quantised weights.
 // Each epilogue is the twin, bit for bit, of a kernel in draftline/kernels/gpu, which serves all other cases.
 #pragma once

@@ -18,7 +18,8 @@ _RING_BYTES = 226 * 1024
 """All of it: else two blocks may land on one processor, and finish late."""
 _LARGE_BYTES = 2**23
 _SHARED_RING_BYTES = {False: 92 * 1024, True: 133 * 1024}
-"""By whether a product adds to the residual. The two kinds take turns, so one loads while the other multiplies."""
+"""For large INT4 products of few rows, by whether they add to the residual. Those two kinds take turns, so one's block
+can load its weights while the other's multiplies on the same processor."""
 _WIDE_WARPS = 16
 
 
