@@ -82,6 +82,20 @@ __device__ inline void barrier_wait(uint32_t barrier, int parity) {
   } while (!passed);
 }
 
+// Gives up after so many cycles.
+__device__ inline void barrier_wait_at_most(uint32_t barrier, int parity, uint32_t cycles) {
+  const uint32_t start = clock();
+  uint32_t passed;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (!passed && uint32_t(clock()) - start < cycles);
+  __syncwarp();
+}
+
 // Makes new barriers known to the copy engine and to the cluster.
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

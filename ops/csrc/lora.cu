@@ -48,20 +48,24 @@ struct Worker {
   __device__ Worker(const Problem& problem, int shares) {
     const int warp = blockIdx.x * kWarps + own_warp(), tile = min(warp / shares, problem.tiles - 1);
     share = warp % shares;
-    rows = problem.tile_rows + tile * problem.tile_height;
     places = problem.places + tile * problem.all_modules;
-    const int row_count = __popc(__ballot_sync(kAllLanes, row_at(problem, lane) >= 0)) +
-                          __popc(__ballot_sync(kAllLanes, row_at(problem, lane + kWarpSize) >= 0));
+    for (int half = 0; half < 2; ++half) {
+      const int at = half * kWarpSize + lane;
+      rows[half] = at < problem.tile_height ? problem.tile_rows[tile * problem.tile_height + at] : -1;
+    }
+    const int row_count =
+        __popc(__ballot_sync(kAllLanes, rows[0] >= 0)) + __popc(__ballot_sync(kAllLanes, rows[1] >= 0));
     height = warp / shares < problem.tiles ? row_count : 0;
   }
 
-  __device__ int row_at(const Problem& problem, int at) const {
-    return at < problem.tile_height ? rows[at] : -1;
+  // The lane's row among the eight from `group` on.
+  __device__ int row_in(int group) const {
+    return __shfl_sync(kAllLanes, group < kWarpSize ? rows[0] : rows[1], group + line);
   }
 
   const int lane = threadIdx.x % kWarpSize, line = lane / 4, quarter = lane % 4;
   int share, height;
-  const int32_t* rows;
+  int rows[2];
   const Place* places;
 };
 
@@ -85,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Pr
       high[at] = load_if<uint4>(first + at * kPiece < inputs, line + 8 * inputs + at * kPiece);
     }
     for (int group = 0; group < own.height; group += kRowGroup) {
-      const int row = own.rows[group + own.line];
+      const int row = own.row_in(group);
       const T* x = static_cast<const T*>(problem.x) + int64_t{max(row, 0)} * inputs;
       wait_for_previous_kernel();
       uint4 terms[kLoads];
@@ -108,9 +112,10 @@ __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Pr
   }
   wait_for_previous_kernel();
   for (int start = own.share * kRankStep; start < problem.sums_width; start += shares * kRankStep) {
-    for (int at = own.line; at < own.height; at += kRowGroup) {
-      int64_t* zeros = problem.next_sums + int64_t{own.rows[at]} * problem.sums_width + start;
-      for (int half = 0; half < 2; ++half) reinterpret_cast<uint4*>(zeros)[4 * half + own.quarter] = {};
+    for (int group = 0; group < own.height; group += kRowGroup) {
+      const int64_t row = own.row_in(group);
+      auto* zeros = reinterpret_cast<uint4*>(problem.next_sums + row * problem.sums_width + start);
+      for (int half = 0; half < 2 && row >= 0; ++half) zeros[4 * half + own.quarter] = {};
     }
   }
 #else
@@ -182,7 +187,7 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
 
   Lines<T> b(problem, sources, places, 0, own.quarter);
   for (int group = 0; group < own.height; group += kRowGroup) {
-    const int row = own.rows[group + own.line];
+    const int row = own.row_in(group);
     float totals[2 * kPieces][4];
     for (int at = 0; at < 8 * kPieces; ++at) totals[at / 4][at % 4] = -0.0f;
     for (int step = 0; step < most_steps; ++step) {

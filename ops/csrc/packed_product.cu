@@ -4,8 +4,14 @@
 namespace draftline {
 namespace {
 
-template <int kRows>
-constexpr bool kUsesWarpgroups = kRows > 16;
+// Up to so many rows, a warp's own instructions multiply sooner than a warpgroup's.
+constexpr int kWarpMaxRows = 16;
+
+// With so few rows, a narrow tile gives each warp 8 columns, so that all four of a processor's schedulers
+// share the unpacking. Each sum's chain of products then sets the pace, and a warpgroup's links are shorter.
+// Only the residual's products are deep enough for that to repay the registers.
+template <typename Output>
+constexpr int kHalvedMaxRows = kIsResidual<Output> ? 32 : kWarpMaxRows;
 
 // Tiles are numbered down the rows first, so that those which share weights run together.
 struct Schedule {
@@ -27,12 +33,28 @@ __device__ __forceinline__ void for_own_tiles(const Schedule& schedule, Visit vi
   }
 }
 
-__device__ void fetch_x(const PackedRing& packed, const CUtensorMap& map, int row, Stage& stage) {
-  for_each_slice(packed, stage, [&](int slice) {
-    if (!is_elected()) return;
-    barrier_arrive_expecting(stage.filled(), packed.ring.stage_bytes - packed.ring.first_bytes);
-    copy_box(stage.second(), map, row, slice * packed.ring.steps, stage.filled());
-  });
+// A lone row comes sooner without the copy engine, so it fills the ring's first lap by itself, and returns
+// how many slices that was. The first line of eight is not swizzled, and the other seven go into sums that
+// nobody stores.
+__device__ int fetch_lone_row(const Product& product, const Ring& ring, Stage& stage) {
+  constexpr int kPieces = kLineBytes / kVectorBytes;
+  const int lane = threadIdx.x % kWarpSize, steps = product.depth / kDepthStep;
+  const int byte = lane % kPieces * kVectorBytes;
+  const uint32_t own_barrier = stage.filled(lane);
+  int slices = 0;
+#pragma unroll 1
+  for (; slices < ring.stages && slices * ring.steps < steps; ++slices, stage.advance()) {
+#pragma unroll 1
+    for (int step = lane / kPieces; step < ring.steps; step += kWarpSize / kPieces) {
+      const int source = slices * ring.steps + step;
+      copy_vector_if(source < steps, stage.second() + step * kRowGroup * kLineBytes + byte,
+                     static_cast<const char*>(product.x) + min(source, steps - 1) * kLineBytes + byte);
+    }
+  }
+  wait_for_vectors();
+  __syncwarp();
+  if (lane < slices) barrier_arrive(own_barrier);
+  return slices;
 }
 
 template <typename T, int kRows, typename Output>
@@ -41,22 +63,29 @@ __device__ __forceinline__ void consume(const Product& product, const Output& ou
                                         int warp) {
   // A warp that only fills up its warpgroup repeats the last one's work, and stores nothing.
   const PackedRing& packed = schedule.packed;
-  const int width = kUsesWarpgroups<kRows> ? kWarpColumns : schedule.warp_columns;
+  const int width = kRows > kHalvedMaxRows<Output> ? kWarpColumns : schedule.warp_columns;
   const int own = min(warp * width, packed.columns - width);
   Patch patch{row, column + own, own == warp * width ? width : 0};
   float totals[kRows / 2] = {};
-  const auto sum = [&](auto reader) {
-    if constexpr (kUsesWarpgroups<kRows>) {
-      multiply_in_warpgroup<T, kRows>(packed, reader, stage, totals);
-    } else {
-      multiply_in_warp<T, kRows>(packed, reader, stage, totals);
-    }
-  };
   const auto multiply = [&] {
-    if constexpr (!kUsesWarpgroups<kRows>) {
-      if (width < kWarpColumns) return with_reader<T, 1>(packed, own, sum);
+    if constexpr (kRows <= kHalvedMaxRows<Output>) {
+      if (width < kWarpColumns) {
+        return with_reader<T, 1>(packed, own, [&](auto reader) {
+          if constexpr (kIsResidual<Output>) {
+            multiply_in_warpgroup<T, kRows, 2>(packed, reader, stage, totals);
+          } else {
+            multiply_in_warp<T, kRows>(packed, reader, stage, totals);
+          }
+        });
+      }
     }
-    with_reader<T>(packed, own, sum);
+    with_reader<T>(packed, own, [&](auto reader) {
+      if constexpr (kRows <= kWarpMaxRows) {
+        multiply_in_warp<T, kRows>(packed, reader, stage, totals);
+      } else {
+        multiply_in_warpgroup<T, kRows, 1>(packed, reader, stage, totals);
+      }
+    });
   };
   if constexpr (kRows <= kThinMaxRows) {
     multiply_and_store<T, kRows, true>(product, output, patch, totals, multiply);
@@ -72,9 +101,13 @@ __device__ __forceinline__ void consume(const Product& product, const Output& ou
 }
 #endif
 
-// With few rows it leaves registers for a block of the next product.
+// With few rows a block leaves room for one of the next product.
+template <int kRows, typename Output>
+constexpr int kRegisters =
+    kIsResidual<Output> ? (kRows == kRowGroup ? 112 : 168) : (kRows <= kWarpMaxRows ? 96 : 168);
+
 template <typename T, int kRows, typename Output>
-__global__ void __launch_bounds__(kPackedMaxThreads, kUsesWarpgroups<kRows> ? 1 : 2)
+__global__ void __maxnreg__((kRegisters<kRows, Output>))
     packed_product(const __grid_constant__ PackedMaps maps, const __grid_constant__ CUtensorMap x,
                    const __grid_constant__ Product product, const __grid_constant__ Schedule schedule,
                    const __grid_constant__ Output output) {
@@ -88,13 +121,20 @@ __global__ void __launch_bounds__(kPackedMaxThreads, kUsesWarpgroups<kRows> ? 1 
   __syncthreads();
   if (warp == schedule.consumers) {
     prefetch_map(maps.scales);
+    bool is_first = true;
     for_own_tiles<kRows>(schedule, [&](int, int column) {
-      fetch_weights(packed, maps, column, schedule.row_tiles == 1, stage);
+      fetch_weights(packed, maps, column, schedule.row_tiles == 1, stage, is_first);
+      is_first = false;
     });
   } else if (warp > schedule.consumers) {
     prefetch_map(x);
     wait_for_previous_kernel();
-    for_own_tiles<kRows>(schedule, [&](int row, int) { fetch_x(packed, x, row, stage); });
+    if (warp > schedule.consumers + 1) return;  // It only held registers.
+    int fetched = kRows == kRowGroup && product.rows == 1 ? fetch_lone_row(product, packed.ring, stage) : 0;
+    for_own_tiles<kRows>(schedule, [&](int row, int) {
+      fetch_rows(packed, x, row, stage, fetched);
+      fetched = 0;
+    });
   } else {
     for_own_tiles<kRows>(schedule, [&](int row, int column) {
       consume<T, kRows>(product, output, schedule, row, column, stage, warp);
@@ -103,6 +143,16 @@ __global__ void __launch_bounds__(kPackedMaxThreads, kUsesWarpgroups<kRows> ? 1 
 #else
   __trap();
 #endif
+}
+
+// A tile that asks for less than half of the shared memory leaves the rest to another product's block. Two of
+// its own would finish late, so idle warps then take up just over half of the processor's registers.
+template <typename Kernel>
+int warps_for_most_registers(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  cudaFuncGetAttributes(&attributes, kernel);
+  const int per_scheduler = 512 / (ceil_div(attributes.numRegs, 8) * 8);
+  return 2 * per_scheduler + 1;
 }
 
 template <typename T, int kRows = kRowGroup, typename Output>
@@ -116,15 +166,20 @@ void launch(const Product& product, const PackedTile& tile, const Output& output
   const int turns = ceil_div(tiles, hopper::processor_count()), blocks = ceil_div(tiles, turns);
   const PackedRing packed = PackedRing::of(tile, product.depth, turns);
   Schedule schedule{packed, row_tiles, tiles, tile.warps, kWarpColumns};
-  if (kUsesWarpgroups<kRows>) {
+  if (kRows <= kHalvedMaxRows<Output> && tile.warps <= 2) {
+    schedule.consumers = kIsResidual<Output> ? 4 : 2 * tile.warps, schedule.warp_columns /= 2;
+  } else if (kRows > kWarpMaxRows) {
     schedule.consumers = ceil_div(tile.warps, 4) * 4;
-  } else if (tile.warps <= 2) {  // So that all four of a processor's schedulers share the unpacking.
-    schedule.consumers *= 2, schedule.warp_columns /= 2;
   }
-  const hopper::Grid grid{blocks, (schedule.consumers + kFetchers) * kWarpSize, packed.ring.bytes};
-  hopper::launch_early(
-      packed_product<T, kRows, Output>, grid, stream, packed.maps(tile, product.weight, product.columns),
-      map_of(product.x, product.rows, product.depth, kRows, packed.ring.steps), product, schedule, output);
+  const auto kernel = packed_product<T, kRows, Output>;
+  int warps = schedule.consumers + kFetchers;
+  if (2 * tile.stages * packed.ring.stage_bytes < hopper::kMaxSharedBytes) {
+    warps = std::max(warps, warps_for_most_registers(kernel));
+  }
+  hopper::launch_early(kernel, {blocks, warps * kWarpSize, packed.ring.bytes}, stream,
+                       packed.maps(tile, product.weight, product.columns),
+                       map_of(product.x, product.rows, product.depth, kRows, packed.ring.steps), product,
+                       schedule, output);
   check_launch("packed_product");
 }
 
@@ -132,12 +187,9 @@ void launch(const Product& product, const PackedTile& tile, const Output& output
 
 void launch_product(const Product& product, PackedTile tile, const ProductOutput& any_output,
                     cudaStream_t stream) {
-  std::visit(
-      [&](const auto& output) {
-        if (product.type == FloatType::kFloat16) return launch<__half>(product, tile, output, stream);
-        launch<__nv_bfloat16>(product, tile, output, stream);
-      },
-      any_output);
+  with_types(product, any_output, [&](auto number, const auto& output) {
+    launch<decltype(number)>(product, tile, output, stream);
+  });
 }
 
 }  // namespace draftline

@@ -1,4 +1,4 @@
-// x @ weight.T on Hopper: a thin kernel for the few rows of a decoding round, a wide one for more, and one
+// x @ weight.T on Hopper: a thin kernel for the few rows of a decoding round, a wide one for more, and two
 // for quantised weights.
 // Each epilogue is the twin, bit for bit, of a kernel in draftline/kernels/gpu, which serves all other cases.
 #pragma once
@@ -12,7 +12,10 @@ namespace draftline {
 
 constexpr int kThinMaxRows = 32;
 constexpr int kThinMaxWarps = 4;
+constexpr int kWideMaxRows = 128;
+constexpr int kTallMaxRows = 192, kTallMinColumns = 32, kTallMaxColumns = 192;
 constexpr int kPackedMaxWarps = 8;
+constexpr int kWidePackedWarps = 16, kWidePackedMinRows = 96, kWidePackedMaxRows = 144;
 constexpr int kLineBits = 1024;
 constexpr int kDepthStep = 64;
 constexpr int kPage = 16;
@@ -24,8 +27,8 @@ struct ThinTile {
 };
 
 struct WideTile {
-  int rows;     // A multiple of 8, up to 128.
-  int columns;  // A multiple of 16, up to 256.
+  int rows;     // A multiple of 8, up to 192. With more than 128 the tile is tall.
+  int columns;  // A multiple of 16, up to 256; or if it is tall, from 32 to 192.
   int depth;    // Weight columns in a stage of shared memory.
   int down;     // 2 if blocks work in pairs that share their weights, else 1.
   int across;   // 2 if they work in pairs that share their x, else 1.
@@ -42,6 +45,9 @@ struct PackedTile {
   int group;  // 128, the depth or more, or with 4 bits also 32.
   bool has_zeros;
 };
+
+// One of 16 warps' columns, with 96 to 144 rows in steps of 16. Its group is not 32.
+struct WidePackedTile : PackedTile {};
 
 struct PlainOutput {
   void* out;
@@ -114,6 +120,8 @@ using ProductOutput =
 void launch_product(const Product& product, ThinTile tile, const ProductOutput& output, cudaStream_t stream);
 void launch_product(const Product& product, WideTile tile, const ProductOutput& output, cudaStream_t stream);
 void launch_product(const Product& product, PackedTile tile, const ProductOutput& output,
+                    cudaStream_t stream);
+void launch_product(const Product& product, WidePackedTile tile, const ProductOutput& output,
                     cudaStream_t stream);
 
 // `product.columns` are one expert's.

@@ -141,13 +141,9 @@ void launch_for_rows(const Product& product, ThinTile tile, const Output& output
 
 void launch_product(const Product& product, ThinTile tile, const ProductOutput& any_output,
                     cudaStream_t stream) {
-  std::visit(
-      [&](const auto& output) {
-        if (product.type == FloatType::kFloat16)
-          return launch_for_rows<__half>(product, tile, output, stream);
-        launch_for_rows<__nv_bfloat16>(product, tile, output, stream);
-      },
-      any_output);
+  with_types(product, any_output, [&](auto number, const auto& output) {
+    launch_for_rows<decltype(number)>(product, tile, output, stream);
+  });
 }
 
 }  // namespace draftline
