@@ -91,6 +91,15 @@ class Experts(NamedTuple):
     shared_apart: tuple[Linear, Linear] | None = None
     """The shared expert's two layers, if their format is not the others'. Otherwise they end the two stacks."""
 
+    @property
+    def stacked(self) -> int:
+        return self.routed + (self.has_shared and not self.shared_apart)
+
+    @property
+    def width(self) -> int:
+        """Of one expert, between its two layers."""
+        return self.gate_up.outputs // (2 * self.stacked)
+
 
 class DeltaSizes(NamedTuple):
     key_heads: int

@@ -121,15 +121,20 @@ __device__ int64_t store(PlainTarget target, Nothing, Floats<kCount> sums, bool 
   return 0;
 }
 
+__device__ inline float sigmoid(float value) {
+  float decay, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(__fmul_rn(value, -1.4426950408889634f)));
+  asm("div.full.f32 %0, 0f3F800000, %1;" : "=f"(result) : "f"(__fadd_rn(decay, 1.0f)));
+  return result;
+}
+
 template <typename T, bool kIsGelu>
 __device__ float activated(float gate, float up) {
-  float opening = gate, decay, sigmoid;
+  float opening = gate;
   if constexpr (kIsGelu) {
     opening = __fmul_rn(gate, __fadd_rn(__fmul_rn(__fmul_rn(gate, gate), 0.0713548163f), 1.5957691216f));
   }
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(__fmul_rn(opening, -1.4426950408889634f)));
-  asm("div.full.f32 %0, 0f3F800000, %1;" : "=f"(sigmoid) : "f"(__fadd_rn(decay, 1.0f)));
-  return clamped<T>(__fmul_rn(__fmul_rn(gate, sigmoid), up));
+  return clamped<T>(__fmul_rn(__fmul_rn(gate, sigmoid(opening)), up));
 }
 
 template <typename T, bool kIsGelu>

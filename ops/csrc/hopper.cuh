@@ -116,9 +116,9 @@ __device__ inline void copy_vector_if(bool is_inside, uint32_t destination, cons
                : "memory");
 }
 
-// The barrier's phase does not end before the thread's vectors have come. This is no arrival.
-__device__ inline void barrier_expect_vectors(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+// The thread arrives once its vectors have come.
+__device__ inline void barrier_arrive_after_vectors(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Until the thread's vectors are where the tensor cores can read them.

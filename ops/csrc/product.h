@@ -94,20 +94,6 @@ struct Product {
   const float* addend;  // Optional: [rows, columns], added after the bias.
 };
 
-// A pair is one row's choice of one expert. The arguments are those of draftline/kernels/gpu/experts.py.
-struct Routing {
-  const int32_t* sizes;    // [experts]: how many pairs each has.
-  const int32_t* members;  // [experts, tokens]: those pairs.
-  int experts, tokens, pairs;
-};
-
-// A row for each pair. With `is_gated` x has a row for each token, and otherwise one for each pair.
-struct ExpertsOutput {
-  void* out;
-  const float* gains;  // Optional: by expert, for a product that is not gated.
-  bool is_gated, is_gelu;
-};
-
 using ProductOutput =
     std::variant<PlainOutput, GatedOutput<false>, GatedOutput<true>, ResidualOutput, AttentionOutput>;
 
@@ -115,9 +101,5 @@ void launch_product(const Product& product, ThinTile tile, const ProductOutput& 
 void launch_product(const Product& product, WideTile tile, const ProductOutput& output, cudaStream_t stream);
 void launch_product(const Product& product, PackedTile tile, const ProductOutput& output,
                     cudaStream_t stream);
-
-// `product.columns` are one expert's.
-void launch_experts(const Product& product, PackedTile tile, const Routing& routing,
-                    const ExpertsOutput& output, cudaStream_t stream);
 
 }  // namespace draftline

@@ -100,14 +100,6 @@ class Call : public TensorChecker {
     std::visit([&](auto tile) { launch_product(product_, tile, output, scope.stream()); }, tile_);
   }
 
-  // The weight is a stack, with a matrix for each expert.
-  void run_experts(const Routing& routing, const ExpertsOutput& output, const Optional& squares, double eps) {
-    set_norm(squares, eps);
-    product_.columns /= routing.experts;
-    const DeviceScope scope(device());
-    launch_experts(product_, std::get<PackedTile>(tile_), routing, output, scope.stream());
-  }
-
   const int rows, columns;
   const ScalarType dtype;
 
@@ -186,27 +178,6 @@ struct Ops {
   }
 };
 
-void packed_experts(Tensor x, Tensor weight, Tensor scales, int64_t bits, int64_t group, int64_t rows,
-                    int64_t warps, int64_t depth, int64_t stages, Optional squares, double eps, Tensor sizes,
-                    Tensor members, Tensor out, Optional gains, bool is_gated, bool is_gelu) {
-  check_range("the tile's rows", rows, 8, 16);
-  Call call(x, weight, {}, {}, checked_tile(x, weight, scales, bits, group, rows, warps, depth, stages));
-  const int experts = check_range("the number of experts", members.size(0), 1);
-  const int tokens = check_range("the number of tokens", members.size(1), 1);
-  const int pairs = check_range("rows of out", out.size(0), tokens), columns = call.columns / experts;
-  if (call.columns % (16 * experts)) fail("each expert's rows must be a multiple of 16");
-  if (pairs % tokens || call.rows != (is_gated ? tokens : pairs)) {
-    fail("out must have as many rows for each token, and x one for each ", is_gated ? "token" : "of those");
-  }
-  const Routing routing{call.check<int32_t>("sizes", sizes, kInt32, {experts}),
-                        call.check<int32_t>("members", members, kInt32, {experts, tokens}), experts, tokens,
-                        pairs};
-  const ExpertsOutput output{
-      call.check<void>("out", out, {call.dtype}, {pairs, is_gated ? columns / 2 : columns}),
-      call.optional<float>("gains", gains, kFloat32, {experts}), is_gated, is_gelu};
-  call.run_experts(routing, output, squares, eps);
-}
-
 void define(torch::stable::detail::StableLibrary& library, const std::string& prefix,
             const std::string& tile) {
   const auto op = [&](const char* name, const char* rest) {
@@ -232,17 +203,12 @@ STABLE_TORCH_LIBRARY(draftline, library) {
   define(library, "wide", "int rows, int columns, int depth, int down, int across");
   const std::string packed = "Tensor scales, int bits, int group, int rows, int warps, int depth, int stages";
   define(library, "packed", packed);
-  library.def(("packed_experts(Tensor x, Tensor weight, " + packed +
-               ", Tensor? squares, float eps, Tensor sizes, Tensor members, Tensor(a!) out, Tensor? gains, "
-               "bool is_gated, bool is_gelu) -> ()")
-                  .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(draftline, CUDA, library) {
   Ops<int64_t, int64_t, int64_t>::implement(library, "thin");
   Ops<int64_t, int64_t, int64_t, int64_t, int64_t>::implement(library, "wide");
   Ops<Tensor, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>::implement(library, "packed");
-  library.impl("packed_experts", TORCH_BOX(&packed_experts));
 }
 
 }  // namespace draftline

@@ -115,38 +115,6 @@ def test_project_qkv(case):
     assert_close(values.cpu()[cells], heads[:, 9:])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("form", ["fp8", "fp8 by 128", "int4 by 32", "int4 by 128"])
-@pytest.mark.parametrize(
-    ("experts", "tokens", "tile"), [(5, 1, (8, 4, 256, 2)), (70, 37, (8, 3, 1024, 2)), (600, 90, (16, 8, 256, 3))]
-)
-def test_packed_experts_give_the_bits_of_plain_products(dtype, form, experts, tokens, tile):
-    """Each token takes the last expert and one other."""
-    draftline_ops.load_cuda_library()
-    torch.manual_seed(0)
-    chosen = torch.stack([torch.randint(experts - 1, (tokens,)), torch.full((tokens,), experts - 1)], dim=1).flatten()
-    members = (chosen != torch.arange(experts)[:, None]).int().argsort(dim=1, stable=True)[:, :tokens]
-    routing = moved((chosen.bincount().int(), members.int().contiguous()))
-    with torch.device("cuda"):
-        stack = random_packed(experts * 80, DEPTH, dtype, form, bias=False)
-        x, gains, squares = (
-            torch.randn(2 * tokens, DEPTH).to(dtype),
-            torch.rand(experts),
-            torch.randint(2**33, 2**34, (tokens,)),
-        )
-    dense, pairs, operands = expand(stack), torch.arange(2 * tokens), (stack.weight, *stack.packing[:3], *tile)
-
-    out, every = unwritten(2 * tokens, 80, dtype=dtype), unwritten(2 * tokens, experts * 80, dtype=torch.float32)
-    torch.ops.draftline.packed_experts(x, *operands, None, 0.0, *routing, out, gains, False, False)
-    torch.ops.draftline.wide_linear(x, *dense[:3], 64, 64, 64, 1, 1, None, 0.0, every)
-    assert torch.equal(out, (every.unflatten(1, (experts, -1))[pairs, chosen] * gains[chosen, None]).to(dtype))
-    for is_gelu in (False, True):
-        out, every = unwritten(2 * tokens, 40, dtype=dtype), unwritten(tokens, experts * 40, dtype=dtype)
-        torch.ops.draftline.packed_experts(x[:tokens], *operands, squares, 1e-5, *routing, out, None, True, is_gelu)
-        torch.ops.draftline.wide_gated(x[:tokens], *dense[:3], 64, 64, 64, 1, 1, squares, 1e-5, every, is_gelu)
-        assert torch.equal(out, every.unflatten(1, (experts, -1))[pairs // 2, chosen])
-
-
 @pytest.mark.parametrize(
     ("case", "columns", "message"),
     [

@@ -4,19 +4,34 @@ Rows that chose the same expert share a read of its weights. Each choice's outpu
 own in the order of their ranks: its bits do not depend on the company that it had.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
+from draftline.kernels.gpu.expert_tiles import choose_experts_tiles, routes_itself
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
 from draftline.kernels.gpu.packed import weight_argument
-from draftline.kernels.gpu.packed_tiles import choose_experts_tile, choose_triton_tile
+from draftline.kernels.gpu.packed_tiles import choose_triton_tile
 from draftline.kernels.gpu.product import activate, product
 from draftline.kernels.gpu.projections import linear, linear_of_stream
 from draftline.kernels.gpu.routing import LEAST, Routing, route
 from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow
 from draftline.kernels.gpu.stacked_tiles import choose_stacked_tile
 from draftline.kernels.records import Experts, Linear, Norm, Stream
+
+
+class _Call(NamedTuple):
+    """What both kernels take for one product. `out` has a row for each pair, and so has `rows`, unless it is gated."""
+
+    rows: torch.Tensor
+    squares: torch.Tensor | None
+    eps: float
+    out: torch.Tensor
+    gains: torch.Tensor | None
+    is_gated: bool
+    is_gelu: bool
 
 
 def prepare_experts(experts: Experts) -> Experts:
@@ -36,10 +51,7 @@ def mix_experts(rows: torch.Tensor, routed_by: torch.Tensor, experts: Experts) -
 def _add(
     stream: Stream, logits: torch.Tensor, experts: Experts, next_norm: Norm | None, residual: torch.Tensor | None
 ) -> Stream:
-    routing = route(logits, experts.routed, experts.top_k, experts.has_shared, experts.sigmoid)
-    shared_gate_up, shared_down = experts.shared_apart or (None, None)
-    activated = _multiply(stream.values, experts.gate_up, shared_gate_up, routing, stream, experts.is_gelu)
-    outputs = _multiply(activated, experts.down, shared_down, routing, gains=experts.gains)
+    routing, outputs = _pair_outputs(stream, logits, experts)
     count, width = stream.residual.shape
     assert stream.zeros is not None
     out = empty_stream(count, width, outputs.dtype, stream.zeros, next_norm)
@@ -53,47 +65,52 @@ def _add(
     return out
 
 
-def _multiply(
-    rows: torch.Tensor,
-    stack: Linear,
-    last: Linear | None,
-    routing: Routing,
-    gated: Stream | None = None,
-    is_gelu: bool = False,
-    gains: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Gives a row for each pair. It takes one for each pair too, or else the stream's, which are then gated.
+def _pair_outputs(stream: Stream, logits: torch.Tensor, experts: Experts) -> tuple[Routing, torch.Tensor]:
+    """What each pair's expert makes of its row."""
+    rows, stacks, sigmoid = stream.values, (experts.gate_up, experts.down), experts.sigmoid
+    count, choices = len(rows), experts.top_k + experts.has_shared
+    tiles = choose_experts_tiles(rows, experts)
+    if tiles and routes_itself(count, experts):
+        routing = Routing(None, None, logits.new_empty(count, choices))
+    else:
+        routing = route(logits, experts.routed, experts.top_k, experts.has_shared, sigmoid)
+    activated, outputs = (rows.new_empty(count * choices, size) for size in (experts.width, rows.shape[1]))
+    calls = (
+        _Call(rows, stream.squares, stream.eps, activated, None, True, experts.is_gelu),
+        _Call(activated, None, 0.0, outputs, experts.gains, False, False),
+    )
+    if tiles:
+        router = logits, sigmoid and sigmoid.bias, experts.routed, experts.has_shared
+        for call, stack, tile in zip(calls, stacks, tiles, strict=True):
+            form = stack.packing[:3] if stack.packing else (None, 16, 0)
+            torch.ops.draftline.experts_product.default(stack.weight, *form, *tile, *routing, *router, *call)
+    else:
+        for call, stack, last in zip(calls, stacks, experts.shared_apart or (None, None), strict=True):
+            _multiply(call, stack, last, routing, experts.routed + experts.has_shared)
+    return routing, outputs
 
-    `last` is an expert that follows those in the stack.
-    """
-    (experts, count), top_k = routing.members.shape, routing.scores.shape[1]
-    width, depth, rows_each = stack.outputs // (experts - bool(last)), rows.shape[1], count * top_k / experts
-    out = rows.new_empty(count * top_k, width // 2 if gated else width)
-    squares, eps = (gated.squares, gated.eps) if gated else (None, 0.0)
-    if stack.packing and not last and (cuda_tile := choose_experts_tile(rows, stack, experts, len(out))):
-        torch.ops.draftline.packed_experts.default(
-            rows, stack.weight, *stack.packing[:3], *cuda_tile, squares, eps, routing.sizes, routing.members, out,
-            gains, bool(gated), is_gelu,
-        )  # fmt: skip
-        return out
+
+def _multiply(call: _Call, stack: Linear, last: Linear | None, routing: Routing, experts: int) -> None:
+    """`last` is an expert that follows those in the stack."""
+    (count, top_k), width, depth = routing.scores.shape, stack.outputs // (experts - bool(last)), call.rows.shape[1]
+    rows_each = count * top_k / experts
     if packed := next((layer for layer in (stack, last) if layer and layer.packing), None):
         tile = choose_triton_tile(rows_each, width * min(count * top_k, experts), packed)
     else:
         tile = choose_stacked_tile(rows_each, stack.weight)
     most_tiles = min(count * top_k, experts * -(-count // tile.rows), experts + count * top_k // tile.rows)
     _expert_product[(-(-width // tile.columns), most_tiles)](
-        rows, weight_argument(stack), last and weight_argument(last), squares, eps, routing.sizes, routing.members,
-        count, out, gains, is_gelu, experts, triton.next_power_of_2(experts), top_k, bool(gated), width, depth,
-        *tile[:3], num_warps=tile.warps, num_stages=tile.stages, **launch_options(rows.device),
+        weight_argument(stack), last and weight_argument(last), routing.sizes, routing.members, count, *call,
+        experts, triton.next_power_of_2(experts), top_k, width, depth, *tile[:3],
+        num_warps=tile.warps, num_stages=tile.stages, **launch_options(call.rows.device),
     )  # fmt: skip
-    return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _expert_product(
-    x: tl.tensor, stack: tl.tensor, last: tl.tensor, squares: tl.tensor, eps: tl.tensor, sizes: tl.tensor,
-    members: tl.tensor, count: tl.tensor, out: tl.tensor, gains: tl.tensor, IS_GELU: tl.constexpr,
-    E: tl.constexpr, BLOCK_E: tl.constexpr, TOP_K: tl.constexpr, GATED: tl.constexpr,
+    stack: tl.tensor, last: tl.tensor, sizes: tl.tensor, members: tl.tensor, count: tl.tensor, x: tl.tensor,
+    squares: tl.tensor, eps: tl.tensor, out: tl.tensor, gains: tl.tensor, GATED: tl.constexpr, IS_GELU: tl.constexpr,
+    E: tl.constexpr, BLOCK_E: tl.constexpr, TOP_K: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, experts, columns = tl.program_id(1), tl.arange(0, BLOCK_E), tl.program_id(0) * BN + tl.arange(0, BN)

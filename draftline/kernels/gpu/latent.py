@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels import records
-from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
+from draftline.kernels.gpu.launch import launch_options, prefetch, wait_for_inputs
 from draftline.kernels.gpu.product import pairs, product
 from draftline.kernels.gpu.projections import linear_of_stream
 from draftline.kernels.gpu.rows import narrow, store_normed
@@ -79,6 +79,9 @@ def _project_heads(
     tokens, columns = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
     head = tl.program_id(2)
     rows, inside = tokens * HEADS + head, (tokens < count)[:, None] & (columns < N)[None, :]
+    if OVERLAP and BM == 16:
+        lines = tl.minimum(tl.arange(0, 8) * 64, K - 1)
+        prefetch(weights + (head * N + tl.minimum(columns, N - 1))[:, None] * K + lines[None, :])
     wait_for_inputs(OVERLAP)
     total = product(x, weights + head * N * K, None, None, 0.0, count * HEADS, rows, columns, N, K, BK)
     if rope_table is not None and (tl.program_id(1) + 1) * BN > N - TURNING:

@@ -12,8 +12,6 @@ from draftline.kernels.records import Linear
 
 _EXPANDED_FROM = 640
 """With so many rows, a dense copy and the dense kernel take less time than the packed kernel."""
-_EXPERT_ROWS = 16
-"""The mean expert's, up to which one tile of the CUDA kernel holds them."""
 _RING_BYTES = 226 * 1024
 
 
@@ -34,17 +32,6 @@ def choose_cuda_tile(rows: torch.Tensor, layer: Linear) -> PackedTile | None:
     """None where that kernel does not apply."""
     processors = _processors(rows, layer, layer.outputs)
     return packed_tile(-(-len(rows) // 8) * 8, layer.outputs, layer.bits, processors) if processors else None
-
-
-def choose_experts_tile(rows: torch.Tensor, stack: Linear, experts: int, pairs: int) -> PackedTile | None:
-    """For `ops/csrc/packed_experts.cu`. None where it does not apply, or the experts have too many rows for it."""
-    columns = stack.outputs // experts
-    if not (processors := _processors(rows, stack, columns)) or pairs > _EXPERT_ROWS * experts:
-        return None
-    tile_rows = 8 if pairs <= 4 * experts else 16
-    if min(pairs, experts) * columns >= 4 * 128 * processors:
-        return filled(tile_rows, 8, stack.bits, _RING_BYTES)
-    return filled(tile_rows, 4, stack.bits, _RING_BYTES // 2 - 1024)  # Two blocks then share a processor.
 
 
 def _processors(rows: torch.Tensor, layer: Linear, columns: int) -> int:

@@ -16,9 +16,11 @@ LEAST = tl.constexpr(-3e38)
 
 
 class Routing(NamedTuple):
-    sizes: torch.Tensor
+    """Without `sizes` and `members`, the CUDA products work them out, and write `scores`."""
+
+    sizes: torch.Tensor | None
     """int32 [E]: how many pairs each expert has."""
-    members: torch.Tensor
+    members: torch.Tensor | None
     """int32 [E, N]: those pairs."""
     scores: torch.Tensor
     """float32 [N, top_k]: each pair's logit."""
