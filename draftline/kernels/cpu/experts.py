@@ -26,7 +26,7 @@ def add_experts(stream: Stream, experts: Experts, next_norm: Norm | None) -> Str
 def mix_experts(rows: torch.Tensor, routed_by: torch.Tensor, experts: Experts) -> torch.Tensor:
     """The experts' weighted sum, in float32. The router reads `routed_by`."""
     count = experts.routed
-    chosen, shares = _route(linear(routed_by.float(), Linear(experts.router.weight.float())), experts)
+    chosen, shares = route(linear(routed_by.float(), Linear(experts.router.weight.float())), experts)
     if experts.gains is not None:
         shares *= experts.gains[chosen]
     gate_up, down = (
@@ -42,7 +42,7 @@ def mix_experts(rows: torch.Tensor, routed_by: torch.Tensor, experts: Experts) -
     return (by_rank * shares[:, :, None]).sum(1)
 
 
-def _route(outputs: torch.Tensor, experts: Experts) -> tuple[torch.Tensor, torch.Tensor]:
+def route(outputs: torch.Tensor, experts: Experts) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's experts in order of rank, and their shares."""
     logits, sigmoid = outputs[:, : experts.routed], experts.sigmoid
     if sigmoid:
