@@ -140,6 +140,9 @@ __global__ void __launch_bounds__(kMaxThreads<kRows>, kRows <= kFewRows ? 2 : 1)
   if (warp == 0 && output.knobs & 2 && output.is_gated && routing.router.logits && routing.router.routed < routing.experts) {
     prefetch_columns(product, schedule, routing.router.routed * product.columns, product.columns, blockIdx.x, gridDim.x);
   }
+  if (warp == 0 && output.is_gated && output.ahead) {
+    prefetch_columns(product, schedule, 0, min(output.ahead / schedule.column_bytes, routing.experts * product.columns), blockIdx.x, gridDim.x);
+  }
   const Groups groups = find_groups(routing, output.is_gated, reinterpret_cast<int32_t*>(shared + ring.bytes));
   if (output.knobs & 1) let_next_kernel_start();
   const auto for_each_tile = [&](auto visit) {
@@ -161,7 +164,7 @@ __global__ void __launch_bounds__(kMaxThreads<kRows>, kRows <= kFewRows ? 2 : 1)
     wait_for_previous_kernel();
     wait_for_vectors();
   } else {
-    if (int left = output.ahead; left > 0) {
+    if (int left = output.ahead; !output.is_gated && left > 0) {
       for_own_tiles<kRows>(routing, groups, tiling, [&](Tile tile) {
         const int count = min(tiling.columns, product.columns - tile.column);
         prefetch_columns(product, schedule, tile.expert * product.columns + tile.column, count, warp, consumers);
