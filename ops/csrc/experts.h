@@ -1,16 +1,12 @@
-// The two products of a mixture of experts on Hopper. They are the twins, bit for bit, of the kernel in
-// draftline/kernels/gpu/experts.py. A pair is one token's choice of one expert.
+// The two products of a mixture of experts that have few rows each, on Hopper. They are the twins, bit for
+// bit, of the kernel in draftline/kernels/gpu/experts.py. A pair is one token's choice of one expert.
 #pragma once
 
 #include "product.h"
 
 namespace draftline::experts {
 
-constexpr int kFewRows = 16;  // Up to so many, each warp multiplies by itself.
-constexpr int kMaxWarps = 10;
-constexpr int kManyRowsStep = 32;
-constexpr int kManyRowsWarps = 8;
-constexpr int kMaxRows = 192;
+constexpr int kMaxWarps = 8;
 constexpr int kMaxRoutedTokens = 8;
 constexpr int kMaxRoutedExperts = 256;
 
@@ -40,10 +36,9 @@ struct Output {
   void* out;
   const float* gains;  // Optional: by expert, for the down product.
   bool is_gated, is_gelu;
-  int knobs, ahead;
 };
 
-// `product.columns` are one expert's. A tile without scales is for 16-bit weights.
+// `product.columns` are one expert's. A tile without scales is for 16-bit weights, and has 8 rows.
 // The down product reads the routing while the kernel before still runs. So that must be the gated product,
 // or another that lets the next kernel start only after it has waited itself.
 void launch(const Product& product, const PackedTile& tile, const Routing& routing, const Output& output,

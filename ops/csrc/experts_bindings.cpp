@@ -13,12 +13,10 @@ using Optional = std::optional<Tensor>;
 const Dtypes kFloat32 = {ScalarType::Float};
 
 void check_tile(const PackedTile& tile) {
-  if (tile.depth * tile.bits % kLineBits) fail("the tile's depth must be a multiple of ", kLineBits / tile.bits);
-  if (tile.rows == 8 || tile.rows == kFewRows) return;
-  if (tile.scales || tile.rows % kManyRowsStep || tile.warps != kManyRowsWarps) {
-    fail("the tile's rows must be 8 or 16, or with 16-bit weights and ", kManyRowsWarps,
-         " warps a multiple of ", kManyRowsStep);
-  }
+  if (tile.depth * tile.bits % kLineBits)
+    fail("the tile's depth must be a multiple of ", kLineBits / tile.bits);
+  if (tile.rows != 8 && (tile.rows != 16 || !tile.scales))
+    fail("the tile's rows must be 8, or with scales 16");
 }
 
 // Also fills in the tile's format.
@@ -26,7 +24,8 @@ const void* checked_weight(const Tensor& x, const Tensor& weight, const Optional
                            int64_t group, PackedTile& tile) {
   const TensorChecker call(x);
   const int64_t depth = x.size(1);
-  if (scales ? bits != 4 && bits != 8 : bits != 16) fail("bits must be 16, or with scales 4 or 8; got ", bits);
+  if (scales ? bits != 4 && bits != 8 : bits != 16)
+    fail("bits must be 16, or with scales 4 or 8; got ", bits);
   tile.bits = bits;
   if (!scales) return call.check<void>("weight", weight, {x.scalar_type()}, {at_least(16), depth});
   if (group < depth && group != 128 && (group != 32 || bits != 4)) {
@@ -44,7 +43,8 @@ Routing checked_routing(const TensorChecker& call, const Optional& sizes, const 
                         const Tensor& scores, const Tensor& logits, const Optional& bias, int64_t routed,
                         bool has_shared) {
   Routing routing{};
-  routing.router.scores = call.check<float>("scores", scores, kFloat32, {at_least(1), at_least(1 + has_shared)});
+  routing.router.scores =
+      call.check<float>("scores", scores, kFloat32, {at_least(1), at_least(1 + has_shared)});
   routing.experts = check_range("routed", routed, scores.size(1) - has_shared) + has_shared;
   routing.tokens = scores.size(0);
   routing.pairs = check_range("the number of pairs", scores.numel(), 1);
@@ -63,16 +63,16 @@ Routing checked_routing(const TensorChecker& call, const Optional& sizes, const 
 }
 
 void experts_product(Tensor weight, Optional scales, int64_t bits, int64_t group, int64_t rows, int64_t warps,
-                     int64_t depth, int64_t stages, int64_t knobs, int64_t ahead, Optional sizes, Optional members, Tensor scores,
-                     Tensor logits, Optional bias, int64_t routed, bool has_shared, Tensor x, Optional squares, double eps,
-                     Tensor out, Optional gains, bool is_gated, bool is_gelu) {
+                     int64_t depth, int64_t stages, Optional sizes, Optional members, Tensor scores,
+                     Tensor logits, Optional bias, int64_t routed, bool has_shared, Tensor x,
+                     Optional squares, double eps, Tensor out, Optional gains, bool is_gated, bool is_gelu) {
   const TensorChecker call(x);
   const Routing routing = checked_routing(call, sizes, members, scores, logits, bias, routed, has_shared);
   Product product{};
   product.rows = is_gated ? routing.tokens : routing.pairs;
   product.x = call.check<void>("x", x, {ScalarType::Half, ScalarType::BFloat16}, {product.rows, at_least(1)});
   product.depth = check_range("the depth of x", x.size(1), kDepthStep);
-  PackedTile tile{check_range("the tile's rows", rows, 8, kMaxRows), check_range("warps", warps, 1, kMaxWarps),
+  PackedTile tile{check_range("the tile's rows", rows, 8, 16), check_range("warps", warps, 1, kMaxWarps),
                   check_range("the tile's depth", depth, kDepthStep, 4096), check_range("stages", stages, 2)};
   product.weight = checked_weight(x, weight, scales, bits, group, tile);
   check_tile(tile);
@@ -86,7 +86,7 @@ void experts_product(Tensor weight, Optional scales, int64_t bits, int64_t group
   product.type = float_type(x);
   const Output output{
       call.check<void>("out", out, {x.scalar_type()}, {routing.pairs, product.columns / (1 + is_gated)}),
-      gains ? call.check<float>("gains", *gains, kFloat32, {routing.experts}) : nullptr, is_gated, is_gelu, int(knobs), int(ahead)};
+      gains ? call.check<float>("gains", *gains, kFloat32, {routing.experts}) : nullptr, is_gated, is_gelu};
   const DeviceScope scope(call.device());
   launch(product, tile, routing, output, scope.stream());
 }
@@ -96,7 +96,7 @@ void experts_product(Tensor weight, Optional scales, int64_t bits, int64_t group
 STABLE_TORCH_LIBRARY_FRAGMENT(draftline, library) {
   library.def(
       "experts_product(Tensor weight, Tensor? scales, int bits, int group, int rows, int warps, int depth, "
-      "int stages, int knobs, int ahead, Tensor? sizes, Tensor? members, Tensor(a!) scores, Tensor logits, Tensor? bias, "
+      "int stages, Tensor? sizes, Tensor? members, Tensor(a!) scores, Tensor logits, Tensor? bias, "
       "int routed, bool has_shared, Tensor x, Tensor? squares, float eps, Tensor(b!) out, Tensor? gains, "
       "bool is_gated, bool is_gelu) -> ()");
 }

@@ -15,7 +15,7 @@ struct Tile {
 };
 
 struct Tiling {
-  int rows, columns;
+  int columns;
   int across;  // Tiles are numbered along an expert's columns first.
 };
 
@@ -90,22 +90,22 @@ __device__ inline Groups find_groups(const Routing& routing, bool is_gated, int3
     const int expert = choose(router, logits, biases, choices - (routing.experts - router.routed));
     if (const int pair = token * choices + lane; lane < choices) {
       members[expert * routing.tokens + atomicAdd(sizes + expert, 1)] = pair;
-      if (!is_gated && blockIdx.x == 0) router.scores[pair] = expert < router.width ? __ldcg(logits + expert) : 0;
+      if (!is_gated && blockIdx.x == 0)
+        router.scores[pair] = expert < router.width ? __ldcg(logits + expert) : 0;
     }
   }
   __syncthreads();
   return {sizes, members};
 }
 
-// Calls `visit` with each of the block's tiles, until it returns false. A lane counts the row tiles of a run
+// Calls `visit` with each of the block's tiles. A lane counts the row tiles of a run
 // of experts.
 template <int kRows, typename Visit>
 __device__ __forceinline__ void for_own_tiles(const Routing& routing, Groups groups, const Tiling& tiling,
                                               Visit visit) {
   const int lane = threadIdx.x % kWarpSize, share = (routing.experts + kWarpSize - 1) / kWarpSize;
-  const unsigned height = kRows <= kFewRows ? kRows : tiling.rows;
   const auto tiles_of = [&](int expert) {
-    return expert < routing.experts ? int((groups.sizes[expert] + height - 1) / height) : 0;
+    return expert < routing.experts ? int(unsigned(groups.sizes[expert] + kRows - 1) / kRows) : 0;
   };
   int own = 0;
 #pragma unroll 4
@@ -122,11 +122,10 @@ __device__ __forceinline__ void for_own_tiles(const Routing& routing, Groups gro
     const int owner = __popc(__ballot_sync(kAllLanes, end <= row_tile));
     int expert = owner * share, left = row_tile - __shfl_sync(kAllLanes, end - own, owner);
     for (int count; left >= (count = tiles_of(expert)); ++expert) left -= count;
-    const int first = left * height;
-    const Tile own_tile{expert, tile % tiling.across * tiling.columns,
-                        groups.members + int64_t{expert} * routing.tokens + first,
-                        min(groups.sizes[expert] - first, int(height))};
-    if (!visit(own_tile)) return;
+    const int first = left * kRows;
+    visit(Tile{expert, tile % tiling.across * tiling.columns,
+               groups.members + int64_t{expert} * routing.tokens + first,
+               min(groups.sizes[expert] - first, kRows)});
   }
 }
 

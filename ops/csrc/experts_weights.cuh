@@ -7,12 +7,6 @@
 
 namespace draftline::experts {
 
-// The rows that the tensor cores take of a tile, which is also how many each step of x has in a stage.
-template <int kRows>
-__device__ int padded_rows(int rows) {
-  return kRows <= kFewRows ? kRows : (rows + kManyRowsStep - 1) / kManyRowsStep * kManyRowsStep;
-}
-
 class PackedWeights {
  public:
   // `turns` is the most tiles that a block takes.
@@ -23,14 +17,16 @@ class PackedWeights {
   __host__ __device__ const Ring& ring() const { return packed_.ring; }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  __device__ void prefetch_maps() const { hopper::prefetch_map(maps_.codes), hopper::prefetch_map(maps_.scales); }
+  __device__ void prefetch_maps() const {
+    hopper::prefetch_map(maps_.codes), hopper::prefetch_map(maps_.scales);
+  }
 
   __device__ void fetch(int column, bool is_read_once, Stage& stage) const {
     fetch_weights(packed_, maps_, column, is_read_once, stage);
   }
 
   template <typename T, int kRows>
-  __device__ __forceinline__ void multiply(int warp, int, Stage& stage, float (&totals)[kRows / 2]) const {
+  __device__ __forceinline__ void multiply(int warp, Stage& stage, float (&totals)[kRows / 2]) const {
     with_reader<T>(packed_, warp * kWarpColumns,
                    [&](auto reader) { multiply_in_warp<T, kRows>(packed_, reader, stage, totals); });
   }
@@ -57,20 +53,36 @@ class DenseWeights {
 #pragma unroll 1
     for (int step = 0; step < steps_; step += ring_.steps, stage.advance()) {
       stage.wait_until_drained();
-      if (!hopper::is_elected()) continue;
-      hopper::barrier_arrive_expecting(stage.filled(), ring_.first_bytes);
-      hopper::copy_box(stage.first(), map_, column, step, stage.filled(), is_read_once);
+      if (hopper::is_elected()) {
+        hopper::barrier_arrive_expecting(stage.filled(), ring_.first_bytes);
+        hopper::copy_box(stage.first(), map_, column, step, stage.filled(), is_read_once);
+      }
     }
   }
 
-  template <typename T, int kRows, typename Totals>
-  __device__ __forceinline__ void multiply(int warp, int rows, Stage& stage, Totals& totals) const {
-    if constexpr (kRows <= kFewRows) {
-      for_each_stage(stage, [&](int steps) { multiply_in_warp<T, kRows>(warp, steps, stage, totals); });
-    } else if (kRows == kManyRowsStep || rows > kRows - kManyRowsStep) {
-      if constexpr (kRows > kFewRows) multiply_in_warpgroup<T, kRows>(warp, stage, totals);
-    } else if constexpr (kRows > kManyRowsStep) {
-      multiply<T, kRows - kManyRowsStep>(warp, rows, stage, totals);
+  template <typename T, int kRows>
+  __device__ __forceinline__ void multiply(int warp, Stage& stage, float (&totals)[kRows / 2]) const {
+    static_assert(kRows == kRowGroup);
+    const int lane = threadIdx.x % kWarpSize, column = warp * kWarpColumns + lane % 16;
+#pragma unroll 1
+    for (int left = steps_; left > 0; left -= ring_.steps, stage.advance()) {
+      uint32_t columns = stage.first() + column * kLineBytes + (lane / 16 ^ lane % 8) * kVectorBytes;
+      uint32_t rows = stage.second() + lane % 8 * kLineBytes + (lane / 8 ^ lane % 8) * kVectorBytes;
+      stage.wait_until_filled();
+#pragma unroll 2
+      for (int step = 0; step < min(ring_.steps, left); ++step) {
+        uint32_t weights[4][4], x[2][4];
+        for (int part = 0; part < 4; ++part) {
+          warp_matrix::load(weights[part], columns ^ part * 2 * kVectorBytes);
+          if (part % 2 == 0) warp_matrix::load(x[part / 2], rows ^ part * 2 * kVectorBytes);
+        }
+        for (int part = 0; part < 4; ++part) {
+          warp_matrix::multiply_add<T>(totals, weights[part], x[part / 2] + part % 2 * 2);
+        }
+        columns += ring_.first_step_bytes, rows += kRows * kLineBytes;
+      }
+      __syncwarp();
+      if (lane == 0) hopper::barrier_arrive(stage.drained());
     }
   }
 #endif
@@ -83,57 +95,6 @@ class DenseWeights {
     ring.first_step_bytes = step_bytes;
     return ring;
   }
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // Calls `add` with the number of steps in each stage, once it is filled.
-  template <typename Add>
-  __device__ __forceinline__ void for_each_stage(Stage& stage, Add add) const {
-#pragma unroll 1
-    for (int left = steps_; left > 0; left -= ring_.steps, stage.advance()) {
-      stage.wait_until_filled();
-      add(min(ring_.steps, left));
-      __syncwarp();
-      if (threadIdx.x % kWarpSize == 0) hopper::barrier_arrive(stage.drained());
-    }
-  }
-
-  template <typename T, int kRows>
-  __device__ __forceinline__ void multiply_in_warp(int warp, int steps, const Stage& stage,
-                                                   float (&totals)[kRows / 2]) const {
-    constexpr int kGroups = kRows / kRowGroup;
-    const int lane = threadIdx.x % kWarpSize;
-    uint32_t columns =
-        stage.first() + (warp * kWarpColumns + lane % 16) * kLineBytes + (lane / 16 ^ lane % 8) * kVectorBytes;
-    uint32_t rows = stage.second() + lane % 8 * kLineBytes + (lane / 8 ^ lane % 8) * kVectorBytes;
-#pragma unroll 2
-    for (int step = 0; step < steps; ++step, columns += ring_.first_step_bytes, rows += kRows * kLineBytes) {
-      uint32_t weights[4][4], x[2][kGroups][4];
-      for (int part = 0; part < 4; ++part) {
-        warp_matrix::load(weights[part], columns ^ part * 2 * kVectorBytes);
-        for (int group = 0; group < kGroups && part % 2 == 0; ++group) {
-          warp_matrix::load(x[part / 2][group], (rows ^ part * 2 * kVectorBytes) + group * kRowGroup * kLineBytes);
-        }
-      }
-      for (int part = 0; part < 4; ++part) {
-        for (int group = 0; group < kGroups; ++group) {
-          warp_matrix::multiply_add<T>(totals + 4 * group, weights[part], x[part / 2][group] + part % 2 * 2);
-        }
-      }
-    }
-  }
-
-  template <typename T, int kRows>
-  __device__ __forceinline__ void multiply_in_warpgroup(int warp, Stage& stage,
-                                                        warpgroup::Totals& totals) const {
-    warpgroup::pin(totals);
-    for_each_stage(stage, [&](int steps) {
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // Threads copied x, not the copy engine.
-      stage.multiply<T, kRows>(warp / 4 * warpgroup::kRows, steps, totals);
-      warpgroup::wait_for_batches<0>();
-    });
-    warpgroup::pin(totals);
-  }
-#endif
 
   Ring ring_;
   int steps_;

@@ -8,6 +8,7 @@ import argparse
 import json
 import shutil
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -60,25 +61,27 @@ def _answer(mailbox: SimpleQueue[Update | Exception]) -> list[int]:
 
 
 def chosen_experts(engine: Engine, device: torch.device, text: list[int]) -> np.ndarray:
-    """bool [layers with experts, tokens, routed experts]. The text must fit in one chunk."""
-    kernels, layers = kernels_for(device), []
+    """bool [layers with experts, tokens, routed experts]."""
+    kernels, chunks = kernels_for(device), defaultdict(list)
     add_experts = kernels.add_experts
 
     def noting(stream: Stream, experts: Experts, next_norm: Norm | None) -> Stream:
         rows = stream.values.float()
         if stream.squares is not None:
             rows = rows * (stream.residual.square().mean(1, keepdim=True) + stream.eps).rsqrt()
-        logits = (rows @ experts.router.weight.float().T)[: len(text)].cpu()
+        logits = (rows @ experts.router.weight.float().T).cpu()
         sigmoid = experts.sigmoid and experts.sigmoid._replace(bias=experts.sigmoid.bias.cpu())
         chosen = route(logits, experts._replace(sigmoid=sigmoid))[0][:, : experts.top_k]
-        layers.append(torch.zeros(len(text), experts.routed, dtype=torch.bool).scatter_(1, chosen, True))
+        chunks[id(experts)].append(torch.zeros(len(rows), experts.routed, dtype=torch.bool).scatter_(1, chosen, True))
         return add_experts(stream, experts, next_norm)
 
     with mock.patch.object(kernels, "add_experts", noting):
         answers(engine, [text], 0, returns=Returns(prompt_log_probs=0))  # Else the last layer would skip most rows.
-    if not layers:
+    if not chunks:
         raise SystemExit("the model has no layer whose MLP is a mixture of experts alone")
-    return torch.stack(layers).numpy()
+    layers = torch.stack([torch.cat(own) for own in chunks.values()])
+    assert layers.shape[1] == len(text), "rounds without graphs have no padding"
+    return layers.numpy()
 
 
 def distinct_experts(chosen: np.ndarray, prompt_tokens: int, drafts: list[int]) -> dict[str, tuple[float, float]]:
@@ -98,7 +101,7 @@ def distinct_experts(chosen: np.ndarray, prompt_tokens: int, drafts: list[int]) 
 def measure(settings: dict[str, Any], prompts: list[list[int]], answer_tokens: int) -> np.ndarray:
     length = len(prompts[0]) + answer_tokens
     fixed = {"cuda_graphs": False, "prefix_cache": False, "max_batch_size": len(prompts), "max_context": length + 1}
-    fixed |= {"max_batch_tokens": 2 * length + len(prompts), "kv_cache_gib": 1}
+    fixed["kv_cache_gib"] = 1
     loaded = load_settings(None, {"draft": "none"} | {f"engine.{name}": own for name, own in fixed.items()} | settings)
     with Engine(loaded) as engine:
         texts = [ids + more for ids, more in zip(prompts, answers(engine, prompts, answer_tokens), strict=True)]

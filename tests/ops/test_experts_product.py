@@ -13,10 +13,10 @@ pytestmark = [
 ]
 
 COLUMNS, DEPTH, TOP_K = 80, 704, 3
-FEW = [(5, 1, (8, 4, 256, 2)), (256, 8, (8, 10, 256, 2)), (70, 37, (8, 3, 512, 3)), (600, 90, (16, 8, 256, 2))]
-MANY = [(9, 430, (192, 8, 64, 3)), (6, 70, (64, 8, 128, 2)), (4, 150, (160, 8, 64, 4))]
-CASES = [(form, *case) for form in ("dense", "fp8", "fp8 by 128", "int4 by 32", "int4 by 128") for case in FEW]
-CASES += [("dense", *case) for case in MANY]
+EIGHTS = [(5, 1, (8, 4, 256, 2)), (256, 8, (8, 8, 256, 2)), (70, 37, (8, 3, 512, 3))]
+PACKED = ["fp8", "fp8 by 128", "int4 by 32", "int4 by 128"]
+CASES = [(form, *case) for form in ("dense", *PACKED) for case in EIGHTS]
+CASES += [(form, 600, 90, (16, 8, 256, 2)) for form in PACKED]
 
 
 class Mixture:
@@ -42,7 +42,7 @@ class Mixture:
         form = self.stack.packing[:3] if self.stack.packing else (None, 16, 0)
         torch.cuda.synchronize()  # The down product reads the routing early.
         torch.ops.draftline.experts_product(
-            self.stack.weight, *form, *self.tile, 2, 200000, *self.groups, self.scores, self.logits, None, self.routed, True,
+            self.stack.weight, *form, *self.tile, *self.groups, self.scores, self.logits, None, self.routed, True,
             x, squares, 1e-5, out, gains, is_gated, is_gelu,
         )  # fmt: skip
         return out
@@ -72,8 +72,8 @@ def test_experts_give_the_bits_of_plain_products(dtype, form, routed, tokens, ti
 @pytest.mark.parametrize(
     ("routed", "tile", "form", "message"),
     [
-        (5, (24, 8, 64, 2), "dense", "rows must be 8 or 16, or with"),
-        (5, (32, 8, 128, 2), "fp8", "rows must be 8 or 16, or with"),
+        (5, (16, 8, 64, 2), "dense", "rows must be 8, or with scales 16"),
+        (5, (12, 8, 128, 2), "fp8", "rows must be 8, or with scales 16"),
         (5, (8, 4, 128, 2), "int4 by 32", "depth must be a multiple of 256"),
         (257, (8, 4, 64, 2), "dense", "routed must be in 1..256"),
     ],

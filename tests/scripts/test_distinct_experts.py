@@ -10,8 +10,10 @@ from tests.support.tiny_models import oracle_ids
 
 def test_it_notes_the_experts_that_transformers_chooses(tmp_path):
     model = write_mixture(tmp_path / "target", "qwen3_moe", by_expert, tmp_path / "draft")
-    prompts = [random_ids(9, seed) for seed in (0, 1)]
-    chosen = measure({"model": str(tmp_path / "target"), "target_device": "cpu"}, prompts, 3)
+    prompts = [random_ids(19, seed) for seed in (0, 1)]
+    chosen = measure(
+        {"model": str(tmp_path / "target"), "target_device": "cpu", "engine.max_batch_tokens": 16}, prompts, 3
+    )
 
     texts = torch.tensor([prompt + oracle_ids(model, prompt, 3) for prompt in prompts])
     logits = torch.stack(model.model(texts, output_router_logits=True).router_logits).unflatten(1, texts.shape)

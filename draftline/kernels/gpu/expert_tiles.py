@@ -6,11 +6,14 @@ from typing import NamedTuple
 import torch
 
 from draftline.kernels.gpu.tiles import hopper_processors
-from draftline.kernels.packing import LINE_BITS
 from draftline.kernels.records import Experts, Linear
 
-_WHOLE_BYTES, _HALF_BYTES = 226 * 1024, 112 * 1024
+_WHOLE_BYTES, _HALF_BYTES = 226 * 1024, 111 * 1024
 """Of shared memory, for a block that has a processor to itself or shares it."""
+_PACKED_ROWS = 16
+"""The mean expert's, up to which one tile holds them."""
+_ROUTED_TOKENS, _ROUTED_EXPERTS = 8, 256
+"""The most that the kernel routes by itself."""
 
 
 class ExpertsTile(NamedTuple):
@@ -18,37 +21,44 @@ class ExpertsTile(NamedTuple):
     warps: int
     depth: int
     stages: int
-    knobs: int = 2
-    ahead: int = 0
 
 
 def routes_itself(tokens: int, experts: Experts) -> bool:
     """Whether the kernel can choose the experts too."""
     has_groups = experts.sigmoid and experts.sigmoid.best_groups < experts.sigmoid.groups
-    return tokens <= 8 and experts.routed <= 256 and experts.top_k < 32 and not has_groups
+    return tokens <= _ROUTED_TOKENS and experts.routed <= _ROUTED_EXPERTS and experts.top_k < 32 and not has_groups
 
 
 def choose_experts_tiles(rows: torch.Tensor, experts: Experts) -> tuple[ExpertsTile, ExpertsTile] | None:
-    """For the gated product and the down product. None where that kernel does not apply."""
+    """For the gated product and the down product. None where that kernel does not apply, or is no quicker."""
     (tokens, hidden), stacks = rows.shape, (experts.gate_up, experts.down)
     processors = hopper_processors(hidden, hidden, rows.dtype, rows.device)
     if not processors or experts.width % 64 or experts.shared_apart or not all(map(_can_unpack, stacks)):
         return None
-    rows_each = tokens * experts.top_k / experts.routed
-    if rows_each > 16 and any(stack.packing for stack in stacks):
+    rows_each, are_packed = tokens * experts.top_k / experts.routed, all(stack.packing for stack in stacks)
+    if tokens > _ROUTED_TOKENS and (rows_each > _PACKED_ROWS or not are_packed):
         return None
-    touched = experts.routed * (1 - (1 - experts.top_k / experts.routed) ** tokens) + experts.has_shared
+    height = 8 if tokens <= _ROUTED_TOKENS or rows_each <= 4 else 16
     tables = 4 * experts.stacked * (1 + tokens * routes_itself(tokens, experts))
 
-    def tile(stack: Linear, ahead: int) -> ExpertsTile:
-        if rows_each > 10 and not stack.packing:
-            return filled(min(32 * math.ceil(rows_each * 1.5 / 32), 192), 8, 16, _WHOLE_BYTES - tables)
-        units = stack.outputs // experts.stacked // 16
-        warps = min(range(10, 2, -1), key=lambda w: w * math.ceil(touched * math.ceil(units / w) / processors - 1e-9))
-        height = 8 if tokens <= 8 or rows_each <= 4 else 16
-        return filled(height, warps, stack.bits, _HALF_BYTES - tables)._replace(ahead=ahead)
+    def filled(stack: Linear, warps: int, depth: int, room: int) -> ExpertsTile:
+        stages = (room - tables) // stage_bytes(height, warps, stack.bits, depth)
+        return ExpertsTile(height, warps, depth, max(stages, 2))
 
-    return tile(experts.gate_up, 0), tile(experts.down, 200_000)
+    gate_up, down = stacks
+    if tokens > 1:
+        return filled(gate_up, 8, 256, _WHOLE_BYTES), filled(down, 8 if down.packing else 4, 512, _HALF_BYTES)
+    if are_packed:  # Wide gated tiles leave processors to the down product, which then has its weights in time.
+        return filled(gate_up, 8, 256, _WHOLE_BYTES), filled(down, 5, 256, _HALF_BYTES)
+
+    def even_warps(stack: Linear, choices: range) -> int:
+        """That leave the busiest processor least to read."""
+        units, chosen = stack.outputs // experts.stacked // 16, experts.top_k + experts.has_shared
+        return min(choices, key=lambda warps: warps * math.ceil(chosen * math.ceil(units / warps) / processors))
+
+    # A block of each product shares a processor.
+    gated_warps, down_warps = even_warps(gate_up, range(8, 2, -1)), even_warps(down, range(5, 2, -1))
+    return filled(gate_up, gated_warps, 256, _HALF_BYTES), filled(down, down_warps, 256, _HALF_BYTES)
 
 
 def _can_unpack(stack: Linear) -> bool:
@@ -59,10 +69,3 @@ def stage_bytes(rows: int, warps: int, bits: int, depth: int) -> int:
     """With room for the scales of the smallest groups."""
     scales = {16: 0, 8: warps / 4, 4: 2 * warps}[bits]
     return 1024 * math.ceil(depth * (2 * warps * bits + scales) / 1024) + 2 * rows * depth
-
-
-def filled(rows: int, warps: int, bits: int, room: int) -> ExpertsTile:
-    """In three stages or more, as deep as may be."""
-    depths = [depth for depth in (512, 256, 128, 64) if depth * bits >= LINE_BITS]
-    depth = next((depth for depth in depths if 3 * stage_bytes(rows, warps, bits, depth) <= room), depths[-1])
-    return ExpertsTile(rows, warps, depth, max(room // stage_bytes(rows, warps, bits, depth), 2))

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.expert_tiles import choose_experts_tiles, routes_itself
-from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
+from draftline.kernels.gpu.launch import launch_options, start_next_and_wait, wait_for_inputs
 from draftline.kernels.gpu.packed import weight_argument
 from draftline.kernels.gpu.packed_tiles import choose_triton_tile
 from draftline.kernels.gpu.product import activate, product
@@ -155,7 +155,7 @@ def _combine(
     cells, inside = row * WIDTH + columns, columns < WIDTH
     if gain is not None:
         gains = tl.load(gain + columns, inside, 0.0)
-    wait_for_inputs(OVERLAP)
+    start_next_and_wait(OVERLAP)
     first = row * (TOP_K + SHARED)
     best, mass, mixed = tl.load(scores + first), 0.0, tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(TOP_K):

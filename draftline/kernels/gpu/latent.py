@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels import records
-from draftline.kernels.gpu.launch import launch_options, prefetch, wait_for_inputs
+from draftline.kernels.gpu.launch import launch_options, prefetch, start_next_and_wait
 from draftline.kernels.gpu.product import pairs, product
 from draftline.kernels.gpu.projections import linear_of_stream
 from draftline.kernels.gpu.rows import narrow, store_normed
@@ -60,7 +60,7 @@ def _cache_latents(
     own, position = projected + row * (Q + LATENT + TURNING), tl.load(positions + row)
     block = tl.load(block_table + tl.load(slots + row) * blocks + position // PAGE, position >= 0, 0)
     turns = tl.load(rope_table + tl.load(rope_rows + row) * TURNING + features, features < TURNING, 0.0)
-    wait_for_inputs(OVERLAP)
+    start_next_and_wait(OVERLAP)
     if tl.program_id(1) == 0:
         store_normed(own, query_gain, eps, queries + row * Q, Q, BLOCK_Q)
     elif position >= 0:
@@ -82,7 +82,7 @@ def _project_heads(
     if OVERLAP and BM == 16:
         lines = tl.minimum(tl.arange(0, 8) * 64, K - 1)
         prefetch(weights + (head * N + tl.minimum(columns, N - 1))[:, None] * K + lines[None, :])
-    wait_for_inputs(OVERLAP)
+    start_next_and_wait(OVERLAP)
     total = product(x, weights + head * N * K, None, None, 0.0, count * HEADS, rows, columns, N, K, BK)
     if rope_table is not None and (tl.program_id(1) + 1) * BN > N - TURNING:
         places = columns[None, :] - (N - TURNING)

@@ -25,6 +25,14 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def start_next_and_wait(OVERLAP: tl.constexpr) -> None:
+    """As `wait_for_inputs`, for a short kernel: the product after it then loads its weights a kernel sooner."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Starts moving each pointer's 128-byte line into L2."""
     tl.inline_asm_elementwise(

@@ -77,17 +77,26 @@ def _convolve(
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
     if past is not None:
         is_marked, snapshot = position + 1 == tl.load(marks + slot), tl.load(snapshots + slot).to(tl.int64)
+    steepness, pace_bias = tl.load(decay + head, head >= 0, 0.0), tl.load(decay_bias + head, head >= 0, 0.0)
+    weights, are_here, remembered, window = (), (), (), ()
+    for back in tl.static_range(TAPS):  # The pass before wrote the ring, so it may be read early.
+        weights += (tl.load(taps + (TAPS - 1 - back) * CHANNELS + channels, inside, 0.0),)
+        are_here += ((row >= back) & (tl.load(slots + row - back, row >= back, -1) == slot),)
+        if past is not None:
+            cells = past + (slot * RING + (position - back) % RING) * CHANNELS + channels
+            remembered += (tl.load(cells, inside & (position >= back) & ~are_here[back], 0.0),)
     wait_for_inputs(OVERLAP)
     total = tl.zeros((BLOCK,), tl.float32)
     for back in tl.static_range(TAPS):
-        is_here = (row >= back) & (tl.load(slots + row - back, row >= back, -1) == slot)
-        is_known = inside & (position >= back)
-        inputs = tl.load(projected + (row - back) * WIDTH + channels, is_known & is_here, 0.0)
+        inputs = tl.load(projected + (row - back) * WIDTH + channels, inside & (position >= back) & are_here[back], 0.0)
         if past is not None:
-            cells = past + (position - back) % RING * CHANNELS + channels
-            inputs = tl.where(is_here, inputs, tl.load(cells + slot * RING * CHANNELS, is_known & ~is_here, 0.0))
-            tl.store(cells + snapshot * RING * CHANNELS, inputs, is_known & is_marked)
-        total += inputs.to(tl.float32) * tl.load(taps + (TAPS - 1 - back) * CHANNELS + channels, inside, 0.0)
+            inputs = tl.where(are_here[back], inputs, remembered[back])
+        window += (inputs,)
+        total += inputs.to(tl.float32) * weights[back]
+    if past is not None:
+        for back in tl.static_range(TAPS):
+            cells = past + (snapshot * RING + (position - back) % RING) * CHANNELS + channels
+            tl.store(cells, window[back], inside & (position >= back) & is_marked)
     total *= tl.sigmoid(total)
     if head < 0:
         total *= tl.rsqrt(tl.sum(total * total) + 1e-6)
@@ -96,13 +105,13 @@ def _convolve(
             raw = projected + row * WIDTH + CHANNELS + HEADS * DV + head
         else:
             raw = raw_rates + row * 2 * HEADS + head
-        pace = tl.load(raw + HEADS).to(tl.float32) + tl.load(decay_bias + head)
+        pace = tl.load(raw + HEADS).to(tl.float32) + pace_bias
         grown = tl.exp(tl.minimum(pace, 20.0))
         # Softplus. For a small one, adding 1 would round most of it away.
         softened = tl.where(grown < 0.01, grown * (1 - grown * (0.5 - grown / 3)), tl.log(1 + grown))
         pace = tl.where(pace > 20.0, pace, softened)
         tl.store(rates + row * 2 * HEADS + head, tl.sigmoid(tl.load(raw).to(tl.float32)))
-        tl.store(rates + row * 2 * HEADS + HEADS + head, tl.exp(-tl.load(decay + head) * pace))
+        tl.store(rates + row * 2 * HEADS + HEADS + head, tl.exp(-steepness * pace))
     tl.store(mixed + row * CHANNELS + channels, narrow(total, mixed.dtype.element_ty), inside)
 
 

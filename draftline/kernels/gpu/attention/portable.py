@@ -53,11 +53,16 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
     features = _padded(value_size)
     # A group whose results would not fit in a block's registers is taken in parts, as if each had a KV head.
     most_heads = min(max(16384 // features, 16), 64)
+    # A lone sequence's latents are one KV head, which would leave nearly all processors idle.
+    is_spread = value_size < key_size and layout.runs.most_runs == 1 and len(queries) <= 8
+    most_heads = 4 if is_spread else most_heads
     group = max(size for size in range(1, most_heads + 1) if heads // kv_heads % size == 0)
     processors, has_room = _processors_and_room(queries.device)
     cached = key_size + (value_size == key_size) * value_size
     roomy_keys = has_room * (64 if cached <= 576 else 32 if cached <= 1024 else 0)
-    tile = choose_tile(layout.runs.longest * group, group, features, queries.itemsize, roomy_keys)
+    wanted = min(layout.runs.longest * group, 16) if is_spread else layout.runs.longest * group
+    tile = choose_tile(wanted, group, features, queries.itemsize, roomy_keys)
+    fold = (triton.next_power_of_2(wanted), 16384) if is_spread else (tile.queries, 8192)
     resident = 8 // tile.warps * processors
     blocks = plan.Blocks(features, tile.queries // group, resident)
     work, _ = plan.plan_for(layout, cache.scratch, heads, heads // group, blocks)
@@ -67,7 +72,7 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
         work.first_keys, work.last_keys, layout.block_table, layout.visible, ancestors, scale,
         layout.block_table.shape[1],
         0 if ancestors is None else ancestors.shape[1], heads, kv_heads, group, key_size, value_size, features,
-        _padded(key_size - value_size), tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
+        _padded(key_size - value_size), tile.queries, tile.keys, *fold, num_warps=tile.warps, num_stages=tile.stages,
         **launch_options(queries.device),
     )  # fmt: skip
 
@@ -113,9 +118,9 @@ def _store_result(outputs: tl.tensor, mass: tl.tensor, total: tl.tensor, live: t
 
 @triton.jit
 def _fold_partials(
-    partials: tl.tensor, parts: tl.tensor, live: tl.tensor, BM: tl.constexpr, BLOCK_D: tl.constexpr
+    partials: tl.tensor, parts: tl.tensor, live: tl.tensor, BM: tl.constexpr, BLOCK_D: tl.constexpr, CELLS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    AT_ONCE: tl.constexpr = max(min(64 // BM, 8192 // (BM * BLOCK_D)), 1)
+    AT_ONCE: tl.constexpr = max(min(64 // BM, CELLS // (BM * BLOCK_D)), 1)
     peak, mass, total = _nothing(BM, BLOCK_D)
     for start in range(0, parts, AT_ONCE):
         for step in tl.static_range(AT_ONCE):  # Unrolled, so that the loads are in flight together.
@@ -135,7 +140,8 @@ def _attend(
     partials: tl.tensor, first_keys: tl.tensor, last_keys: tl.tensor, block_table: tl.tensor, visible: tl.tensor,
     ancestors: tl.tensor, scale: tl.tensor, blocks: tl.tensor, PATH: tl.constexpr, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_REST: tl.constexpr, BM: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_REST: tl.constexpr, BM: tl.constexpr, STEP: tl.constexpr, FOLD_M: tl.constexpr, FOLD_CELLS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `values`, a key's first D features are its value too."""
     GROUPS: tl.constexpr = HEADS // GROUP
@@ -206,8 +212,9 @@ def _attend(
             finished = counters + plan.FINISHED + tl.load(item + plan.TILE) * GROUPS + group
             if tl.atomic_add(finished, 1, sem="acq_rel") == tile_items - 1:
                 tl.store(finished, 0)  # For the next layer.
-                in_tile = within < tl.load(item + plan.TILE_ROWS)
+                fold_rows, fold_heads = tl.arange(0, FOLD_M) // GROUP, group * GROUP + tl.arange(0, FOLD_M) % GROUP
+                in_tile, asked = fold_rows < tl.load(item + plan.TILE_ROWS), fold_rows * HEADS + fold_heads
                 all_mass, all_total = _fold_partials(
-                    own + (within * HEADS + heads) * parts * WIDTH, parts, in_tile, BM, BLOCK_D
+                    own + asked * parts * WIDTH, parts, in_tile, FOLD_M, BLOCK_D, FOLD_CELLS
                 )
-                _store_result(out + ((tile_row + within) * HEADS + heads) * D, all_mass, all_total, in_tile, D)
+                _store_result(out + (tile_row * HEADS + asked) * D, all_mass, all_total, in_tile, D)
