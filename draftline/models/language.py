@@ -21,7 +21,7 @@ from draftline.models.schemes import FP8_AT_LOAD
 from draftline.models.unread import require_all_read
 from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.stored import StoredModule
-from draftline.models.weights.tensors import WeightReader, checked, random_weight
+from draftline.models.weights.tensors import WeightReader, checked, random_mixture_weight, random_weight
 
 _TIE = "tie_word_embeddings"
 _TABLE = "embed_tokens.weight"
@@ -101,7 +101,8 @@ class LanguageCheckpoint:
     def reader(self, device: torch.device | None = None) -> WeightReader:
         """Stored tensors come on the CPU; random ones are drawn on `device`."""
         if self.random_weights:
-            return lambda name, shape: random_weight(name, shape, device or torch.device("cpu"))
+            draw = random_mixture_weight if getattr(self.config, "num_experts_per_tok", None) else random_weight
+            return lambda name, shape: draw(name, shape, device or torch.device("cpu"))
         return lambda name, shape: checked(self._stored(name), shape, f"{name} in {self.checkpoint.name}")
 
     def has(self, name: str) -> bool:

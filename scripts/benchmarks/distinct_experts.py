@@ -6,7 +6,6 @@ decoding share their bits, so those are the ones that the rounds chose. A round'
 
 import argparse
 import json
-import shutil
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -26,6 +25,8 @@ from draftline.kernels.cpu.experts import route
 from draftline.kernels.records import Experts, Norm, Stream
 from draftline.models.checkpoint import locate
 from draftline.prompts.prompt import Prompt
+from draftline.textfiles import read_json
+from scripts.benchmarks.checkpoints import write_language_model
 from scripts.benchmarks.quantisation import passages
 
 TOKENIZER, TOKENS = "HuggingFaceTB/SmolVLM-500M-Instruct", 49_000
@@ -33,13 +34,9 @@ TOKENIZER, TOKENS = "HuggingFaceTB/SmolVLM-500M-Instruct", 49_000
 
 
 def write_cut(config_file: Path, layers: int, folder: Path) -> str:
-    config = json.loads(config_file.read_text())
-    text = config.get("text_config", config)
-    text |= {name: text[name][:layers] for name in ("layer_types", "mlp_layer_types") if name in text}
-    text["num_hidden_layers"] = layers
-    (folder / "config.json").write_text(json.dumps(config))
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(locate(TOKENIZER) / name, folder / name)
+    config = read_json(write_language_model(folder, config_file, locate(TOKENIZER)) / "config.json")
+    config |= {name: config[name][:layers] for name in ("layer_types", "mlp_layer_types") if name in config}
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     return str(folder)
 
 

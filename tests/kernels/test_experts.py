@@ -7,10 +7,11 @@ from tests.support.kernel_inputs import DEVICE, assert_close, cpu, gpu, moved, r
 
 
 def random_experts(count, top_k, width, inner, dtype, kind):
-    has_shared, groups = kind in ("shared", "sigmoid"), 8 if count > 6 else 3
+    has_shared, groups = kind not in ("plain", "over all"), 1 if "ungrouped" in kind else 8 if count > 6 else 3
     in_all = count + has_shared
     sizes = (count + 2 * (kind == "shared"), width), (in_all * 2 * inner, width), (in_all * width, inner)
-    sigmoid = SigmoidRouting(torch.randn(count) / 4, groups, groups * 2 // 3, 1.8) if kind == "sigmoid" else None
+    best_groups = max(groups * 2 // 3, 1)
+    sigmoid = SigmoidRouting(torch.randn(count) / 4, groups, best_groups, 1.8) if "sigmoid" in kind else None
     layers = [random_linear(*size, dtype, bias=False) for size in sizes]
     return Experts(*layers, top_k, kind != "over all", count, has_shared, sigmoid)
 
@@ -80,6 +81,7 @@ def test_every_row_gets_its_best_experts_with_ties_to_the_lowest():
         ((256, 8, 512, 128), "shared"),
         ((6, 2, 72, 24), "over all"),
         ((64, 4, 256, 128), "sigmoid"),
+        ((64, 4, 256, 128), "sigmoid, ungrouped"),
     ],
     ids=str,
 )
@@ -95,6 +97,6 @@ def test_a_row_has_the_same_bits_among_any_others(dtype, shape, kind):
         return [part[::5] for part in (stream.residual, stream.values, stream.squares)]
 
     expected = results(len(rows))
-    for count in (1, 6, 9, 17, 33, 70, 130, 300, 700):
+    for count in (1, 6, 8, 9, 17, 33, 70, 130, 300, 700):
         for few, many in zip(results(count), expected, strict=True):
             assert torch.equal(few, many[: len(few)]), f"with {count} rows"

@@ -30,3 +30,10 @@ def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> to
         return torch.ones(shape, device=device)
     generator = torch.Generator(device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
     return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02, generator=generator)
+
+
+def random_mixture_weight(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """For a model with experts. Beside small embeddings, attention's averages would soon make all of a text's rows
+    alike, and they would choose the same few experts."""
+    weight = random_weight(name, shape, device)
+    return weight.mul_(400) if name == "embed_tokens.weight" else weight
