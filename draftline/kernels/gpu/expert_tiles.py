@@ -42,7 +42,7 @@ def choose_experts_tiles(rows: torch.Tensor, experts: Experts) -> tuple[ExpertsT
     tables = 4 * experts.stacked * (1 + tokens * routes_itself(tokens, experts))
 
     def filled(stack: Linear, warps: int, depth: int, room: int) -> ExpertsTile:
-        stages = (room - tables) // stage_bytes(height, warps, stack.bits, depth)
+        stages = (room - tables) // _stage_bytes(height, warps, stack.bits, depth)
         return ExpertsTile(height, warps, depth, max(stages, 2))
 
     gate_up, down = stacks
@@ -65,7 +65,7 @@ def _can_unpack(stack: Linear) -> bool:
     return not stack.packing or (stack.bits, stack.packing.group) != (8, 32)
 
 
-def stage_bytes(rows: int, warps: int, bits: int, depth: int) -> int:
+def _stage_bytes(rows: int, warps: int, bits: int, depth: int) -> int:
     """With room for the scales of the smallest groups."""
     scales = {16: 0, 8: warps / 4, 4: 2 * warps}[bits]
     return 1024 * math.ceil(depth * (2 * warps * bits + scales) / 1024) + 2 * rows * depth

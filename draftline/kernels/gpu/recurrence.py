@@ -78,7 +78,8 @@ def _convolve(
     if past is not None:
         is_marked, snapshot = position + 1 == tl.load(marks + slot), tl.load(snapshots + slot).to(tl.int64)
     steepness, pace_bias = tl.load(decay + head, head >= 0, 0.0), tl.load(decay_bias + head, head >= 0, 0.0)
-    weights, are_here, remembered, window = (), (), (), ()
+    nothing = ()  # type: tuple[tl.tensor, ...]
+    weights, are_here, remembered, window = nothing, nothing, nothing, nothing
     for back in tl.static_range(TAPS):  # The pass before wrote the ring, so it may be read early.
         weights += (tl.load(taps + (TAPS - 1 - back) * CHANNELS + channels, inside, 0.0),)
         are_here += ((row >= back) & (tl.load(slots + row - back, row >= back, -1) == slot),)
