@@ -55,6 +55,8 @@ def likeliest_paths(head, text, depth, count):
 def test_the_drafts_are_the_heads_likeliest_paths(shared, tiny):
     (engine, _), state = shared, shared[0].parts.state
     run(engine, random_ids(9), 30, sampling=HOT)
+    if state.tokens.is_cuda:  # A discarded round may still run.
+        torch.cuda.synchronize()
     slot = int(state.batch[0])
     length, tokens, tree = int(state.history.lengths[slot]), state.tokens[slot].tolist(), state.trees.of(slot)
     paths = [
