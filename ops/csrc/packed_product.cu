@@ -33,30 +33,6 @@ __device__ __forceinline__ void for_own_tiles(const Schedule& schedule, Visit vi
   }
 }
 
-// A lone row comes sooner without the copy engine, so it fills the ring's first lap by itself, and returns
-// how many slices that was. The first line of eight is not swizzled, and the other seven go into sums that
-// nobody stores.
-__device__ int fetch_lone_row(const Product& product, const Ring& ring, Stage& stage) {
-  constexpr int kPieces = kLineBytes / kVectorBytes;
-  const int lane = threadIdx.x % kWarpSize, steps = product.depth / kDepthStep;
-  const int byte = lane % kPieces * kVectorBytes;
-  const uint32_t own_barrier = stage.filled(lane);
-  int slices = 0;
-#pragma unroll 1
-  for (; slices < ring.stages && slices * ring.steps < steps; ++slices, stage.advance()) {
-#pragma unroll 1
-    for (int step = lane / kPieces; step < ring.steps; step += kWarpSize / kPieces) {
-      const int source = slices * ring.steps + step;
-      copy_vector_if(source < steps, stage.second() + step * kRowGroup * kLineBytes + byte,
-                     static_cast<const char*>(product.x) + min(source, steps - 1) * kLineBytes + byte);
-    }
-  }
-  wait_for_vectors();
-  __syncwarp();
-  if (lane < slices) barrier_arrive(own_barrier);
-  return slices;
-}
-
 template <typename T, int kRows, typename Output>
 __device__ __forceinline__ void consume(const Product& product, const Output& output,
                                         const Schedule& schedule, int row, int column, Stage& stage,
@@ -129,12 +105,7 @@ __global__ void __maxnreg__((kRegisters<kRows, Output>))
   } else if (warp > schedule.consumers) {
     prefetch_map(x);
     wait_for_previous_kernel();
-    if (warp > schedule.consumers + 1) return;  // It only held registers.
-    int fetched = kRows == kRowGroup && product.rows == 1 ? fetch_lone_row(product, packed.ring, stage) : 0;
-    for_own_tiles<kRows>(schedule, [&](int row, int) {
-      fetch_rows(packed, x, row, stage, fetched);
-      fetched = 0;
-    });
+    for_own_tiles<kRows>(schedule, [&](int row, int) { fetch_rows(packed, x, row, stage); });
   } else {
     for_own_tiles<kRows>(schedule, [&](int row, int column) {
       consume<T, kRows>(product, output, schedule, row, column, stage, warp);
@@ -143,16 +114,6 @@ __global__ void __maxnreg__((kRegisters<kRows, Output>))
 #else
   __trap();
 #endif
-}
-
-// A tile that asks for less than half of the shared memory leaves the rest to another product's block. Two of
-// its own would finish late, so idle warps then take up just over half of the processor's registers.
-template <typename Kernel>
-int warps_for_most_registers(Kernel kernel) {
-  cudaFuncAttributes attributes;
-  cudaFuncGetAttributes(&attributes, kernel);
-  const int per_scheduler = 512 / (ceil_div(attributes.numRegs, 8) * 8);
-  return 2 * per_scheduler + 1;
 }
 
 template <typename T, int kRows = kRowGroup, typename Output>
@@ -171,15 +132,10 @@ void launch(const Product& product, const PackedTile& tile, const Output& output
   } else if (kRows > kWarpMaxRows) {
     schedule.consumers = ceil_div(tile.warps, 4) * 4;
   }
-  const auto kernel = packed_product<T, kRows, Output>;
-  int warps = schedule.consumers + kFetchers;
-  if (2 * tile.stages * packed.ring.stage_bytes < hopper::kMaxSharedBytes) {
-    warps = std::max(warps, warps_for_most_registers(kernel));
-  }
-  hopper::launch_early(kernel, {blocks, warps * kWarpSize, packed.ring.bytes}, stream,
-                       packed.maps(tile, product.weight, product.columns),
-                       map_of(product.x, product.rows, product.depth, kRows, packed.ring.steps), product,
-                       schedule, output);
+  const hopper::Grid grid{blocks, (schedule.consumers + kFetchers) * kWarpSize, packed.ring.bytes};
+  hopper::launch_early(
+      packed_product<T, kRows, Output>, grid, stream, packed.maps(tile, product.weight, product.columns),
+      map_of(product.x, product.rows, product.depth, kRows, packed.ring.steps), product, schedule, output);
   check_launch("packed_product");
 }
 

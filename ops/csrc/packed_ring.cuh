@@ -8,8 +8,6 @@
 
 namespace draftline {
 
-constexpr int kPackedMaxThreads = (kPackedMaxWarps + kFetchers) * kWarpSize;
-
 struct PackedMaps {
   CUtensorMap codes, scales;
 };
@@ -51,9 +49,9 @@ struct PackedRing {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // Calls `fill` with the number of each slice of the depth, once its stage is free.
 template <typename Fill>
-__device__ void for_each_slice(const PackedRing& packed, Stage& stage, Fill fill, int first = 0) {
+__device__ void for_each_slice(const PackedRing& packed, Stage& stage, Fill fill) {
 #pragma unroll 1
-  for (int slice = first; slice * packed.ring.steps * kDepthStep < packed.depth; ++slice, stage.advance()) {
+  for (int slice = 0; slice * packed.ring.steps * kDepthStep < packed.depth; ++slice, stage.advance()) {
     stage.wait_until_drained();
     fill(slice);
   }
@@ -76,14 +74,12 @@ __device__ inline void fetch_weights(const PackedRing& packed, const PackedMaps&
   });
 }
 
-__device__ inline void fetch_rows(const PackedRing& packed, const CUtensorMap& map, int row, Stage& stage,
-                                  int first_slice = 0) {
-  const auto fill = [&](int slice) {
+__device__ inline void fetch_rows(const PackedRing& packed, const CUtensorMap& map, int row, Stage& stage) {
+  for_each_slice(packed, stage, [&](int slice) {
     if (!hopper::is_elected()) return;
     hopper::barrier_arrive_expecting(stage.filled(), packed.ring.stage_bytes - packed.ring.first_bytes);
     hopper::copy_box(stage.second(), map, row, slice * packed.ring.steps, stage.filled());
-  };
-  for_each_slice(packed, stage, fill, first_slice);
+  });
 }
 
 // Calls `multiply` with the number of turns in each stage, once it is filled. The last turn may pass the
@@ -164,7 +160,7 @@ __device__ __forceinline__ void multiply_in_warpgroup(const PackedRing& packed, 
         }
         warpgroup::end_batch();
         warpgroup::wait_for_batches<kPending>();
-        if (first / kBatch == kPending - 1 && to_release) hopper::barrier_arrive(to_release);
+        if (first / kBatch == kPending && to_release) hopper::barrier_arrive(to_release);
       }
       to_release = 0;
     }

@@ -59,7 +59,7 @@ __device__ __forceinline__ void multiply(const PackedRing& packed, int warp, Sta
         for (int at = 0; at < 2; ++at) warpgroup::multiply_add<T, kRows>(totals[at], weights[at], x);
         warpgroup::end_batch();
         warpgroup::wait_for_batches<1>();
-        if (part == 0 && to_release) barrier_arrive(to_release);
+        if (part == 1 && to_release) barrier_arrive(to_release);
       }
       to_release = 0;
     }

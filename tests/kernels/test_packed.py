@@ -71,7 +71,7 @@ def test_a_row_has_the_same_bits_among_any_number(dtype, form, has_addend, only_
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["fp8", "int4 by 128"])
 def test_a_large_layer_has_the_same_bits_in_tiles_of_every_kind(form):
-    """Only so large a product takes wide and tall tiles, or shares processors with the next."""
+    """Only so large a product takes wide and tall tiles."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         layer, rows, norm = random_packed(4096, 4096, torch.bfloat16, form), torch.randn(1152, 4096), random_norm(4096)

@@ -71,7 +71,7 @@ def test_packed_tiles_hold_two_stages_for_any_shape():
     for _ in range(200):
         rows, columns, bits = 8 * choose(1, 2 ** choose(1, 11)), 16 * choose(1, 2 ** choose(1, 14)), 4 * choose(1, 3)
         group, may_be_wide = (128, WHOLE_ROW, 32)[choose(3 if bits == 4 else 2)], choose(2)
-        problem = Problem(rows, columns, 64 * choose(1, 256), bits, group, choose(2), may_be_wide)
+        problem = Problem(rows, columns, bits, group, choose(2), may_be_wide)
         tile = packed_tile(problem, processors=choose(16, 133))
         codes, scales = 2 * tile.warps * bits * tile.depth, 16 * tile.warps * 4 * max(tile.depth // group, 1)
         assert tile.warps <= 8 or (may_be_wide and group != 32 and tile.rows in range(96, 145, 16))

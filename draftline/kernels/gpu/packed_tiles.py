@@ -13,11 +13,8 @@ from draftline.kernels.records import Linear
 _EXPANDED_FROM = 640
 """With so many rows, a dense copy and the dense kernel take less time than any packed tile but a wide one."""
 _RING_BYTES = 226 * 1024
-"""All of it: else two blocks may land on one processor, and finish late."""
-_LARGE_BYTES = 2**23
-_SHARED_RING_BYTES = {False: 92 * 1024, True: 133 * 1024}
-"""For large INT4 products of few rows, by whether they add to the residual. Those two kinds take turns, so one's block
-can load its weights while the other's multiplies on the same processor."""
+_FEW_ROWS_RING_BYTES = 150 * 1024
+"""Shallower stages start sooner. With less than half of all, two blocks may land on one processor and finish late."""
 _WIDE_WARPS = 16
 
 
@@ -35,7 +32,6 @@ class Problem(NamedTuple):
     rows: int
     """A multiple of 8."""
     columns: int
-    depth: int
     bits: int
     group: int
     is_residual: bool
@@ -51,8 +47,7 @@ def choose_cuda_tile(rows: torch.Tensor, layer: Linear, is_residual: bool, may_b
     """None where those kernels do not apply."""
     if not layer.packing or not (processors := _processors(rows, layer, layer.outputs)):
         return None
-    _, bits, group, depth = layer.packing
-    problem = Problem(-(-len(rows) // 8) * 8, layer.outputs, depth, bits, group, is_residual, may_be_wide)
+    problem = Problem(-(-len(rows) // 8) * 8, layer.outputs, layer.bits, layer.packing.group, is_residual, may_be_wide)
     return packed_tile(problem, processors)
 
 
@@ -64,7 +59,7 @@ def _processors(rows: torch.Tensor, layer: Linear, columns: int) -> int:
 
 @cache
 def packed_tile(problem: Problem, processors: int) -> PackedTile:
-    rows, columns, depth, bits, group, is_residual, may_be_wide = problem
+    rows, columns, bits, group, _, may_be_wide = problem
     shapes = [(size, warps) for size in (8, 16, 32, 64, 128) for warps in range(1, 9) if size < 2 * rows]
     shapes += [(size, _WIDE_WARPS) for size in (96, 112, 128, 144) if may_be_wide and group != 32]
     tile_rows, warps = min(shapes, key=lambda shape: _cycles(*shape, problem, processors))
@@ -73,11 +68,10 @@ def packed_tile(problem: Problem, processors: int) -> PackedTile:
     turns = math.ceil(_tiles(tile_rows, warps, rows, columns) / processors)
     while turns > 1 and warps > 1 and _tiles(tile_rows, warps - 1, rows, columns) <= turns * processors:
         warps -= 1  # More processors take part, in as many turns.
-    is_shared = rows == 8 and bits == 4 and group != 32 and columns * depth // 2 >= _LARGE_BYTES
-    return filled(tile_rows, warps, bits, _SHARED_RING_BYTES[is_residual] if is_shared else _RING_BYTES, group)
+    return filled(tile_rows, warps, bits, _FEW_ROWS_RING_BYTES if rows <= 16 else _RING_BYTES, group)
 
 
-def filled(rows: int, warps: int, bits: int, ring_bytes: int, group: int = 32) -> PackedTile:
+def filled(rows: int, warps: int, bits: int, ring_bytes: int, group: int) -> PackedTile:
     """In three stages or more, as deep as may be."""
 
     def stages(depth: int) -> int:
