@@ -37,7 +37,7 @@ class Adapters(NamedTuple):
 def group_rows(numbers: torch.Tensor, places: torch.Tensor, weights: torch.Tensor, rank_steps: int) -> Adapters:
     """`numbers` has each row's index into `places`. No size here depends on their values, so a graph can hold it."""
     count, groups, device = len(numbers), len(places), numbers.device
-    height = 8 if count <= 64 else 16 if count <= 256 else 64
+    height = 8 if count <= 64 else 16 if count <= 512 else 32 if count <= 2048 else 64
     members = numbers == torch.arange(groups, dtype=numbers.dtype, device=device)[:, None]
     seen = members.cumsum(1)
     room = (seen[:, -1:] + (height - 1)) // height * height

@@ -60,7 +60,12 @@ def alone(engine):
 
 def assert_same_bits(engine, alone, names, **options):
     answers = run_together(engine, [request(PROMPT, 16, lora=name, **OPTIONS, **options) for name in names])
-    assert [name for name, one in zip(names, answers, strict=True) if not np.array_equal(one.logits, alone[name])] == []
+    differing = {
+        (number, name): np.abs(one.logits - alone[name]).max(-1).tolist()
+        for number, (name, one) in enumerate(zip(names, answers, strict=True))
+        if not np.array_equal(one.logits, alone[name])
+    }
+    assert not differing, f"the largest difference at each token: {differing}"
     return answers
 
 
