@@ -107,8 +107,9 @@ __global__ void __launch_bounds__((kMaxWarps + kFetchers) * kWarpSize, 2)
   const int pairs_per_row = routing.pairs / product.rows;
   if (warp == consumers) {
     if (const int at = threadIdx.x % kWarpSize; at < ring.stages) {
-      barrier_init(stage.filled(at), 1 + kWarpSize);  // Each lane that gathers arrives for its own vectors.
-      barrier_init(stage.drained(at), consumers);
+      // Lanes arrive one by one, which is an order that racecheck can follow.
+      barrier_init(stage.filled(at), 1 + kWarpSize);
+      barrier_init(stage.drained(at), consumers * kWarpSize);
     }
     publish_barriers();
     weights.prefetch_maps();

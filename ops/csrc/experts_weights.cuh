@@ -28,7 +28,7 @@ class PackedWeights {
   template <typename T, int kRows>
   __device__ __forceinline__ void multiply(int warp, Stage& stage, float (&totals)[kRows / 2]) const {
     with_reader<T>(packed_, warp * kWarpColumns,
-                   [&](auto reader) { multiply_in_warp<T, kRows>(packed_, reader, stage, totals); });
+                   [&](auto reader) { multiply_in_warp<T, kRows, true>(packed_, reader, stage, totals); });
   }
 #endif
 
@@ -81,8 +81,7 @@ class DenseWeights {
         }
         columns += ring_.first_step_bytes, rows += kRows * kLineBytes;
       }
-      __syncwarp();
-      if (lane == 0) hopper::barrier_arrive(stage.drained());
+      hopper::barrier_arrive(stage.drained());
     }
   }
 #endif

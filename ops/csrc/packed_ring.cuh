@@ -99,8 +99,9 @@ __device__ __forceinline__ void for_each_stage(const PackedRing& packed, Stage& 
 }
 
 // For few rows, where unpacking sets the pace: these instructions take less of the warp's time. They lag
-// behind the unpacking, so that neither waits for the other, and the first ones add zeros.
-template <typename T, int kRows, typename Reader>
+// behind the unpacking, so that neither waits for the other, and the first ones add zeros. With
+// `kByLane` each lane releases a stage, an order that racecheck can follow where threads fill it.
+template <typename T, int kRows, bool kByLane = false, typename Reader>
 __device__ __forceinline__ void multiply_in_warp(const PackedRing& packed, Reader reader, Stage& stage,
                                                  float (&totals)[kRows / 2]) {
   constexpr int kGroups = kRows / kRowGroup, kLag = 4 / kGroups;
@@ -130,7 +131,7 @@ __device__ __forceinline__ void multiply_in_warp(const PackedRing& packed, Reade
       }
     }
     __syncwarp();
-    if (lane == 0) hopper::barrier_arrive(stage.drained());
+    if (kByLane || lane == 0) hopper::barrier_arrive(stage.drained());
   });
 #pragma unroll
   for (int place = 0; place < kLag; ++place) add(place);

@@ -45,20 +45,22 @@ def choose_experts_tiles(rows: torch.Tensor, experts: Experts) -> tuple[ExpertsT
         stages = (room - tables) // _stage_bytes(height, warps, stack.bits, depth)
         return ExpertsTile(height, warps, depth, max(stages, 2))
 
-    gate_up, down = stacks
-    if tokens > 1:
-        return filled(gate_up, 8, 256, _WHOLE_BYTES), filled(down, 8 if down.packing else 4, 512, _HALF_BYTES)
-    if are_packed:  # Wide gated tiles leave processors to the down product, which then has its weights in time.
-        return filled(gate_up, 8, 256, _WHOLE_BYTES), filled(down, 5, 256, _HALF_BYTES)
-
-    def even_warps(stack: Linear, choices: range) -> int:
-        """That leave the busiest processor least to read."""
+    def even(stack: Linear, most_warps: int) -> ExpertsTile:
+        """For one token: it leaves the busiest processor least to read, and room for a block of the other product."""
         units, chosen = stack.outputs // experts.stacked // 16, experts.top_k + experts.has_shared
-        return min(choices, key=lambda warps: warps * math.ceil(chosen * math.ceil(units / warps) / processors))
+        loads = {
+            warps: warps * math.ceil(chosen * math.ceil(units / warps) / processors)
+            for warps in range(most_warps, 2, -1)
+        }
+        return filled(stack, min(loads, key=loads.__getitem__), 256, _HALF_BYTES)
 
-    # A block of each product shares a processor.
-    gated_warps, down_warps = even_warps(gate_up, range(8, 2, -1)), even_warps(down, range(5, 2, -1))
-    return filled(gate_up, gated_warps, 256, _HALF_BYTES), filled(down, down_warps, 256, _HALF_BYTES)
+    gate_up, down = stacks
+    if are_packed:
+        gated = even(gate_up, 8) if tokens == 1 else filled(gate_up, 8, 256, _WHOLE_BYTES)
+        return gated, filled(down, 8, 512, _HALF_BYTES)
+    if tokens == 1:
+        return even(gate_up, 8), even(down, 5)
+    return filled(gate_up, 4, 256, _HALF_BYTES), filled(down, 4, 512, _HALF_BYTES)
 
 
 def _can_unpack(stack: Linear) -> bool:
