@@ -60,7 +60,7 @@ def choose_experts_tiles(rows: torch.Tensor, experts: Experts) -> tuple[ExpertsT
         return gated, filled(down, 8, 512, _HALF_BYTES)
     if tokens == 1:
         return even(gate_up, 8), even(down, 5)
-    return filled(gate_up, 4, 256, _HALF_BYTES), filled(down, 4, 512, _HALF_BYTES)
+    return ExpertsTile(height, 4, 256, 3), filled(down, 4, 512, _HALF_BYTES)
 
 
 def _can_unpack(stack: Linear) -> bool:
