@@ -61,7 +61,7 @@ def alone(engine):
 def assert_same_bits(engine, alone, names, **options):
     answers = run_together(engine, [request(PROMPT, 16, lora=name, **OPTIONS, **options) for name in names])
     differing = {
-        (number, name): np.abs(one.logits - alone[name]).max(-1).tolist()
+        (number, name): np.nanmax(np.abs(one.logits - alone[name]), -1).tolist()
         for number, (name, one) in enumerate(zip(names, answers, strict=True))
         if not np.array_equal(one.logits, alone[name])
     }
