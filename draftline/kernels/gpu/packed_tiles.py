@@ -62,7 +62,7 @@ def packed_tile(problem: Problem, processors: int) -> PackedTile:
     rows, columns, bits, group, _, may_be_wide = problem
     shapes = [(size, warps) for size in (8, 16, 32, 64, 128) for warps in range(1, 9) if size < 2 * rows]
     shapes += [(size, _WIDE_WARPS) for size in (96, 112, 128, 144) if may_be_wide and group != 32]
-    tile_rows, warps = min(shapes, key=lambda shape: _cycles(*shape, problem, processors))
+    tile_rows, warps = min(shapes, key=lambda shape: _cycles(shape[0], shape[1], problem, processors))
     if warps == _WIDE_WARPS:
         return filled(tile_rows, warps, bits, _RING_BYTES, group)
     turns = math.ceil(_tiles(tile_rows, warps, rows, columns) / processors)
