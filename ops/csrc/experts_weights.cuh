@@ -81,6 +81,7 @@ class DenseWeights {
         }
         columns += ring_.first_step_bytes, rows += kRows * kLineBytes;
       }
+      hopper::finish_shared_loads();
       hopper::barrier_arrive(stage.drained());
     }
   }

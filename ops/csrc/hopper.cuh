@@ -45,12 +45,13 @@ __device__ inline void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Orders ordinary memory accesses with those of the copy engine.
-__device__ inline void fence_copy_engine() { asm volatile("fence.proxy.async;" ::: "memory"); }
-
 __device__ inline void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+
+// After loads from a stage that the copy engine will refill. An arrival alone can overtake them, as it does
+// when another kernel's loads crowd the processor, and they then return the next lap's bytes.
+__device__ inline void finish_shared_loads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // At the same barrier of a block of this cluster.
 __device__ inline void barrier_arrive_in_block(uint32_t barrier, uint32_t block) {

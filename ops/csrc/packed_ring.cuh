@@ -126,6 +126,7 @@ __device__ __forceinline__ void multiply_in_warp(const PackedRing& packed, Reade
         }
       }
     }
+    hopper::finish_shared_loads();
     __syncwarp();
     if (kByLane || lane == 0) hopper::barrier_arrive(stage.drained());
   });

@@ -82,6 +82,12 @@ def test_any_neighbours_and_draft_length(engine, alone, batch, length):
     assert not length or any(answer.usage.accepted_draft_tokens for answer in answers)
 
 
+def test_many_runs_of_few_rows(engine, alone):
+    """A race between neighbouring kernels shows in a few runs of a hundred."""
+    for _ in range(200):
+        assert_same_bits(engine, alone, NAMES[:5], num_draft_tokens=0)
+
+
 def test_short_chunks(start, alone):
     with start(engine__max_batch_tokens=50, engine__max_batch_size=4, engine__cuda_graphs=False) as other:
         assert_same_bits(other, alone, NAMES)
