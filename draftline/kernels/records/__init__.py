@@ -1,0 +1,70 @@
+"""The arguments that both sets of kernels share."""
+
+from draftline.kernels.records.activations import AttentionInputs, LatentInputs, Stream
+from draftline.kernels.records.caches import (
+    FP8,
+    FP8_LARGEST,
+    PAGE,
+    KeyRange,
+    LayerCache,
+    Recurrence,
+    RecurrentCache,
+    cache_cells,
+)
+from draftline.kernels.records.layout import (
+    Layout,
+    Nodes,
+    PackedRuns,
+    RowIndex,
+    Rows,
+    Runs,
+    SharedRuns,
+    TreeRows,
+    upload,
+)
+from draftline.kernels.records.sequences import Edits, Given, History, SamplingState
+from draftline.kernels.records.weights import (
+    Codebooks,
+    DeltaNet,
+    DeltaSizes,
+    Experts,
+    Linear,
+    Norm,
+    Packing,
+    SigmoidRouting,
+)
+
+__all__ = [
+    "FP8",
+    "FP8_LARGEST",
+    "PAGE",
+    "AttentionInputs",
+    "Codebooks",
+    "DeltaNet",
+    "DeltaSizes",
+    "Edits",
+    "Experts",
+    "Given",
+    "History",
+    "KeyRange",
+    "LatentInputs",
+    "LayerCache",
+    "Layout",
+    "Linear",
+    "Nodes",
+    "Norm",
+    "PackedRuns",
+    "Packing",
+    "Recurrence",
+    "RecurrentCache",
+    "RowIndex",
+    "Rows",
+    "Runs",
+    "SamplingState",
+    "SharedRuns",
+    "SigmoidRouting",
+    "Stream",
+    "TreeRows",
+    "cache_cells",
+    "upload",
+]
