@@ -9,9 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from draftline.kernels.adapters import Adapters
-from draftline.kernels.records.caches import (
-    Recurrence,
-)
+from draftline.kernels.records.caches import Recurrence
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
