@@ -1,5 +1,6 @@
 """Rounds with a budget: each request's length follows the head's confidence, and no answer changes."""
 
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -32,10 +33,25 @@ def with_and_without(engine, requests):
     return [run_together(engine, [replace(each, num_draft_tokens=k) for each in requests]) for k in (None, 0)]
 
 
+def hold_until_submitted(engine, count):
+    """Else the first requests may end while a later one's guide compiles."""
+    submit, tickets, have_come = engine.submit, [], threading.Event()
+
+    def counting(*arguments):
+        tickets.append(submit(*arguments))
+        if len(tickets) == count:
+            have_come.set()
+        return tickets[-1]
+
+    engine.submit = counting
+    engine._post(lambda: have_come.wait(60))
+
+
 def test_requests_share_a_rounds_drafts_and_no_answer_changes(tiny, device):
     with start_tiny(tiny, device, "eagle", engine__cuda_graphs=False, **SETTINGS) as engine:
         specs, shapes, lengths = always_shaped(as_on_a_gpu(engine)), engine.parts.loop.shapes, []
         shapes.learn = lambda plan, spec, report: lengths.append([row[1] for row in report]) or []
+        hold_until_submitted(engine, 15)
         answers, plain = with_and_without(engine, crowd(15, 20))
     assert {spec.budget for spec in specs} == {0, 64} and max(map(sum, lengths)) == 64 - 16
     # With top-k of 1 the head is sure of every draft. The first of these rounds follows shorter chains.
