@@ -1,5 +1,6 @@
 """An endless, varied stream of things to ask the target."""
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +16,10 @@ from draftline.training.data.phrasings import phrase
 from draftline.training.data.sources import PromptFile
 from draftline.training.options import GenerationOptions
 
-_FOLLOW_UP_SHARE = 0.1
+_FOLLOW_UP_SHARE = 0.2
+_DESCRIPTION_SHARE = 0.45
+"""Of the questions about a photo. Their answers are the longest."""
+_THING = re.compile(r"\b(?:a|an) ((?:[a-z]+ )?[a-z]{3,})(?=[,.]| (?:is|with|in|on|and|that) )")
 _QUESTIONS_IN_A_ROW = 4
 """Questions about one image prefix share its KV blocks if they run together."""
 _PASSAGE_CHARACTERS = 500
@@ -60,9 +64,16 @@ class Conversations:
             self._answered.append((conversation, answer.strip()))
 
     def _follow_up(self, earlier: Conversation, answer: str) -> Conversation:
-        if earlier.is_translation:  # The only text in other languages that an English prompt file yields.
-            return Conversation([_user(phrase(phrasings.INTO_ENGLISH, self._random, answer))], earlier.is_held_out)
-        turns = [{"role": "assistant", "content": answer}, _user(phrase(phrasings.FOLLOW_UPS, self._random))]
+        """Answers supply what the inputs lack: other languages, more passages, and the things in a picture."""
+        random, prefix = self._random, earlier.prefix
+        if earlier.is_translation:
+            return Conversation([_user(phrase(phrasings.INTO_ENGLISH, random, answer))], earlier.is_held_out)
+        if prefix and (things := _THING.findall(answer)) and random.random() < 0.7:
+            question = phrase(phrasings.ABOUT_A_THING, random, random.choice(things))
+            return replace(earlier, messages=[question_about(prefix.images, question)])
+        if not prefix and len(answer) >= _PASSAGE_CHARACTERS and random.random() < 0.5:
+            return Conversation([_user(phrase(phrasings.AROUND_PASSAGES, random, answer))], earlier.is_held_out)
+        turns = [{"role": "assistant", "content": answer}, _user(phrase(phrasings.FOLLOW_UPS, random))]
         return replace(earlier, messages=earlier.messages + turns)
 
     def _text_conversations(self) -> Iterator[Conversation]:
@@ -82,7 +93,7 @@ class Conversations:
             elif passed_over:
                 yield Conversation([_user(prompt)], is_held_out=True)
             elif self._random.random() < (0.6 if is_first_pass else 0.15):
-                yield Conversation([_user(prompt)], is_held_out=False)
+                yield Conversation([_user(prompt)], is_held_out=False, is_repeat=not is_first_pass)
             else:
                 yield self._task_around(prompt)
 
@@ -113,10 +124,15 @@ class Conversations:
         random.shuffle(numbers)
         for prefix in map(store.read, cycle(numbers)):
             for _ in range(_QUESTIONS_IN_A_ROW):
-                is_read = prefix.is_graphic and random.random() < 0.75
-                about_one = phrasings.ABOUT_GRAPHICS if is_read else phrasings.ABOUT_PHOTOS
-                question = phrase(phrasings.ABOUT_SEVERAL if prefix.images > 1 else about_one, random)
+                question = phrase(self._questions_about(prefix), random)
                 yield Conversation([question_about(prefix.images, question)], prefix.is_held_out, prefix)
+
+    def _questions_about(self, prefix: ImagePrefix) -> tuple[str, ...]:
+        if prefix.images > 1:
+            return phrasings.ABOUT_SEVERAL
+        if prefix.is_graphic and self._random.random() < 0.75:
+            return phrasings.ABOUT_GRAPHICS
+        return phrasings.PHOTO_DESCRIPTIONS if self._random.random() < _DESCRIPTION_SHARE else phrasings.PHOTO_QUESTIONS
 
 
 def _user(text: str) -> Message:
