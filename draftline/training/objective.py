@@ -8,8 +8,17 @@ from draftline.training.students.base import Student, ahead
 from draftline.training.target_features import Channels, TargetFeatures
 from draftline.training.teacher import Teacher
 
-_WEIGHT_AFTER_A_MISS = 0.4
-"""A draft only counts if those before it were right, so a step weighs less where they were unlikely to be."""
+_LEAST_CHANCE = 0.5
+"""Without a floor, a head would never learn what it does not know yet."""
+
+
+def step_weights(right: torch.Tensor, is_in_answer: torch.Tensor) -> torch.Tensor:
+    """The tokens of a round that hang on each draft, given each one's chance of being `right`; steps come first.
+
+    That is the gradient of the expected tokens per round in the log of that chance, as in D-PACE.
+    """
+    reached = ((_LEAST_CHANCE + (1 - _LEAST_CHANCE) * right) * is_in_answer).cumprod(0)
+    return reached.flip(0).cumsum(0).flip(0)
 
 
 class Objective:
@@ -34,19 +43,16 @@ class Objective:
         columns = ahead(self._columns[target.choices][:, None], steps)
         with torch.enable_grad():
             outputs = list(self._unroll(target, steps))
-        anchors_after = target.batch.anchors_after[:, None]
-        reach = torch.full(anchors_after.shape, 1 / len(final), device=output.device)
-        gradients = []
+        gradients, chances = [], []
         for step, rows in enumerate(outputs, start=1):
-            weights = reach * ((anchors_after >= step) & (columns[step] >= 0))
             probabilities = (rows @ output.T).softmax(1)
-            gradients.append((probabilities @ output).sub_(wanted[step]).mul_(weights.to(output.dtype)))
-            right = probabilities.gather(1, columns[step].clamp(min=0)).float()
-            if step == 1:
-                loss = -(weights * right.clamp(min=1e-9).log()).sum()
-            reach = reach * (_WEIGHT_AFTER_A_MISS + (1 - _WEIGHT_AFTER_A_MISS) * right * (columns[step] >= 0))
-        torch.autograd.backward(outputs, gradients)
-        return loss
+            gradients.append((probabilities @ output).sub_(wanted[step]))
+            chances.append(probabilities.gather(1, columns[step].clamp(min=0)))
+        right, is_draftable = torch.stack(chances).float(), torch.stack(columns[1:]) >= 0
+        is_in_answer = target.batch.anchors_after[:, None] > torch.arange(steps, device=output.device)[:, None, None]
+        weights = step_weights(right * is_draftable, is_in_answer) * is_draftable / len(final)
+        torch.autograd.backward(outputs, list(map(torch.Tensor.mul_, gradients, weights.to(output.dtype))))
+        return -(right[0].clamp(min=1e-9).log() * is_draftable[0] * is_in_answer[0]).mean()
 
     def tokens_per_round(self, targets: Iterable[TargetFeatures], drafts: int) -> float:
         """Replays the rounds of greedy decoding: each starts where the one before ended."""
