@@ -59,9 +59,7 @@ class Parts(NamedTuple):
 def assemble(settings: Settings, placement: Placement, tokenizer: ChatTokenizer) -> Parts:
     device = target_device(settings)
     use_device(device)
-    language = LanguageCheckpoint(
-        settings.model, settings.engine.random_weights, settings.quantize, settings.engine.kv_cache_dtype
-    )
+    language = LanguageCheckpoint.as_target(settings)
     choice = choose_drafter(settings, language)
     folder = watched_folder(settings)
     head_shape = HeadShape(choice.head.checkpoint) if choice.head and folder else None

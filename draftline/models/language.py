@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 import xxhash
 from transformers import AutoConfig
 
+from draftline.config import Settings
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.families import language_family, naming_of, phi3, qwen
@@ -55,6 +56,11 @@ class LanguageCheckpoint:
             raise SetupError(
                 f"{self.checkpoint.name} {reason}, for which an FP8 cache is not built; leave engine.kv_cache_dtype out"
             )
+
+    @classmethod
+    def as_target(cls, settings: Settings) -> Self:
+        """With all that the settings say of its weights and its cache."""
+        return cls(settings.model, settings.engine.random_weights, settings.quantize, settings.engine.kv_cache_dtype)
 
     @property
     def is_native(self) -> bool:

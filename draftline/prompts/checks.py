@@ -15,7 +15,8 @@ from draftline.prompts.prompt import NO_ID
 class InputChecks:
     """Methods that take a tensor return it as the engine wants it: on the CPU, floats in the model's dtype."""
 
-    def __init__(self, settings: Settings, language: LanguageCheckpoint) -> None:
+    def __init__(self, settings: Settings) -> None:
+        language = LanguageCheckpoint(settings.model)
         self.limits = settings.limits
         self.model = settings.model
         self.hidden_size = language.hidden_size

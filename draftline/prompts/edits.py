@@ -11,7 +11,6 @@ from safetensors import SafetensorError
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
 from draftline.file_stamps import stamp_files
-from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.checks import InputChecks, check_finite, check_range, check_shape
 from draftline.prompts.prompt import EmbeddingEdits
 
@@ -24,7 +23,7 @@ class EditResolver:
     """Thread-safe. Edits are never changed once made, so a running request keeps the version it began with."""
 
     def __init__(self, settings: Settings) -> None:
-        self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
+        self._checks = InputChecks(settings)
         self._max_rows = settings.embeddings.max_edit_rows
         self._folder = Path(settings.embeddings.overlay_dir) if settings.embeddings.overlay_dir else None
         if self._folder and not self._folder.is_dir():

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from draftline.config import Settings
-from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.encoder import VisionEncoder
 from draftline.models.vision.families import find_family, require_family
 from draftline.models.vision.projector import Projector
@@ -40,7 +39,7 @@ class PromptEncoder:
 
     def __init__(self, settings: Settings, stages: Stages | None = None) -> None:
         self._settings = settings
-        self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
+        self._checks = InputChecks(settings)
         self._family = find_family(settings)
         self._stages = stages or Stages.local(settings)
         self._cache = FeatureCache[EncodedPicture](settings.vision.feature_cache_mib * 2**20)

@@ -53,7 +53,7 @@ class Fuser:
     def __init__(self, settings: Settings) -> None:
         language = LanguageCheckpoint(settings.model, settings.engine.random_weights)
         family = find_family(settings)
-        self._checks = InputChecks(settings, language)
+        self._checks = InputChecks(settings)
         self._table, self._scale = language.embedding_table(), language.embedding_scale(self._checks.dtype)
         self._span_token = language.span_token
         self._placeholder_id = family.placeholder_id if family else NO_ID

@@ -12,7 +12,6 @@ from PIL import Image
 from draftline.config import Settings
 from draftline.devices import target_device
 from draftline.errors import InvalidRequest, SetupError
-from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family, require_family
 from draftline.models.vision.family import ImageLayout
 from draftline.models.vision.projector import Projected, Projector
@@ -62,7 +61,7 @@ class PictureEncoder:
 
     def __init__(self, settings: Settings, encode_images: EncodeImages, project: Project) -> None:
         self._slice, self._encode_images, self._project = PictureSlicer(settings), encode_images, project
-        self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
+        self._checks = InputChecks(settings)
         # One thread, since torch keeps cuBLAS's handles and cuDNN's plans by thread, and a plug-in need not be safe.
         self._turns = ThreadPoolExecutor(_CALLS_TO_A_REPLACEMENT if settings.vision.encoder_model else 1, "tower")
         # On the default stream, sending one picture's features on would wait for the next one's tower.

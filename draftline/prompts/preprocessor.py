@@ -9,7 +9,6 @@ import torch
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
-from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import find_family, require_family, warn_of_idle_settings
 from draftline.models.vision.family import ImageLayout
 from draftline.prompts.checks import InputChecks, check_shape
@@ -37,7 +36,7 @@ class Preprocessed:
 class Preprocessor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
+        self._checks = InputChecks(settings)
         self._family = find_family(settings)
         warn_of_idle_settings(settings, self._family)
         self._layout = PromptLayout(settings, self._family)

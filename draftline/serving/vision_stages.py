@@ -6,7 +6,6 @@ import torch
 from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.errors import InvalidRequest
-from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.encoder import VisionEncoder
 from draftline.models.vision.projector import Projected, Projector
 from draftline.prompts.checks import InputChecks
@@ -41,7 +40,7 @@ class ProjectorStage:
 class TowerStage:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._tower = settings, VisionEncoder(settings)
-        self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
+        self._checks = InputChecks(settings)
         # The call takes longer than the projection. A user's own projector may not bear a second copy.
         is_the_models_own = not (settings.vision.projector or settings.vision.projector_model)
         project = Projector(settings) if settings.colocate and is_the_models_own else self._project

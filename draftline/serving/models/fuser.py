@@ -7,7 +7,6 @@ import torch
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
-from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.checks import InputChecks
 from draftline.prompts.fuser import Fuser, fuser_input
 from draftline.serving.models.base import CallModel
@@ -19,7 +18,7 @@ from draftline.serving.protocol.raw_tensors import rows_from_raw, rows_to_raw
 class FuserModel(CallModel):
     def load(self, settings: Settings) -> None:
         self._fuser = Fuser(settings)
-        self._checks = InputChecks(settings, LanguageCheckpoint(settings.model))
+        self._checks = InputChecks(settings)
         self._reader = PromptReader(settings)
 
     def answer(self, inputs: Values) -> Values:

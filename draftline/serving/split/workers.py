@@ -53,9 +53,7 @@ class WorkerHost:
     def __init__(self, settings: Settings, role: Literal["target", "draft"]) -> None:
         device = target_device(settings)
         use_device(device)
-        language = LanguageCheckpoint(
-            settings.model, settings.engine.random_weights, settings.quantize, settings.engine.kv_cache_dtype
-        )
+        language = LanguageCheckpoint.as_target(settings)
         live_vocab = ChatTokenizer(settings).size
         self._links: dict[str, _Link] = {}
         self._stages: dict[str, Any] = {}
