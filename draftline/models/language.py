@@ -1,6 +1,5 @@
 """Finds the language model inside a checkpoint of any family."""
 
-import copy
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,12 +8,12 @@ from typing import Any, Self
 
 import torch
 import xxhash
-from transformers import AutoConfig
 
 from draftline.config import Settings
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.families import language_family, naming_of, phi3, qwen
+from draftline.models.families import language_family, naming_of
+from draftline.models.families.configs import read_configs, stated_ties
 from draftline.models.families.naming import Naming
 from draftline.models.formats import config_tables
 from draftline.models.layer import SLIDING
@@ -24,7 +23,6 @@ from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.stored import StoredModule
 from draftline.models.weights.tensors import WeightReader, checked, random_mixture_weight, random_weight
 
-_TIE = "tie_word_embeddings"
 _TABLE = "embed_tokens.weight"
 
 
@@ -40,7 +38,7 @@ class LanguageCheckpoint:
     ) -> None:
         self.checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
         self.random_weights = random_weights
-        self.whole_config, self.config = _read_configs(self.checkpoint)
+        self.whole_config, self.config = read_configs(self.checkpoint)
         self.hidden_size: int = self.config.hidden_size
         self.family = language_family(self.config)
         self.scheme = self.checkpoint.scheme or (FP8_AT_LOAD if quantize else None)
@@ -112,7 +110,7 @@ class LanguageCheckpoint:
             return None
         if self.random_weights:
             return random_weight("lm_head.weight", (self.vocab_size, self.hidden_size), device)
-        if _stated_ties(self.checkpoint):
+        if stated_ties(self.checkpoint):
             raise SetupError(f"{self.checkpoint.name} has no lm_head.weight, and its config does not tie it")
         return None  # transformers 4 left the flag out where it was true.
 
@@ -196,35 +194,3 @@ class LanguageCheckpoint:
 
     def _key(self, name: str) -> str:
         return f"{self.prefix}{self.naming.stored_name(name)}"
-
-
-def _read_configs(checkpoint: Checkpoint) -> tuple[Any, Any]:
-    """transformers' config of the model, and the language model's within it."""
-    values = checkpoint.config.get("llm_config", checkpoint.config)  # InternVL2 nests it under this name.
-    model_type = str(values.get("model_type"))
-    is_original_llava = model_type.startswith("llava") and "text_config" not in values
-    if model_type in ("internlm2", "mimo") or is_original_llava:
-        # These name code that transformers does not ship, but each is one of its decoders.
-        hints = f"{model_type} {values.get('architectures')}".lower()
-        twins = {"qwen": "qwen2", "mimo": "qwen2", "mistral": "mistral"}
-        model_type = next((twin for hint, twin in twins.items() if hint in hints), "llama")
-    try:
-        fields = {name: value for name, value in values.items() if name != "model_type"}
-        fields = phi3.in_current_words(fields) if model_type == "phi3" else fields
-        twin, fields = ("qwen2", qwen.as_qwen2(fields)) if model_type == "qwen" else (model_type, fields)
-        whole = AutoConfig.for_model(twin, **copy.deepcopy(fields))
-        config = whole.get_text_config()
-    except Exception as error:  # The checks of a config's fields raise errors with no common base.
-        reason = "transformers does not know it" if "Unrecognized" in str(error) else " ".join(str(error).split())
-        raise SetupError(f"cannot run {checkpoint.name} of model type {model_type!r}: {reason}") from error
-    if not all(hasattr(config, size) for size in ("hidden_size", "vocab_size", "num_hidden_layers")):
-        raise SetupError(f"cannot run {checkpoint.name} of model type {model_type!r}: it is no language model")
-    # The flag stands on the outer config, the inner one or both, and some classes of text config lack it.
-    stated = _stated_ties(checkpoint)
-    defaults = [getattr(part, _TIE, False) for part in ([whole] if stated else [whole, config])]
-    config.tie_word_embeddings = any([*stated, *defaults])
-    return whole, config
-
-
-def _stated_ties(checkpoint: Checkpoint) -> list[bool]:
-    return [table[_TIE] for table in config_tables(checkpoint.config) if _TIE in table]

@@ -64,7 +64,7 @@ def _axes(config: Any, pairs: int) -> torch.Tensor:
     """Which of the three positions turns each pair."""
     sections = config.rope_parameters.get("mrope_section")
     axes = torch.zeros(pairs, dtype=torch.int64)
-    if sections and (config.model_type.startswith("qwen3") or config.rope_parameters.get("mrope_interleaved")):
+    if sections and config.rope_parameters.get("mrope_interleaved"):
         for axis in (1, 2):
             axes[axis : 3 * sections[axis] : 3] = axis
     elif sections:

@@ -30,7 +30,8 @@ class Attention:
         window: int | None = None,
         rotary_size: int | None = None,
     ) -> None:
-        """With `rotary_size`, RoPE turns only so many of a head's first features."""
+        """With `rotary_size`, RoPE pairs only so many of a head's first features. It is not read from the config, as
+        the table's is: a head from `train-head` pairs them all, even where its target's table turns only some."""
         self._kernels = kernels_for(loader.device)
         config, head_size = loader.config, head_size_of(loader.config)
         query_size, kv_size = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
