@@ -11,7 +11,7 @@ from draftline.drafters.choice import DrafterChoice
 from draftline.drafters.head_files import stamp_of, watched_folder
 from draftline.drafters.live_head import LiveHead, ReplaceableHead
 from draftline.drafters.loading import load_drafter
-from draftline.models.decoder import Decoder
+from draftline.models.decoder import Decoder, context_limit
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
 from draftline.rounds.batch_state import BatchConfig, BatchState
@@ -72,10 +72,11 @@ class Colocated:
 def draft_model_settings(settings: Settings) -> Settings:
     """Settings for serving the draft model by itself, in the memory that the main pool leaves."""
     device = settings.target_device if settings.draft_device == "auto" else settings.draft_device
-    engine = settings.engine.model_copy(
-        update={"kv_cache_gib": min(settings.engine.kv_cache_gib or 1, 1), "max_batch_size": 16}
-    )
+    sizes = {"kv_cache_gib": min(settings.engine.kv_cache_gib or 1, 1), "max_batch_size": 16}
+    if asked := settings.engine.max_context:
+        sizes["max_context"] = min(asked, context_limit(LanguageCheckpoint(settings.draft).config))
+    engine = settings.engine.model_copy(update=sizes)
     changes = {"model": settings.draft, "draft": "none", "target_device": device, "engine": engine}
     defaults = Settings()
-    unset = {name: getattr(defaults, name) for name in ("speculation", "embeddings", "lora")}
+    unset = {name: getattr(defaults, name) for name in ("quantize", "speculation", "embeddings", "lora")}
     return settings.model_copy(update=changes | unset)

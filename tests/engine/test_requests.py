@@ -11,6 +11,7 @@ from draftline.engine.request import ClientDrafts, Guide, Penalties, Returns, Sa
 from draftline.errors import InvalidRequest, Overloaded, SetupError
 from draftline.prompts.prompt import Prompt
 from tests.support.engine import random_ids, request, run, run_together, start_engine
+from tests.support.quantised import quantise_folder
 from tests.support.tiny_models import oracle_ids, save_tiny_model
 from tests.support.tiny_tokenizers import sentencepiece_tokenizer
 
@@ -124,6 +125,15 @@ def test_the_draft_model_can_be_served_by_itself(engines, tiny):
     assert alone.parts.target.decoder is engines("blurred").parts.drafter._decoder
     with pytest.raises(InvalidRequest, match="no draft model"):
         engines("ngram").draft_engine()
+
+
+def test_the_draft_model_by_itself_keeps_its_own_context_and_format(tiny, tmp_path):
+    save_tiny_model(tmp_path / "draft", max_position_embeddings=64)
+    quantise_folder(tmp_path / "draft", "awq")
+    with start_engine(tiny.folder, tmp_path / "draft", quantize="fp8", engine__max_context=100) as engine:
+        alone = engine.draft_engine()
+        assert (engine.max_context, alone.max_context) == (100, 64)
+        assert len(run(alone, random_ids(9)).ids) == 16
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny, tmp_path):
