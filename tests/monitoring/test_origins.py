@@ -2,9 +2,11 @@ import logging
 
 import pytest
 
+from draftline.config import Settings
 from draftline.drafters.choice import choose_drafter
 from draftline.models.language import LanguageCheckpoint
 from draftline.serving.monitoring.origins import log_origins
+from tests.support.tiny_gemmas import write_assistant, write_gemma
 from tests.support.tiny_vision import tiny
 
 
@@ -36,3 +38,10 @@ def test_parts_of_ones_own_name_their_source(lines_for):
         "vision tower: the Triton model my_tower",
         "projector: mlp on cpu; weights from /weights/mlp.safetensors",
     ]
+
+
+def test_an_assistant_names_its_weights(lines_for, tmp_path):
+    model, *_ = write_gemma(tmp_path / "target", "gemma4")
+    write_assistant(draft := tmp_path / "draft", model)
+    lines = lines_for(Settings(model=str(tmp_path / "target"), draft=str(draft), target_device="cpu"))
+    assert lines[1] == f"drafter: {draft} on cpu; weights from {draft}"

@@ -38,7 +38,7 @@ def _drafter(settings: Settings, choice: DrafterChoice) -> str:
     word = settings.draft
     if word == "auto":
         word = f"{'mtp' if choice.head else choice.kind} (chosen by --draft auto)"
-    if part := choice.head or choice.model:
+    if part := choice.head or choice.model or choice.assistant:
         return f"{word} on {draft_device(settings)}; {_weights(settings, part.checkpoint)}"
     return word
 
