@@ -15,3 +15,8 @@ class Overloaded(DraftlineError):
 
 class SetupError(DraftlineError):
     """The operator can fix this by changing the settings, the checkpoint or the host."""
+
+
+def first_line_of(error: BaseException) -> str:
+    """A library's message may run to pages, or be empty."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -11,7 +11,8 @@ from typing import Any
 from draftline.chat.supplied_templates import supplied_template
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
-from draftline.textfiles import read_json, read_text
+from draftline.models.formats import read_table
+from draftline.textfiles import read_text
 
 Message = dict[str, Any]
 IMAGE_MARKER = "<image>"
@@ -36,8 +37,10 @@ def find_template(settings: Settings, folder: Path, tokenizer_template: str | di
     """The operator's template, else the processor's, else the tokenizer's, else ours for the family."""
     if settings.vision.chat_template:
         return read_text(Path(settings.vision.chat_template))
-    if (folder / "chat_template.json").exists():
-        return read_json(folder / "chat_template.json")["chat_template"]
+    if (path := folder / "chat_template.json").exists():
+        if "chat_template" not in (table := read_table(path)):
+            raise SetupError(f'{path} has no "chat_template"; remove it, or set vision.chat_template')
+        return table["chat_template"]
     if isinstance(tokenizer_template, dict):
         return tokenizer_template.get("default")
     return supplied_template(folder) if tokenizer_template is None else tokenizer_template

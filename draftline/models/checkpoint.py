@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 
-from draftline.errors import SetupError
+from draftline.errors import SetupError, first_line_of
 from draftline.models.adapters.folders import OTHER_TRAINED_FILE, WEIGHT_FILES, base_of, is_adapter
 from draftline.models.downloads import has_weights
 from draftline.models.formats import quantisation_of, read_table, require_known_format
@@ -177,10 +177,9 @@ def _download(repo_id: str, *weights: str, is_quiet: bool) -> Path:
     try:
         folder = snapshot_download(repo_id, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS, tqdm_class=bar)
     except Exception as error:  # The hub's errors have no common base.
-        reason = (str(error) or type(error).__name__).splitlines()[0]
         raise SetupError(
             f"model {repo_id} is neither a folder nor a Hugging Face id that can be downloaded; "
-            f"check the name, the network and HF_TOKEN ({reason})"
+            f"check the name, the network and HF_TOKEN ({first_line_of(error)})"
         ) from error
     return _checked(Path(folder), repo_id)
 

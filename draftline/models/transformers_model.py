@@ -10,7 +10,7 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from draftline.errors import SetupError
+from draftline.errors import SetupError, first_line_of
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.tensors import checked, random_weight
@@ -95,7 +95,7 @@ def _stored_model(language: LanguageCheckpoint, dtype: torch.dtype) -> Any:
                 language.checkpoint.folder, trust_remote_code=False, **options
             )
     except (ValueError, OSError) as error:
-        reason = str(error).splitlines()[0]
+        reason = first_line_of(error)
         raise SetupError(f"cannot run {language.config.model_type} as a causal model: {reason}") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would go on with random ones.

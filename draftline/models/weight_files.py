@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from draftline.errors import SetupError
+from draftline.errors import SetupError, first_line_of
 from draftline.models.formats import optional_table, quantisation_of
 from draftline.textfiles import read_json
 
@@ -108,8 +108,7 @@ def _open(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return safe_open(path, framework="pt")
     except Exception as error:  # Pickle, zip and safetensors errors have no common base.
-        reason = (str(error) or type(error).__name__).splitlines()[0]
-        raise SetupError(f"cannot read weights from {path}; download it again ({reason})") from error
+        raise SetupError(f"cannot read weights from {path}; download it again ({first_line_of(error)})") from error
 
 
 @cache

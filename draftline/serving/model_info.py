@@ -5,8 +5,8 @@ from typing import Any
 
 from draftline.config import Settings
 from draftline.models.checkpoint import locate
+from draftline.models.formats import optional_table
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.textfiles import read_json
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,7 @@ def model_info(settings: Settings, tokenizer: ChatTokenizer) -> dict[str, Any]:
 
 def sampling_defaults(settings: Settings) -> dict[str, Any]:
     """What `generation_config.json` sets, under the client's keywords."""
-    path = locate(settings.model) / "generation_config.json"
-    given = read_json(path) if path.exists() else {}
+    given = optional_table(locate(settings.model) / "generation_config.json")
     given["max_tokens"] = given.get("max_new_tokens")
     return {name: given[name] for name in _DOCUMENTED if given.get(name) is not None}
 

@@ -97,6 +97,21 @@ def test_a_sentencepiece_file_with_a_remote_class_is_read_without_its_code(tmp_p
     assert tokenizer.end_ids == (3, 2)
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "problem"),
+    [
+        ("generation_config.json", [], "must hold a JSON object"),
+        ("tokenizer_config.json", None, "must hold a JSON object"),
+        ("chat_template.json", {"template": "Hi"}, 'has no "chat_template"'),
+    ],
+)
+def test_a_json_file_of_another_shape_is_named(tmp_path, file, content, problem):
+    folder = shutil.copytree(tiny("byte_level").folder, tmp_path / "model")
+    write_json(folder / file, content)
+    with pytest.raises(SetupError, match=f"{file} {problem}"):
+        ChatTokenizer(Settings(model=str(folder)))
+
+
 @pytest.mark.real_weights
 def test_the_real_smolvlm_decodes_every_token_as_transformers_and_ends_its_turn():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -148,6 +148,14 @@ def test_a_wrong_setting_is_named(tmp_path, changes, message):
         image_rows(**factory_settings(tmp_path) | changes)
 
 
+def test_a_file_that_holds_no_weights_is_named(tmp_path):
+    (tmp_path / "empty.bin").touch()
+    torch.save(torch.zeros(2, 2), tmp_path / "bare.bin")
+    for name, cause in (("empty.bin", "EOFError"), ("bare.bin", "it holds a Tensor, not a state dict")):
+        with pytest.raises(SetupError, match=f"cannot read weights from .*{name}: {cause}"):
+            image_rows(**factory_settings(tmp_path) | {"projector_weights": str(tmp_path / name)})
+
+
 def test_a_mean_that_would_be_ignored_is_refused():
     with pytest.raises(SetupError, match="only with input_size"):
         load_settings(None, {"vision.image_mean": [0.4, 0.4, 0.4]})

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch.nn import functional
 
-from draftline.errors import SetupError
+from draftline.errors import SetupError, first_line_of
 from draftline.kernels.adapters import RANK_STEP
 from draftline.models.adapters.config import CONFIG_FILE, AdapterConfig
 from draftline.models.adapters.folders import weights_file
@@ -108,5 +108,4 @@ def _load(file: Path) -> dict[str, torch.Tensor]:
             return safetensors.torch.load(data)
         return {key: value.detach() for key, value in torch.load(io.BytesIO(data), "cpu", weights_only=True).items()}
     except Exception as error:  # Pickle, zip and safetensors errors have no common base.
-        reason = (str(error) or type(error).__name__).splitlines()[0]
-        raise SetupError(f"cannot read an adapter from {file}: {reason}") from error
+        raise SetupError(f"cannot read an adapter from {file}: {first_line_of(error)}") from error

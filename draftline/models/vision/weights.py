@@ -1,14 +1,14 @@
 """Fills a module from a checkpoint, under whichever prefix the checkpoint keeps it."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import safetensors.torch
 import torch
 from torch import nn
 
-from draftline.errors import SetupError
+from draftline.errors import SetupError, first_line_of
 from draftline.models.unread import require_layers_whole
 from draftline.plugins import load_plugin
 
@@ -37,7 +37,9 @@ def named_weights(path: str | None, checkpoint: Weights, part: str) -> Part | No
         is_safetensors = path.endswith(".safetensors")
         tensors = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # Pickle, zip and safetensors errors have no common base.
-        raise SetupError(f"cannot read weights from {path}: {str(error).splitlines()[0]}") from error
+        raise SetupError(f"cannot read weights from {path}: {first_line_of(error)}") from error
+    if not isinstance(tensors, Mapping):
+        raise SetupError(f"cannot read weights from {path}: it holds a {type(tensors).__name__}, not a state dict")
     return tensors, part if names_with(tensors, part) else ""
 
 

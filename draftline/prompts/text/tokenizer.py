@@ -10,8 +10,8 @@ from draftline.chat.model import ChatModel
 from draftline.chat.template import ChatTemplate, find_template
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
+from draftline.models.formats import config_tables, optional_table
 from draftline.prompts.text.token_bytes import TokenBytes
-from draftline.textfiles import read_json
 
 
 class ChatTokenizer:
@@ -83,16 +83,8 @@ def valid_unicode(text: str) -> str:
 
 
 def _configured_end_ids(folder: Path) -> list[int]:
-    def read(file: str) -> dict[str, Any]:
-        return read_json(folder / file) if (folder / file).exists() else {}
-
-    config = read("config.json")
-    for table in (
-        read("generation_config.json"),
-        config,
-        config.get("text_config"),
-        config.get("llm_config"),
-    ):
-        if (ids := (table or {}).get("eos_token_id")) is not None:
+    generation, config = (optional_table(folder / file) for file in ("generation_config.json", "config.json"))
+    for table in (generation, *config_tables(config)):
+        if (ids := table.get("eos_token_id")) is not None:
             return ids if isinstance(ids, list) else [ids]
     return []

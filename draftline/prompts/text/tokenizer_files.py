@@ -8,7 +8,8 @@ import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from draftline.errors import SetupError
-from draftline.textfiles import read_json, read_text
+from draftline.models.formats import optional_table
+from draftline.textfiles import read_text
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "qwen.tiktoken")
 _QWEN_CONTROLS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205)))
@@ -27,7 +28,7 @@ def tokenizer_file(folder: Path, name: str) -> str:
 
 def load_tokenizer(folder: Path, name: str) -> Any:
     file = tokenizer_file(folder, name)
-    config = _optional_json(folder / "tokenizer_config.json")
+    config = optional_table(folder / "tokenizer_config.json")
     has_remote_class = "auto_map" in config and not hasattr(transformers, config.get("tokenizer_class") or "")
     try:
         if file == "tokenizer.model":
@@ -103,7 +104,7 @@ def _added_tokens(folder: Path, config: dict[str, Any], model: Any) -> dict[int,
     """These win over the model's pieces: InternLM2 gives spare pieces the names of its control tokens."""
     pieces = enumerate(model.pieces)
     special = {id_: piece.piece for id_, piece in pieces if piece.type in (piece.CONTROL, piece.UNKNOWN)}
-    special |= {id_: text for text, id_ in _optional_json(folder / "added_tokens.json").items()}
+    special |= {id_: text for text, id_ in optional_table(folder / "added_tokens.json").items()}
     return {id_: AddedToken(text, special=True, normalized=False) for id_, text in special.items()} | {
         int(id_): AddedToken(**token | {"normalized": False})
         for id_, token in config.get("added_tokens_decoder", {}).items()
@@ -129,7 +130,3 @@ def _bpe_tokenizer(model: Any, added: dict[int, AddedToken], space_after_control
     whole = (piece.piece for piece in pieces.values() if piece.type == piece.USER_DEFINED)
     backend.add_tokens([*added.values(), *(AddedToken(piece, normalized=True) for piece in whole)])
     return backend
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

@@ -9,7 +9,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from draftline.config import Settings
-from draftline.errors import SetupError
+from draftline.errors import SetupError, first_line_of
 from draftline.logs import logging_to_stderr
 from draftline.serving.environment import Notices, check_numpy, settings_from_environment
 from draftline.serving.heap import HeapTrimmer
@@ -49,7 +49,7 @@ class Model(ABC):
 
     def report_failure(self, error: BaseException) -> None:
         """Gives the launcher one line to print."""
-        first_line = (str(error) or repr(error)).splitlines()[0]
+        first_line = first_line_of(error)
         if isinstance(error, SetupError):
             line = " ".join(str(error).split())
         elif "out of memory" in first_line.lower():
