@@ -34,9 +34,13 @@ def dtype_on(device: torch.device, settings: Settings) -> torch.dtype:
     return getattr(torch, settings.dtype)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def cache_dtype_name(device: torch.device, settings: Settings) -> str:
     asked = settings.engine.kv_cache_dtype
-    return str(dtype_on(device, settings)).removeprefix("torch.") if asked == "auto" else asked
+    return dtype_name(dtype_on(device, settings)) if asked == "auto" else asked
 
 
 def use_device(device: torch.device) -> None:

@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 from draftline.config import Settings
 from draftline.config.settings import DRAFT_KEYWORDS
-from draftline.devices import cache_dtype_name, dtype_on, target_device
+from draftline.devices import cache_dtype_name, dtype_name, dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice, choose_drafter
 from draftline.engine.adapter_store import check_adapter_settings
 from draftline.engine.kv_cache.sizing import batch_config
@@ -121,7 +121,7 @@ def require_supported(settings: Settings) -> Report:
         images=family is not None,
         max_context=max_context,
         longer_context_needs=unbuilt if max_context == limit else None,
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=dtype_name(dtype),
         quantisation=str(target.scheme) if target.scheme else None,
         stays_packed=bool(_packed_as(target, device)) if target.scheme else None,
         weight_bytes=model_bytes,

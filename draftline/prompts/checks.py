@@ -3,7 +3,7 @@
 import torch
 
 from draftline.config import Settings
-from draftline.devices import dtype_on, target_device
+from draftline.devices import dtype_name, dtype_on, target_device
 from draftline.errors import InvalidRequest
 from draftline.models.decoder import served_context
 from draftline.models.language import LanguageCheckpoint
@@ -92,7 +92,7 @@ class InputChecks:
         if count and (pixels := given.image_pixels) is given.pictures and pixels is not None:
             check_shape(pixels, "image_pixels", "n", "h", "w", 3)
             if pixels.dtype != torch.uint8:
-                raise InvalidRequest(f"image_pixels must be uint8, got {_dtype_name(pixels.dtype)}")
+                raise InvalidRequest(f"image_pixels must be uint8, got {dtype_name(pixels.dtype)}")
             check_pixel_count(pixels.shape[2], pixels.shape[1], "image_pixels", self.limits)
         if count and (values := given.pixel_values) is given.pictures and values is not None:
             check_shape(values, "pixel_values", "n", 3, "h", "w")
@@ -112,7 +112,7 @@ def check_shape(tensor: torch.Tensor, name: str, *shape: int | str) -> None:
 
 def check_range(values: torch.Tensor, name: str, low: int, end: int) -> torch.Tensor:
     if values.is_floating_point() or values.dtype == torch.bool:
-        raise InvalidRequest(f"{name} must hold integers, got {_dtype_name(values.dtype)}")
+        raise InvalidRequest(f"{name} must hold integers, got {dtype_name(values.dtype)}")
     values = values.to("cpu", torch.int64)
     if (array := values.numpy()).min() < low or array.max() >= end:
         outside = (values < low) | (values >= end)
@@ -123,22 +123,18 @@ def check_range(values: torch.Tensor, name: str, low: int, end: int) -> torch.Te
 def check_finite(values: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
     """Converts to `dtype` first, since a value too large for it would reach the model as infinity."""
     if not values.is_floating_point():
-        raise InvalidRequest(f"{name} must hold floats, got {_dtype_name(values.dtype)}")
+        raise InvalidRequest(f"{name} must hold floats, got {dtype_name(values.dtype)}")
     converted = values.detach().to(dtype)
     # The extremes show any NaN or infinity, in one pass and with no mask as large as the input.
     if not all(extreme.isfinite() for extreme in converted.aminmax()):
         found = _first(values, ~converted.isfinite())
-        raise InvalidRequest(f"{name} must hold values that are finite in {_dtype_name(dtype)}, got {found}")
+        raise InvalidRequest(f"{name} must hold values that are finite in {dtype_name(dtype)}, got {found}")
     return converted
 
 
 def _first(values: torch.Tensor, wrong: torch.Tensor) -> str:
     index = [int(axis) for axis in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)]
     return f"{values[tuple(index)].item()} at {index}"
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _present(given: PromptInput, *fields: str) -> list[str]:

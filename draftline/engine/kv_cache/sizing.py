@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from draftline.config import Settings
-from draftline.devices import draft_device, dtype_on, target_device
+from draftline.devices import draft_device, dtype_name, dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice, follows_confidence
 from draftline.engine.kv_cache.sliding import most_sliding_blocks
 from draftline.errors import SetupError
@@ -57,7 +57,7 @@ def batch_config(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
         added_layers=len(vision.get("deepstack_visual_indexes", ())),
         max_edit_rows=settings.embeddings.max_edit_rows,
         tree_choices=drafter.tree.choices if drafter.tree else (),
-        dtype=str(dtype_on(device, settings)).removeprefix("torch."),
+        dtype=dtype_name(dtype_on(device, settings)),
         cuda_graphs=uses_graphs(settings, target, drafter),
         rounds_per_launch=most_rounds_per_launch(settings, target, drafter),
         snapshots=_snapshots(settings, target),

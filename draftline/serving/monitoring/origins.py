@@ -3,7 +3,7 @@
 import logging
 
 from draftline.config import Settings
-from draftline.devices import draft_device, dtype_on, target_device
+from draftline.devices import draft_device, dtype_name, dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice
 from draftline.models.checkpoint import Checkpoint, locate
 from draftline.models.vision.families import find_family
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def log_origins(settings: Settings, choice: DrafterChoice) -> None:
     device = target_device(settings)
-    dtype = str(dtype_on(device, settings)).removeprefix("torch.")
+    dtype = dtype_name(dtype_on(device, settings))
     checkpoint = Checkpoint(settings.model)
     origin = _weights(settings, checkpoint)
     if checkpoint.scheme or settings.quantize:
