@@ -12,10 +12,9 @@ import pytest
 import torch
 
 from draftline.engine.request import Returns, Sampling
-from draftline.engine.scheduling import scheduler
 from draftline.kernels.records import PAGE
 from tests.engine.conftest import TREE
-from tests.support.engine import random_ids, request, run, run_together, start_engine
+from tests.support.engine import random_ids, request, run, run_cramped, run_together, start_engine
 from tests.support.paged_text import cuts
 from tests.support.rounding_cache import RoundingCache
 from tests.support.tiny_heads import TinyHead
@@ -102,19 +101,13 @@ def test_a_crowd_of_trees_beside_prefills_in_other_chunks(saved, text, monkeypat
     assert {(True, True), (False, True)} <= kinds
 
 
-def test_preemption(engine, text, monkeypatch):
+def test_preemption(engine, text):
     """The pool holds the three prompts, but only half of their answers."""
     lengths = [cuts(POSITIONS)[index] - 100 for index in (-1, -3, 9)]
     asked = [request([n + 1, *text.ids[:length]], 900, num_draft_tokens=3, **HOT) for n, length in enumerate(lengths)]
     alone = [run_together(engine, [each])[0] for each in asked]
     pool = engine.parts.loop.scheduler.cache.pool
-    held_back = pool.take(pool.size - (sum(lengths) + 1350) // PAGE)
-    monkeypatch.setattr(scheduler, "_HORIZON", 0)
-    try:
-        cramped = run_together(engine, asked)
-    finally:
-        pool.release(held_back)
-    assert engine.stats().preemptions > 0
+    cramped = run_cramped(engine, asked, pool, (sum(lengths) + 1350) // PAGE)
     for found, expected in zip(cramped, alone, strict=True):
         assert np.array_equal(found.logits, expected.logits)
 

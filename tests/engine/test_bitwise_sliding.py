@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from draftline.engine.request import Returns, Sampling
-from draftline.engine.scheduling import scheduler
 from draftline.kernels.records import PAGE
 from draftline.prompts.prompt import Prompt
 from tests.engine.conftest import TREE
-from tests.support.engine import random_ids, request, run, run_together, start_engine
+from tests.support.engine import random_ids, request, run, run_cramped, run_together, start_engine
 from tests.support.tiny_gemmas import write_assistant, write_gemma
 from tests.support.tiny_heads import write_own_head
 
@@ -103,16 +102,10 @@ def test_other_chunks_among_neighbours(served):
     assert_same_bits(run_together(served.engine, [*others, asked])[-1], served.plain)
 
 
-def test_preemption(served, monkeypatch):
+def test_preemption(served):
     engine, pool = served.engine, served.engine.parts.loop.scheduler.cache.sliding_pool
     asked = [request(random_ids(20, seed), 400, num_draft_tokens=2, **HOT) for seed in range(4)]
     alone = [run_together(engine, [each])[0] for each in asked]
-    held_back = pool.take(pool.size - 2 * WINDOW // PAGE - 8)
-    monkeypatch.setattr(scheduler, "_HORIZON", 0)
-    try:
-        cramped = run_together(engine, asked)
-    finally:
-        pool.release(held_back)
-    assert engine.stats().preemptions > 0
+    cramped = run_cramped(engine, asked, pool, 2 * WINDOW // PAGE + 8)
     for found, expected in zip(cramped, alone, strict=True):
         assert_same_bits(found, expected)

@@ -5,6 +5,7 @@ import time
 import uuid
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from draftline.engine.engine import Engine
 from draftline.engine.kv_cache.prefix_hashes import PrefixHashes
 from draftline.engine.output import Usage
 from draftline.engine.request import Request
+from draftline.engine.scheduling import scheduler
 from draftline.engine.sequence import Sequence
 from draftline.prompts.prompt import Prompt
 from draftline.serving.link.client import EngineClient
@@ -94,6 +96,18 @@ def run_together(engine, requests):
 def run(engine, prompt, max_tokens=16, **options):
     (answer,) = run_together(engine, [request(prompt, max_tokens, **options)])
     return answer
+
+
+def run_cramped(engine, requests, pool, blocks):
+    """As `run_together`, with only so many blocks of the pool, which must force a preemption."""
+    held_back, before = pool.take(pool.size - blocks), engine.stats().preemptions
+    try:
+        with patch.object(scheduler, "_HORIZON", 0):
+            answers = run_together(engine, requests)
+    finally:
+        pool.release(held_back)
+    assert engine.stats().preemptions > before
+    return answers
 
 
 def _gather(asked, mailbox):
