@@ -37,9 +37,14 @@ def warm_up(encoder: PromptEncoder, settings: Settings, tokenizer: ChatTokenizer
             log.warning("pictures are untested, since the dummy picture was refused: %s", error)
         except DraftlineError as error:
             raise SetupError(f"the dummy picture did not go through: {error}") from error
-        for size in _OTHER_SHAPES if family.device.type == "cuda" else ():
-            with suppress(InvalidRequest):
-                encoder.encode(PromptInput(text=text, images=[_photo(size)]))
+
+
+def warm_up_tower(encoder: PromptEncoder, settings: Settings) -> None:
+    """After `warm_up`, and by only one of the models that share the tower."""
+    family = find_family(settings)
+    for size in _OTHER_SHAPES if family and family.device.type == "cuda" else ():
+        with suppress(InvalidRequest):
+            encoder.encode(PromptInput(text="Hello", images=[_photo(size)]))
 
 
 def _picture_prompt(family: Family, text: str) -> PromptInput:

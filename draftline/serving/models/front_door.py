@@ -17,7 +17,7 @@ from draftline.serving.monitoring.latencies import Latencies
 from draftline.serving.monitoring.requests import RequestRecord, current_request
 from draftline.serving.protocol.wire import read_tensors, refuse_parameters
 from draftline.serving.remote_stages import RemoteStages
-from draftline.serving.warm_up import warm_up
+from draftline.serving.warm_up import warm_up, warm_up_tower
 
 SECONDS_BETWEEN_READY_POLLS = 0.02
 _SECONDS_BETWEEN_CHECKS = 0.2
@@ -30,6 +30,7 @@ class FrontDoorModel(ChannelModel):
     ready_notice: Notice
     drained_notice: Notice
     quick_threads = QUICK_THREADS
+    warms_tower = False
 
     def open_door(self, settings: Settings, status: Callable[[], dict[str, Any]] | None = None) -> None:
         """The last step of `load`."""
@@ -80,6 +81,8 @@ class FrontDoorModel(ChannelModel):
                 return
             current_request.set(RequestRecord(self.counts, "warm-up"))  # The stages then take its calls for inner ones.
             warm_up(self.frontend.encoder, self.settings, self.frontend.tokenizer, engine.hidden_size)
+            if self.warms_tower:
+                warm_up_tower(self.frontend.encoder, self.settings)
         except Exception as error:
             self.report_failure(error)
             self.frontend.engine.set_exception(error)

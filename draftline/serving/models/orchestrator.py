@@ -27,6 +27,7 @@ _SECONDS_FOR_THE_GIL = 0.002
 
 class OrchestratorModel(FrontDoorModel):
     ready_notice, drained_notice = "ready", "drained"
+    warms_tower = True
 
     def load(self, settings: Settings) -> None:
         sys.setswitchinterval(_SECONDS_FOR_THE_GIL)
