@@ -1,9 +1,13 @@
 import json
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 from draftline.engine.request import Guide
+from draftline.engine.sampling.grammar_trials import GrammarTrials
 from draftline.errors import InvalidRequest
 from tests.chat.families import family, tool
 
@@ -95,6 +99,32 @@ def test_a_guide_that_is_too_much_costs_only_its_request(qwen, guide, error):
     with pytest.raises(InvalidRequest, match=error):
         qwen.compiler.compile(guide)
     assert qwen.allows(qwen.compiler.compile(Guide("regex", "a+")).matcher, "aa")
+
+
+def test_requests_of_one_salt_share_a_grammars_trial(qwen, monkeypatch):
+    tried, all_wait, try_anew = [], threading.Barrier(4), GrammarTrials._verdict
+    monkeypatch.setattr(GrammarTrials, "_verdict", lambda *given: tried.append(1) or try_anew(*given))
+
+    def refuse(salt, is_in_crowd=False):
+        if is_in_crowd:
+            all_wait.wait()
+        with pytest.raises(InvalidRequest, match="nested too deeply"):
+            qwen.compiler.compile(Guide("ebnf_grammar", f"start: %json {json.dumps(chain(5001))}"), salt)
+        return len(tried)
+
+    qwen.compiler.warm_up()
+    tried.clear()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(refuse, "aaaa", [True] * 4)) == [1] * 4
+    assert [refuse("a"), refuse("b")] == [1, 2]
+
+
+def test_a_trial_that_the_host_spoils_is_made_again(qwen, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(GrammarTrials, "_process", Mock(side_effect=OSError("out of processes")))
+        with pytest.raises(OSError, match="out of processes"):
+            qwen.compiler.compile(Guide("regex", "again+"))
+    assert qwen.allows(qwen.compiler.compile(Guide("regex", "again+")).matcher, "againn")
 
 
 def test_a_chain_of_references_in_a_tool_is_refused_by_name(each):

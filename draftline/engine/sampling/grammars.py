@@ -51,12 +51,12 @@ class MatcherMaker:
         self._vocabulary = vocabulary
         self._trials = GrammarTrials()
 
-    def make(self, guide: Guide) -> Any:
+    def make(self, guide: Guide, cache_salt: str) -> Any:
         is_composed = isinstance(guide, ComposedGuide)
         parts = guide.parts if isinstance(guide, ComposedGuide) else (Part("guide", GUIDE_LABEL, guide),)
         own = [{"name": "chat", "lark_grammar": guide.text}] * is_composed
         try:
-            return self._matcher([*own, *map(_grammar, parts)])
+            return self._matcher([*own, *map(_grammar, parts)], cache_salt)
         except TrialFailed as error:
             raise InvalidRequest(f"{'the grammar for this chat' if is_composed else GUIDE_LABEL} {error}") from error
         except InvalidRequest:
@@ -65,19 +65,19 @@ class MatcherMaker:
             if not is_composed:
                 raise _invalid(parts[0], error) from error
             for part in parts:
-                self._check(part)
+                self._check(part, cache_salt)
             raise InvalidRequest(f"the schemas in tools cannot be enforced: {_reason(error)}") from error
 
-    def _check(self, part: Part) -> None:
+    def _check(self, part: Part, cache_salt: str) -> None:
         try:
-            self._matcher([_grammar(part)])
+            self._matcher([_grammar(part)], cache_salt)
         except (ValueError, TrialFailed) as error:
             raise _invalid(part, error) from error
 
-    def _matcher(self, grammars: list[dict[str, Any]]) -> Any:
+    def _matcher(self, grammars: list[dict[str, Any]], cache_salt: str) -> Any:
         if len(text := json.dumps({"grammars": grammars})) > MAX_GRAMMAR_BYTES:
             raise InvalidRequest(f"a guide's grammar may take {MAX_GRAMMAR_BYTES} bytes, got {len(text)}")
-        matcher = llguidance.LLMatcher(self._vocabulary, self._trials.run(text), log_level=0)
+        matcher = llguidance.LLMatcher(self._vocabulary, self._trials.run(text, cache_salt), log_level=0)
         if problem := matcher.get_error():
             raise ValueError(problem)
         return matcher

@@ -67,7 +67,7 @@ class GuideCompiler:
     def compile(self, guide: Guide, cache_salt: str = "") -> GuideState:
         with self._lock:
             kept = self._idle.pop((guide, cache_salt), None)
-        matcher, served = kept or (self._new_matcher(guide), 0)
+        matcher, served = kept or (self._new_matcher(guide, cache_salt), 0)
         return GuideState(matcher.deep_copy(), partial(self._keep, (guide, cache_salt), matcher, served))
 
     def warm_up(self) -> None:
@@ -82,8 +82,8 @@ class GuideCompiler:
             if len(self._idle) > _KEPT_GUIDES:
                 self._idle.popitem(last=False)
 
-    def _new_matcher(self, guide: Guide) -> Any:
-        return self._maker.make(guide)
+    def _new_matcher(self, guide: Guide, cache_salt: str) -> Any:
+        return self._maker.make(guide, cache_salt)
 
     @cached_property
     def _maker(self) -> MatcherMaker:
