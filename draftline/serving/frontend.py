@@ -13,13 +13,13 @@ from draftline.engine.sampling.chat_guides import chat_guide
 from draftline.errors import InvalidRequest, Overloaded
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.serving.answers import SequenceAnswer
 from draftline.serving.any_engine import AnyEngine
-from draftline.serving.cancellations import CancellationWatcher
-from draftline.serving.job import Job
 from draftline.serving.lanes import QUICK_THREADS, Lanes
 from draftline.serving.model_info import model_info
-from draftline.serving.output_processor import OutputProcessor
+from draftline.serving.output.answers import SequenceAnswer
+from draftline.serving.output.cancellations import CancellationWatcher
+from draftline.serving.output.job import Job
+from draftline.serving.output.output_processor import OutputProcessor
 from draftline.serving.protocol.channel import Cancelled, Channel
 from draftline.serving.protocol.entries import Entry, Values, empty_answer, split_entries, strings
 from draftline.serving.protocol.parsing import RequestParser

@@ -17,7 +17,7 @@ from draftline.errors import SetupError
 from draftline.prompts.images import file_bytes
 from draftline.prompts.inputs import PromptInput
 from draftline.record_files import RecordWriter
-from draftline.serving.answers import Part, SequenceAnswer
+from draftline.serving.output.answers import Part, SequenceAnswer
 
 log = logging.getLogger(__name__)
 

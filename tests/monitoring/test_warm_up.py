@@ -8,8 +8,8 @@ from draftline.errors import SetupError
 from draftline.models.vision.projector import Projector
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.serving import warm_up as warm_up_module
-from draftline.serving.warm_up import warm_up, warm_up_tower
+from draftline.serving.stages import warm_up as warm_up_module
+from draftline.serving.stages.warm_up import warm_up, warm_up_tower
 from tests.support.tiny_vision import FAMILIES, HIDDEN, tiny
 
 

@@ -16,8 +16,8 @@ from draftline.serving.monitoring.calls import RecordedChannel
 from draftline.serving.monitoring.latencies import Latencies
 from draftline.serving.monitoring.requests import RequestRecord, current_request
 from draftline.serving.protocol.wire import read_tensors, refuse_parameters
-from draftline.serving.remote_stages import RemoteStages
-from draftline.serving.warm_up import warm_up, warm_up_tower
+from draftline.serving.stages.remote import RemoteStages
+from draftline.serving.stages.warm_up import warm_up, warm_up_tower
 
 SECONDS_BETWEEN_READY_POLLS = 0.02
 _SECONDS_BETWEEN_CHECKS = 0.2

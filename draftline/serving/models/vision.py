@@ -14,7 +14,7 @@ from draftline.serving.protocol.entries import Entry, Values, split_entries, sta
 from draftline.serving.protocol.wire import TritonChannel, read_tensors
 
 if TYPE_CHECKING:
-    from draftline.serving.vision_stages import ProjectorStage, TowerStage
+    from draftline.serving.stages.vision import ProjectorStage, TowerStage
 
 _PICTURES_AT_ONCE = 4
 _TOWER_INPUTS = frozenset({"pixel_values", "image_layout"})
@@ -42,7 +42,7 @@ class VisionEncoderModel(ChannelModel):
 
     @cached_property
     def _stage(self) -> "TowerStage":
-        from draftline.serving.vision_stages import TowerStage
+        from draftline.serving.stages.vision import TowerStage
 
         return TowerStage(self.settings)
 
@@ -62,7 +62,7 @@ class ProjectorModel(CallModel):
 
     @cached_property
     def _stage(self) -> "ProjectorStage":
-        from draftline.serving.vision_stages import ProjectorStage
+        from draftline.serving.stages.vision import ProjectorStage
 
         return ProjectorStage(self.settings)
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from draftline.serving.job import Job
+from draftline.serving.output.job import Job
 
 Figures = dict[str, float]
 """Of one sequence, by histogram."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from draftline.kernels.records import PAGE
-from draftline.serving.answers import Part, SequenceAnswer
+from draftline.serving.output.answers import Part, SequenceAnswer
 from draftline.serving.protocol.entries import Values, pad, strings
 from draftline_client.tensors import DTYPES, OUTPUTS, PROMPT_SCORES
 

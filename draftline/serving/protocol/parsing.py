@@ -11,7 +11,7 @@ from draftline.engine.request import ClientDrafts, Guide, GuideKind, Penalties, 
 from draftline.errors import InvalidRequest
 from draftline.prompts.text.length import refuse_if_far_too_long
 from draftline.prompts.text.tokenizer import ChatTokenizer, valid_unicode
-from draftline.serving.answers import Delivery
+from draftline.serving.output.answers import Delivery
 from draftline.serving.protocol.chat_inputs import read_json
 from draftline.serving.protocol.entries import Entry
 from draftline.serving.protocol.words import WordReader, weights_for

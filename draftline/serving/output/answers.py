@@ -13,7 +13,7 @@ from draftline.engine.output import FinishReason, PromptScores, Update, Usage
 from draftline.engine.request import Request, Returns
 from draftline.prompts.text.detokenizer import Detokenizer
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.serving.feeds import Call, News
+from draftline.serving.output.feeds import Call, News
 
 # Enough of the prompt's end to tell whether it stops inside a character.
 _CONTEXT_IDS = 16

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 
 from draftline.engine.output import Listener, Update
 from draftline.logs import access_log
-from draftline.serving.answers import SequenceAnswer
 from draftline.serving.any_engine import AnyEngine, AnyTicket
-from draftline.serving.feeds import Feeds
 from draftline.serving.monitoring.requests import current_request
+from draftline.serving.output.answers import SequenceAnswer
+from draftline.serving.output.feeds import Feeds
 from draftline.serving.protocol.channel import Channel
 from draftline.serving.protocol.entries import Values
 from draftline.serving.protocol.outputs import pack

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import OrderedDict
 
-from draftline.serving.job import Job
+from draftline.serving.output.job import Job
 from draftline.serving.protocol.channel import Cancelled
 
 _SECONDS_FOR_ALL = 1.0

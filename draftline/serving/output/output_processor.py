@@ -15,8 +15,8 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from draftline.serving.feeds import Feeds
-from draftline.serving.job import Job
+from draftline.serving.output.feeds import Feeds
+from draftline.serving.output.job import Job
 from draftline.serving.protocol.channel import Channel
 from draftline.serving.protocol.entries import Values
 

@@ -1,0 +1,1 @@
+"""The prompt stages under Triton: what their models compute, the calls to them, and their warm-up."""
