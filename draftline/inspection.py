@@ -30,8 +30,8 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.models.schemes import Scheme
 from draftline.models.transformers_model import skeleton
 from draftline.models.transformers_survey import survey
-from draftline.models.vision.composed import Composed
 from draftline.models.vision.families import family_of
+from draftline.models.vision.families.composed import Composed
 from draftline.models.vision.family import Family
 from draftline.models.weights.footprint import weight_bytes
 from draftline.prompts.text.tokenizer_files import tokenizer_file

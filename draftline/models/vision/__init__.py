@@ -1,1 +1,1 @@
-"""Vision towers and projectors, with one adapter for each model family."""
+"""Vision towers and projectors."""

@@ -14,9 +14,9 @@ from draftline.config import Settings
 from draftline.config.vision import VisionSettings
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.vision.composed import Composed
+from draftline.models.vision.families.composed import Composed
+from draftline.models.vision.families.llava_next import TileGrid, load_newline
 from draftline.models.vision.family import ImageLayout
-from draftline.models.vision.llava_next import TileGrid, load_newline
 from draftline.models.vision.towers import is_transformers_tower, tower_folder
 
 

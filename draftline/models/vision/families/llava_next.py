@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from draftline.errors import SetupError
+from draftline.models.vision.families.llava import Llava
 from draftline.models.vision.family import Family, ImageLayout
-from draftline.models.vision.llava import Llava
 from draftline.models.vision.weights import names_with
 
 

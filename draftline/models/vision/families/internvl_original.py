@@ -12,8 +12,8 @@ from draftline.config import Settings
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.language import LanguageCheckpoint
+from draftline.models.vision.families.internvl import InternVL
 from draftline.models.vision.family import ImageLayout
-from draftline.models.vision.internvl import InternVL
 from draftline.models.vision.weights import Weights
 from draftline.textfiles import read_json
 

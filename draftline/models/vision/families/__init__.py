@@ -1,20 +1,20 @@
-"""Picks the adapter for a checkpoint."""
+"""One adapter for each family of vision-language models, and the choice among them."""
 
 import logging
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.vision.composed import Composed
+from draftline.models.vision.families.composed import Composed
+from draftline.models.vision.families.gemma import Gemma3, Gemma4
+from draftline.models.vision.families.idefics3 import Idefics3
+from draftline.models.vision.families.internvl import InternVL
+from draftline.models.vision.families.internvl_original import OriginalInternVL
+from draftline.models.vision.families.llava import Llava
+from draftline.models.vision.families.llava_next import LlavaNext
+from draftline.models.vision.families.llava_original import OriginalLlava
+from draftline.models.vision.families.qwen_vl import QwenVL
 from draftline.models.vision.family import Family
-from draftline.models.vision.gemma import Gemma3, Gemma4
-from draftline.models.vision.idefics3 import Idefics3
-from draftline.models.vision.internvl import InternVL
-from draftline.models.vision.internvl_original import OriginalInternVL
-from draftline.models.vision.llava import Llava
-from draftline.models.vision.llava_next import LlavaNext
-from draftline.models.vision.llava_original import OriginalLlava
-from draftline.models.vision.qwen_vl import QwenVL
 from draftline.models.vision.towers import is_transformers_tower
 
 FAMILIES: dict[str, type[Family]] = {
