@@ -33,7 +33,7 @@ class ServerSettings(Section):
     """Time between the lines of load and acceptance. 0 writes none."""
 
     tls_cert: Location | None = None
-    """PEM certificate; with `tls_key`, it puts TLS on the gRPC port."""
+    """PEM certificate; with `tls_key`, it puts TLS on the gRPC and OpenAI ports."""
     tls_key: Location | None = None
     """PEM key of that certificate."""
     tls_client_ca: Location | None = None
