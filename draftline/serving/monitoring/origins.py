@@ -3,7 +3,7 @@
 import logging
 
 from draftline.config import Settings
-from draftline.devices import draft_device, dtype_on, target_device
+from draftline.devices import draft_device, dtype_name, dtype_on, target_device
 from draftline.drafters.choice import DrafterChoice
 from draftline.models.checkpoint import Checkpoint, locate
 from draftline.models.vision.families import find_family
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def log_origins(settings: Settings, choice: DrafterChoice) -> None:
     device = target_device(settings)
-    dtype = str(dtype_on(device, settings)).removeprefix("torch.")
+    dtype = dtype_name(dtype_on(device, settings))
     checkpoint = Checkpoint(settings.model)
     origin = _weights(settings, checkpoint)
     if checkpoint.scheme or settings.quantize:
@@ -30,6 +30,8 @@ def log_origins(settings: Settings, choice: DrafterChoice) -> None:
         )
         log.info("vision tower: %s", tower)
         log.info("projector: %s", projector)
+    if device.type == "cuda" and dtype == "float16":
+        log.warning("on a GPU, float16 activations are cut off at 65,504 without an error; bfloat16 has no such limit")
     if settings.engine.random_weights:
         log.warning("the weights are random (engine.random_weights), so the answers mean nothing")
 
@@ -38,7 +40,7 @@ def _drafter(settings: Settings, choice: DrafterChoice) -> str:
     word = settings.draft
     if word == "auto":
         word = f"{'mtp' if choice.head else choice.kind} (chosen by --draft auto)"
-    if part := choice.head or choice.model:
+    if part := choice.head or choice.model or choice.assistant:
         return f"{word} on {draft_device(settings)}; {_weights(settings, part.checkpoint)}"
     return word
 
