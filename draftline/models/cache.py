@@ -19,7 +19,7 @@ class RecurrentShape(NamedTuple):
         self, slots: int, snapshots: int, drafts: int, dtype: torch.dtype
     ) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """Those of `RecurrentCache`, for all layers."""
-        layers, sizes, ring = len(self.layers), self.sizes, drafts + self.sizes.taps
+        layers, sizes, ring = len(self.layers), self.sizes, RecurrentCache.ring_for(drafts, self.sizes.taps)
         return [
             ((layers, slots + snapshots, sizes.value_heads, sizes.key_size, sizes.value_size), torch.float32),
             ((layers, slots + snapshots, ring, sizes.channels), dtype),

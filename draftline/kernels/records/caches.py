@@ -7,6 +7,7 @@ import torch
 PAGE = 16
 """Positions in a block of the KV cache."""
 FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
+_MOST_SPARE = 8
 
 
 class KeyRange(NamedTuple):
@@ -43,6 +44,16 @@ class RecurrentCache(NamedTuple):
     @property
     def ring(self) -> int:
         return self.inputs.shape[1]
+
+    @property
+    def spare(self) -> int:
+        """A run of so many rows overwrites nothing in the rings that its pass reads."""
+        return min(self.ring // 2, _MOST_SPARE)
+
+    @staticmethod
+    def ring_for(drafts: int, taps: int) -> int:
+        read = max(drafts + 1, taps - 1)
+        return read + min(read, _MOST_SPARE)
 
 
 class Recurrence(NamedTuple):
