@@ -1,7 +1,4 @@
-"""Gated DeltaNet in three kernels: convolve, scan, and norm.
-
-Prompts, drafts and replayed rows all take the same step of the same compiled loop, so any cut gives the same bits.
-"""
+"""Three kernels in OpenAI Triton, for any GPU, dtype and head size: convolve, scan, and norm."""
 
 import torch
 import triton
@@ -13,18 +10,14 @@ from draftline.kernels.records import DeltaNet, Layout, RecurrentCache
 
 _SCAN = 16, 1, 3
 """A program's value features, its warps, and how many rows it loads ahead. They fix the order of the sums."""
-_COPIED_WORDS = 4096
 _LOOSE = ["count", "slots", "positions", "starts"]
 """A variant of a kernel for each alignment could sum in another order."""
 
 
-def delta_net(
-    projected: torch.Tensor,
-    net: DeltaNet,
-    layout: Layout,
-    cache: RecurrentCache | None,
-    raw_rates: torch.Tensor | None = None,
-) -> torch.Tensor:
+def launch(
+    projected: torch.Tensor, net: DeltaNet, layout: Layout, cache: RecurrentCache | None,
+    raw_rates: torch.Tensor | None, out: torch.Tensor,
+) -> None:  # fmt: skip
     sizes, (count, width), (slots, positions, *_) = net.sizes, projected.shape, layout.rows
     options = launch_options(projected.device)
     states, past_inputs, past_mixed, past_rates = cache or (None,) * 4
@@ -34,7 +27,6 @@ def delta_net(
     starts = layout.runs.whole_starts()
     mixed = projected.new_empty(count, sizes.channels)
     rates, outputs = (mixed.new_empty(count, n, dtype=torch.float32) for n in (2 * sizes.value_heads, sizes.values))
-    out = projected.new_empty(count, sizes.values)
     _convolve[(count, 2 * sizes.key_heads + sizes.value_heads)](
         projected, net.taps, net.decay, net.decay_bias, slots, positions, marks, snapshots, past_inputs, mixed, rates,
         raw_rates, *shape, sizes.taps, max(block_k, block_v), num_warps=1, **options,
@@ -50,15 +42,6 @@ def delta_net(
         *shape, block_v, triton.next_power_of_2(-(-sizes.channels // sizes.value_heads)),
         num_warps=1, **options,
     )  # fmt: skip
-    return out
-
-
-def restore_states(stores: list[torch.Tensor], layout: Layout, sources: torch.Tensor) -> None:
-    starts = layout.runs.whole_starts()
-    for store in stores:
-        words = store.flatten(2)
-        layers, rows, size = words.shape
-        _restore[(8, layers, len(starts) - 1)](words, starts, *layout.rows[:2], sources, rows, size, _COPIED_WORDS)
 
 
 @triton.jit(do_not_specialize=_LOOSE[1:3])
@@ -189,20 +172,3 @@ def _norm_and_remember(
             tl.store(past_inputs + own * CHANNELS + channels, tl.load(projected + row * WIDTH + channels, kept), kept)
             tl.store(past_mixed + own * CHANNELS + channels, tl.load(mixed + row * CHANNELS + channels, kept), kept)
             tl.store(past_rates + own * 2 * HEADS + both, tl.load(rates + row * 2 * HEADS + both))
-
-
-@triton.jit(do_not_specialize=[*_LOOSE[1:], "rows"])
-def _restore(
-    words: tl.tensor, starts: tl.tensor, slots: tl.tensor, positions: tl.tensor, sources: tl.tensor, rows: tl.tensor,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    first = tl.load(starts + tl.program_id(2))
-    is_run = first < tl.load(starts + tl.program_id(2) + 1)
-    slot = tl.load(slots + first, is_run, 0)
-    source = tl.load(sources + slot, tl.load(positions + first, is_run, -1) >= 0, 0)
-    if source > 0:
-        layer = tl.program_id(1).to(tl.int64) * rows
-        for start in range(tl.program_id(0) * BLOCK, SIZE, tl.num_programs(0) * BLOCK):
-            cells = start + tl.arange(0, BLOCK)
-            saved = tl.load(words + (layer + source) * SIZE + cells, cells < SIZE)
-            tl.store(words + (layer + slot) * SIZE + cells, saved, cells < SIZE)
