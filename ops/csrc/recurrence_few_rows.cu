@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kWarps = kFewRows;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kHalfOfWarps = kWarps / 2;
+[[maybe_unused]] constexpr int kHalfOfWarps = kWarps / 2;
 using OwnState = State<kHeadSize / kAbreast / kWarps>;
 
 struct alignas(16) Row {

@@ -11,7 +11,7 @@ constexpr int kConvolvedRows = 8;
 constexpr int kTileRows = 32;
 
 // A long scan must have the GPU to itself. If it started early, two of its blocks could share a processor.
-__device__ inline void start_next_if_short(const Problem& problem) {
+[[maybe_unused]] __device__ inline void start_next_if_short(const Problem& problem) {
   if (problem.longest <= kTileRows) hopper::let_next_kernel_start();
 }
 
@@ -87,7 +87,7 @@ struct alignas(16) Tile {
 
 // Both kinds of warp come here once for each tile, from places of their own. The gatherers have filled it by
 // then, and the others are done with the one before.
-__device__ inline void hand_over_tile() { asm volatile("barrier.sync 0;" ::: "memory"); }
+[[maybe_unused]] __device__ inline void hand_over_tile() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Brings the rows from position `start` on into the tile. All loads are in flight before the first is used.
 template <typename T>
