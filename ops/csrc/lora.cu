@@ -1,5 +1,5 @@
-// With few rows both steps are all latency, so a warp works alone, from registers. Neither starts early:
-// exactness with their loads beside a packed product's has not been shown on a GPU.
+// With few rows both steps are all latency. So a warp works alone, from registers: with no shared memory it
+// fits beside the products before and after it, and has its weights by the time that its inputs come.
 //
 // A sum does not care in which order its terms lie, so each lane loads neighbouring ones of both operands.
 #include "epilogues.cuh"
@@ -73,6 +73,7 @@ struct Worker {
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Problem problem, int shares) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  let_next_kernel_start();
   constexpr int kLoads = kSegment / kPiece;
   const Worker own(problem, shares);
   const int module = own.share % problem.modules, inputs = problem.inputs;
@@ -90,6 +91,7 @@ __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Pr
     for (int group = 0; group < own.height; group += kRowGroup) {
       const int row = own.row_in(group);
       const T* x = static_cast<const T*>(problem.x) + int64_t{max(row, 0)} * inputs;
+      wait_for_previous_kernel();
       uint4 terms[kLoads];
       // Past the row's end the weights are zeros, so any terms will do.
       for (int at = 0; at < kLoads; ++at) {
@@ -108,6 +110,7 @@ __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Pr
       }
     }
   }
+  wait_for_previous_kernel();
   for (int start = own.share * kRankStep; start < problem.sums_width; start += shares * kRankStep) {
     for (int group = 0; group < own.height; group += kRowGroup) {
       const int64_t row = own.row_in(group);
@@ -170,6 +173,7 @@ struct Lines {
 template <typename T, int kModules>
 __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Problem problem, int shares) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  let_next_kernel_start();
   const Worker own(problem, shares);
   const int first = own.share * kColumns + own.line * 4;
   const Sources sources(problem, first);
@@ -190,6 +194,7 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
       if (most_steps > 1 && (group || step)) {
         b = {problem, Sources(problem, first), places, step, own.quarter};
       }
+      wait_for_previous_kernel();
       longlong2 sums[kModules][2];
       const int64_t* own_sums = problem.sums + int64_t{row} * problem.sums_width + 4 * own.quarter;
       for (int at = 0; at < 2 * kModules; ++at) {
@@ -208,6 +213,7 @@ __global__ void __launch_bounds__(kThreads, 4) expand(const __grid_constant__ Pr
         }
       }
     }
+    wait_for_previous_kernel();
     for (int odd = 0; odd < 2; ++odd) {
       const int64_t owner = __shfl_sync(kAllLanes, row, 4 * (2 * own.quarter + odd));
       for (int at = 0; at < kPieces; ++at) {
@@ -227,7 +233,7 @@ template <typename T>
 void launch_both(const Problem& problem, cudaStream_t stream) {
   const auto run = [&](auto kernel, int shares) {
     const int blocks = ceil_div(problem.tiles * shares, kWarps);
-    kernel<<<blocks, kThreads, 0, stream>>>(problem, shares);
+    launch_early(kernel, {blocks, kThreads, 0}, stream, problem, shares);
     check_launch("lora_addend");
   };
   const decltype(&shrink<T>) expansions[] = {expand<T, 1>, expand<T, 2>, expand<T, 3>, expand<T, 4>};

@@ -1,7 +1,7 @@
 """What LoRA adapters add to a product, in two launches however many adapters and modules there are.
 
 With few rows both are all latency, so each program loads once and multiplies once. They let the next kernel start at
-once: the product then fetches its weights while they run. On Hopper, `ops/csrc/lora.cu` does it without overlap. Its
+once: the product then fetches its weights while they run. On Hopper, `ops/csrc/lora.cu` does the same in less room. Its
 bits differ, so the choice between the two never depends on the rows.
 """
 
