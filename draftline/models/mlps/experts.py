@@ -9,6 +9,7 @@ from draftline.kernels.records import Experts, Linear, Norm, SigmoidRouting, Str
 from draftline.models.mlps.swiglu import gate_and_up_in_turn
 from draftline.models.weights import Weight
 from draftline.models.weights.loader import WeightLoader
+from draftline.models.weights.resident import resident
 
 
 class _Mixture:
@@ -31,9 +32,9 @@ class _Mixture:
             else:
                 apart = shared_gate_up.operand, shared_down.operand
         router = Linear(load_router(loader, f"{prefix}gate", count))
-        self._experts = self._kernels.prepare_experts(
-            Experts(router, gate_up.operand, down.operand, top_k, True, count, bool(shared_width), shared_apart=apart)
-        )
+        stacks = gate_up.operand, down.operand
+        experts = Experts(router, *stacks, top_k, True, count, bool(shared_width), shared_apart=apart)
+        self._experts = resident(self._kernels.prepare_experts(experts))
 
     def forward(self, stream: Stream, next_norm: Norm | None, adapters: Adapters | None) -> Stream:
         return self._kernels.add_experts(stream, self._experts, next_norm)
@@ -49,7 +50,7 @@ class SoftmaxExperts(_Mixture):
         router = self._experts.router.weight
         if shared_width:  # Twice, since the quickest products take an even number of outputs.
             router = torch.cat([router, load_router(loader, f"{prefix}shared_expert_gate", 1).expand(2, -1)])
-        self._experts = self._experts._replace(router=Linear(router), renormalises=renormalises)
+        self._experts = self._experts._replace(router=resident(Linear(router)), renormalises=renormalises)
 
 
 class SigmoidExperts(_Mixture):

@@ -8,6 +8,7 @@ from draftline.kernels.records import Experts, Linear, Norm, Stream
 from draftline.models.mlps.experts import load_experts, load_router
 from draftline.models.mlps.swiglu import SwiGlu, gate_and_up_in_turn
 from draftline.models.weights.loader import WeightLoader
+from draftline.models.weights.resident import resident
 
 
 class GeGlu(SwiGlu):
@@ -37,7 +38,7 @@ class GeGluAndExperts(GeGlu):
         gains = loader.vector(loader.read(f"{prefix}router.per_expert_scale", (count,)))
         gate_up = gate_up.reorder(gate_and_up_in_turn(width, count))
         experts = Experts(router, gate_up.operand, down.operand, top_k, True, count, is_gelu=True, gains=gains)
-        self._experts = self._kernels.prepare_experts(experts)
+        self._experts = resident(self._kernels.prepare_experts(experts))
         router_gain = loader.vector(loader.read(f"{prefix}router.scale", (hidden,))) * hidden**-0.5
         self._input_norms = loader.norm(f"{prefix}pre_feedforward_layernorm_2"), Norm(router_gain, self._post_norm.eps)
         self._output_norms = [loader.norm(f"{prefix}post_feedforward_layernorm_{number}") for number in (1, 2)]
