@@ -10,6 +10,7 @@ from draftline.kernels import kernels_for
 from draftline.kernels.adapters import MOST_MODULES, Adapters, Origins
 from draftline.kernels.records import Linear, Stream, upload
 from draftline.models.weights import Weight
+from draftline.models.weights.resident import resident
 
 
 class Module(NamedTuple):
@@ -44,7 +45,7 @@ class TracedWeight:
 class Projection:
     def __init__(self, traced: TracedWeight, device: torch.device) -> None:
         self._kernels, self._device = kernels_for(device), device
-        self._linear = self._kernels.prepare(traced.weight.operand)
+        self._linear = resident(self._kernels.prepare(traced.weight.operand))
         self._modules = range(int(traced.modules.min()), int(traced.modules.max()) + 1)
         assert len(self._modules) <= MOST_MODULES, "load the modules of one product one after another"
         self._sources = (traced.outputs * MOST_MODULES + traced.modules - self._modules.start).int()

@@ -14,6 +14,7 @@ from draftline.kernels.records import LatentInputs, LayerCache, Layout, Norm, St
 from draftline.models.adapters.projection import Projection
 from draftline.models.rope import paired_order
 from draftline.models.weights.loader import WeightLoader
+from draftline.models.weights.resident import resident
 
 _INNER_EPS = 1e-6
 """The published code gives the two inner norms this, whatever the config says."""
@@ -44,10 +45,10 @@ class LatentAttention:
 
         expansion = loader.matrix(loader.read(f"{prefix}kv_b_proj.weight", (heads * (still + value), latent)))
         keys, values = expansion.unflatten(0, (heads, -1)).split([still, value], dim=1)
-        self._to_latent = keys.new_zeros(heads, latent + turning, still + turning)
+        self._to_latent = resident(keys.new_zeros(heads, latent + turning, still + turning))
         self._to_latent[:, :latent, :still] = keys.mT
         self._to_latent[:, latent + torch.arange(turning), still + pairs] = 1  # These pass through, to be turned.
-        self._from_latent = values.contiguous()
+        self._from_latent = resident(values.contiguous())
         self._output = Projection(loader.adaptable(f"{prefix}o_proj", hidden, heads * value), device)
         self._scale = (still + turning) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2
 
