@@ -120,7 +120,7 @@ SPECULATION = (
     scalar(
         "prediction",
         "BYTES",
-        "Text that the answer may repeat. Read only where `speculation.suffix_draft_tokens` is set",
+        "Text that the answer may repeat. It serves as drafts, and never changes the answer",
     ),
     Tensor("draft_input_ids", "INT32", "k", "Your own drafts; the answer is those accepted and one token"),
     Tensor("draft_logits", "FP32", "k V", "Their logits, which select the ratio test"),

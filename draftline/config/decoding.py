@@ -29,8 +29,8 @@ class SpeculationSettings(Section):
     """Draft length for requests that do not say. Unset chooses one each round."""
     max_draft_tokens: int = Field(default=8, ge=1, le=31)
     """The most that a request may ask for."""
-    suffix_draft_tokens: int = Field(default=0, ge=0, le=31)
-    """The most drafts taken from text that an answer is repeating. 0 is off; 31 suits edits and agents."""
+    suffix_draft_tokens: int = Field(default=31, ge=0, le=31)
+    """The most drafts taken from text that an answer is repeating. 0 is off."""
     tree_draft_tokens: int | None = Field(default=None, ge=0, le=31)
     """The most drafts in a dynamic tree. 0 is off. Unset is 31 with CUDA graphs, and otherwise 0."""
     share_drafts: bool = False

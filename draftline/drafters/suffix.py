@@ -24,7 +24,7 @@ class SuffixDrafter:
         state, count = self._state, spec.proposals or 0
         slots = state.batch[: spec.batch_size, None].long()
         lengths = state.history.lengths[slots].clamp(min=0)
-        least, known_length, passage = state.passages[: spec.batch_size].split([1, 1, PASSAGE_TOKENS], dim=1)
+        least, known_length, most, passage = state.passages[: spec.batch_size].split([1, 1, 1, PASSAGE_TOKENS], dim=1)
         ending = state.tokens[slots, (lengths + self._latest).clamp(min=0)]
         agrees = passage[:, :-count].unfold(1, PASSAGE_BEHIND, 1) == ending[:, None]
         matched = torch.where(agrees, PASSAGE_BEHIND, self._tokens_after).amin(dim=2)
@@ -33,6 +33,7 @@ class SuffixDrafter:
         best = (matched * PASSAGE_TOKENS - detour).argmax(dim=1, keepdim=True)
         drafts = passage.gather(1, best + self._numbers[PASSAGE_BEHIND : PASSAGE_BEHIND + count])
         is_taken = (matched.gather(1, best) >= least) & (drafts >= 0) & (drafts < state.config.vocab_size)
+        is_taken &= self._numbers[:count] < most
         places = lengths + self._numbers[:count]
         state.tokens[slots, places] = torch.where(is_taken, drafts, state.tokens[slots, places])
         state.kernels.report_drafts(state.history, state.batch[: spec.batch_size], state.report)  # For the guides.

@@ -8,7 +8,6 @@ from itertools import chain, takewhile
 
 from draftline.engine.output import EngineStats, Update
 from draftline.engine.runner.model_runner import Launched, ModelRunner
-from draftline.engine.runner.output_download import OutputDownload
 from draftline.engine.sampling.guide_masks import GuideMasks
 from draftline.engine.scheduling.pacing import Pacer
 from draftline.engine.scheduling.round_planner import RoundPlanner
@@ -36,13 +35,13 @@ class Loop:
     ) -> None:
         self.scheduler, self.planner, self.runner = scheduler, planner, runner
         self._masks, self._config, self._pacer = masks, config, pacer
-        self._suffixes = SuffixPlanner(config, planner, scheduler.cache) if config.suffix_drafts else None
         self.shapes = ShapePlanner(config, planner, scheduler.cache) if config.shaped_rounds else None
+        self._suffixes = SuffixPlanner(config, planner, scheduler.cache, self.shapes) if config.suffix_drafts else None
         self._totals = EngineStats()
         self._verdicts: Counter[tuple[int, int]] = Counter()
         """Sequences' rounds, by how many drafts were offered and how many accepted."""
         self._in_flight: deque[list[Launched]] = deque()
-        self._last_collected: OutputDownload | None = None
+        self._last_collected: Launched | None = None
 
     def step(self) -> bool:
         """Returns false once there is nothing left to do."""
@@ -104,9 +103,9 @@ class Loop:
         return self.runner.launch(plan, self.shapes.revise(plan, spec) if self.shapes else spec, rounds)
 
     def _record_cost(self, launched: Launched) -> None:
-        spec, previous, self._last_collected = launched.spec, self._last_collected, launched.download
+        spec, previous, self._last_collected = launched.spec, self._last_collected, launched
         if previous and not (spec.strict or spec.has_prefill):
-            seconds = self._pacer.round_seconds = launched.download.seconds_after(previous)
+            seconds = self._pacer.round_seconds = launched.download.seconds_after(previous.download)
             if self.shapes and spec.is_shaped:
                 self.shapes.record_cost(spec, seconds)
             elif spec.drafts == (spec.proposals or 0) or spec.drafts > self._config.max_drafts:
@@ -132,7 +131,8 @@ class Loop:
             if sequence.guide and not launched.spec.strict:
                 self._masks.follow(sequence, launched.spec, row, is_alone=len(report) == 1)
         if self.shapes and launched.spec.is_shaped:
-            self.planner.policy.record_acceptance(self.shapes.learn(plan, launched.spec, report))
+            drafted_by = self._last_collected.spec if self._last_collected else None
+            self.planner.policy.record_acceptance(self.shapes.learn(plan, launched.spec, report, drafted_by))
         elif (extra := launched.spec.drafts - self._config.max_drafts) > 0:
             self.scheduler.cache.end_widening(plan.decoding, extra)
         else:

@@ -55,7 +55,7 @@ class Sequence:
         self.is_scored = request.returns != Returns()
         self.is_controlled = bool(self.processors or self.guide or self.is_scored)
         self.match: SuffixMatch | None = None
-        self.is_copying = self.is_adaptive and bool(request.prediction)
+        self.is_copying = bool(self.draft_limit and request.prediction)
         """Whether its match is followed in every round."""
         self.opening = self._forced_opening()
         """It is prefilled with the prompt, and handed out with the first token that the model chooses."""

@@ -158,7 +158,7 @@ class BatchConfig:
             "tree_ancestors": ((slots, nodes, steps), torch.int32),
             "confidence": ((slots, self.max_drafts), torch.float32),
             "shared_tokens": ((len(Shares._fields), math.ceil(batch * width / 4) * 4), torch.int32),
-            "passages": ((batch * bool(self.suffix_drafts), 2 + PASSAGE_TOKENS), torch.int32),
+            "passages": ((batch * bool(self.suffix_drafts), 3 + PASSAGE_TOKENS), torch.int32),
             "drafter_ids": ((tokens,), torch.int32),
             "given_index": ((2, tokens), torch.int32),
             "given_positions": ((tokens, 3), torch.int32),

@@ -9,6 +9,7 @@ import pytest
 from draftline.drafters.choice import DrafterChoice
 from draftline.engine.kv_cache.blocks import BlockPool
 from draftline.engine.kv_cache.manager import KVCacheManager
+from draftline.engine.scheduling import shape_planner
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan
 from draftline.engine.scheduling.shape_planner import ShapePlanner
@@ -29,13 +30,15 @@ def share_of_trees(parts, acceptance, tree_cost, rescue=1, rounds=1200, size=31)
     """A draft costs a tenth of a plain round. Where a tree's chain fails, its branches give `rescue` tokens.
     Trees of another size than `size` are slow."""
     rng, policy, trees = np.random.default_rng(0), parts.chains.policy, []
+    spec = None
     for _ in range(rounds):
-        spec = parts.trees.revise(parts.plan, parts.chains.spec(parts.plan))
+        before, spec = spec, parts.trees.revise(parts.plan, parts.chains.spec(parts.plan))
         depth = spec.proposals or 0
         passed = min(rng.geometric(1 - acceptance) - 1, depth)
         if spec.tree:
             parts.trees.record_cost(spec, tree_cost if spec.drafts == size else 9)
-            parts.trees.learn(parts.plan, spec, [[1 + passed + rescue * (passed < depth), depth, *[0] * 9, passed]])
+            rescued = rescue * (passed < depth and bool(before and before.tree))  # A chain's drafts have no branches.
+            parts.trees.learn(parts.plan, spec, [[1 + passed + rescued, depth, *[0] * 9, passed]], before)
         else:
             policy.record_cost(1, depth, 1 + depth / 10)
         policy.record_acceptance([(depth, passed)])
@@ -66,7 +69,7 @@ def test_a_budget_is_used_where_it_gains_more_than_it_costs(gain, wins):
         passed = np.minimum(rng.geometric(0.35, 16) - 1, 3 if spec.budget else spec.drafts)
         if spec.budget:
             shapes.record_cost(spec, 1.05)
-            shapes.learn(plan, spec, [[gain * (1 + count), 3] for count in passed])
+            shapes.learn(plan, spec, [[gain * (1 + count), 3] for count in passed], spec)
         else:
             chains.policy.record_cost(16, spec.drafts, 1 if spec.drafts <= 3 else 2)
             chains.policy.record_acceptance((spec.drafts, count) for count in passed)
@@ -78,6 +81,15 @@ def test_trees_come_back_after_easy_text_and_after_a_slow_spell():
     parts = planning()
     share_of_trees(parts, 0.999, 4.0)
     assert share_of_trees(parts, 0.65, 1.7) > 0.95
+
+
+def test_probes_do_not_wear_down_what_trees_are_known_to_give(monkeypatch):
+    parts = planning()
+    share_of_trees(parts, 0.65, 1.85, size=15)
+    with monkeypatch.context() as patch:  # Thousands of probes, as in a server that has run for an hour.
+        patch.setattr(shape_planner, "_LAUNCHES_PER_PROBE", 4)
+        share_of_trees(parts, 0.65, 4.0, rounds=8000)
+    assert share_of_trees(parts, 0.65, 1.85, size=15, rounds=2400) > 0.95
 
 
 def test_without_free_blocks_there_are_only_chains():

@@ -3,20 +3,28 @@
 import random
 from array import array
 from dataclasses import replace
+from itertools import groupby
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
+from draftline.config import Settings
+from draftline.drafters.choice import DrafterChoice
 from draftline.drafters.suffix import SuffixDrafter
 from draftline.engine.kv_cache import sizing
 from draftline.engine.request import Guide, Penalties, Returns, Sampling
+from draftline.engine.scheduling.round_planner import RoundPlanner
+from draftline.engine.scheduling.scheduler import Plan
 from draftline.engine.scheduling.suffix_match import SuffixMatch
+from draftline.engine.scheduling.suffix_planner import SuffixPlanner
 from draftline.rounds.batch_state import BatchConfig, BatchState
 from draftline.rounds.spec import RoundSpec
 from tests.engine.conftest import start_tiny
-from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
+from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together, sequence_for
 from tests.support.predictions import SUFFIX, longest_round, predicted
+from tests.support.shapes import TREES, always_shaped
 
 HOT, TOKENS = Sampling(4.0), 200
 """So hot that an answer repeats nothing by itself."""
@@ -35,6 +43,7 @@ def drafts_for(prompt, answer, unseen=0, prediction=()):
     state, text = BatchState(config, torch.empty(config.nbytes, dtype=torch.uint8)).clear(), [*prompt, *answer]
     state.batch[0], state.history.lengths[0] = 0, len(text)
     state.tokens[0, : len(text) + 31] = torch.tensor(text + [7] * 31)
+    match.offered = 31
     state.passages[0] = torch.tensor(match.passage())
     SuffixDrafter(state).propose(RoundSpec(1, proposals=31))
     return state.tokens[0, len(text) : len(text) + 31].tolist()
@@ -94,8 +103,9 @@ def test_a_prediction_with_edits_gives_long_rounds(tiny, device, drafter, monkey
         assert sum(engine.stats().accepted_by_position[8:]) > 0
 
 
-def test_an_answer_that_repeats_itself_needs_no_prediction(tiny, device):
-    with start(tiny, device, "eagle", engine__max_batch_size=1) as engine:
+def test_an_answer_that_repeats_itself_needs_no_prediction_and_no_setting(tiny, device):
+    default = {"speculation__suffix_draft_tokens": Settings().speculation.suffix_draft_tokens}
+    with start(tiny, device, "eagle", engine__max_batch_size=1, **default) as engine:
         answer = run(engine, random_ids(30), TOKENS, logit_bias={9: 1e4})
     assert answer.ids == [9] * TOKENS and longest_round([answer]) > 9
 
@@ -118,6 +128,44 @@ def test_a_fixed_draft_length_stays_fixed(tiny, device, drafter, asked):
     with start(tiny, device, drafter, engine__max_batch_size=1) as engine:
         _, answers = predicted(engine, [request(random_ids(30), 60, sampling=HOT, num_draft_tokens=asked)])
     assert longest_round(answers) <= 4
+
+
+@pytest.mark.parametrize("default", [None, 2])
+def test_fixed_lengths_are_filled_with_suffix_drafts_and_never_exceeded(tiny, device, default):
+    """Beside a request that leaves the length to the server, whose rounds are wide unless there is a default."""
+    requests = [request(random_ids(30, n), TOKENS, sampling=HOT, num_draft_tokens=n or None) for n in (0, 1, 3)]
+    with start(tiny, device, "ngram", speculation__num_draft_tokens=default) as engine:
+        _, (free, one, three) = predicted(as_on_a_gpu(engine), requests)
+    assert [longest_round([answer]) for answer in (free, one, three)] == [3 if default else 32, 2, 4]
+    assert three.usage.rounds < TOKENS / 3 and three.usage.draft_tokens <= 3 * three.usage.rounds
+
+
+def test_trees_and_suffix_drafts_take_turns(tiny, device):
+    with start(tiny, device, "eagle", engine__max_batch_size=1, **TREES) as engine:
+        asked = request(random_ids(30), TOKENS, sampling=HOT)
+        (plain,), specs = run_together(engine, [replace(asked, num_draft_tokens=0)]), always_shaped(engine)
+        (answer,) = run_together(as_on_a_gpu(engine), [replace(asked, prediction=tuple(plain.ids[40:130]))])
+        assert answer.ids == plain.ids and engine.stats().used_blocks == 0
+    kinds = [kind for kind, _ in groupby("tree" if s.tree else s.drafts for s in specs if s.drafts == 31)]
+    assert kinds == ["tree", 31, "tree"]
+
+
+@pytest.mark.parametrize(
+    ("batch", "copying", "matched", "advantage", "is_drafted"),
+    [(1, 1, 8, 1, True), (1, 1, 8, 1.5, False), (1, 1, 32, 1.5, True), (32, 1, 64, 1, False), (32, 16, 64, 1, True)],
+    ids=["a phrase", "a phrase, where trees pay", "a passage", "one of a crowd", "half of a crowd"],
+)
+def test_suffix_drafts_are_made_only_where_they_promise_more(batch, copying, matched, advantage, is_drafted):
+    config = BatchConfig(32, 16, 1500, 8, 8, 70_000, (), 0, 1, (), "float32", True, suffix_drafts=31)
+    chains, sequences = RoundPlanner(config, DrafterChoice("eagle"), None), []
+    for number in range(batch):
+        sequences.append(sequence := sequence_for(TEXT, 500))
+        sequence.draft_limit, sequence.is_adaptive, sequence.in_flight = 8, True, 3
+        sequence.tokens += TEXT[:matched] if number < copying else [5]
+    planner = SuffixPlanner(config, chains, Mock(), Mock(advantage=lambda _: advantage))
+    for _ in range(200):
+        planner.revise(plan := Plan([], [], sequences), RoundSpec(batch, drafts=5, proposals=5))
+    assert sum(sequence.is_copying for sequence in sequences) == copying and bool(plan.suffix) == is_drafted
 
 
 CONTROLS = [

@@ -22,6 +22,7 @@ from draftline.serving.link.server import EngineServer
 def start_engine(model, draft="none", **settings):
     """On the CPU unless told otherwise. `engine__max_batch_size=4` sets `engine.max_batch_size`."""
     defaults = {"target_device": "cpu", "engine__kv_cache_gib": 0.25, "engine__max_batch_size": 16}
+    defaults["speculation__suffix_draft_tokens"] = 0  # Random models loop, so these would hide the drafter's own.
     values = defaults | {"model": str(model), "draft": str(draft)} | settings
     return Engine(load_settings(None, {name.replace("__", "."): value for name, value in values.items()}))
 

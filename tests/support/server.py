@@ -46,6 +46,7 @@ class Server:
         self.url, self.http_url = f"127.0.0.1:{self.grpc_port}", f"http://127.0.0.1:{self.http_port}"
         ports = ["grpc_port", "http_port", "metrics_port"] + ["openai_port"] * openai
         values = {"target_device": "cpu", "engine__kv_cache_gib": 0.25, "server__min_shm_mib": 32}
+        values["speculation__suffix_draft_tokens"] = 0  # Random models loop, so these would hide the drafter's own.
         values |= {f"server__{name}": getattr(self, name) for name in ports}
         values |= {"model": model, "draft": draft} | settings
         self.command = [*prefix, sys.executable, "-m", "draftline", "serve"]

@@ -78,10 +78,11 @@ def _tree_drafts(settings: Settings, target: LanguageCheckpoint, drafter: Drafte
 
 def _suffix_drafts(settings: Settings, target: LanguageCheckpoint, drafter: DrafterChoice) -> int:
     speculation = settings.speculation
-    has_fixed_length = drafter.tree or drafter.window or speculation.num_draft_tokens is not None
-    if drafter.kind == "none" or has_fixed_length or speculation.relaxed:  # Relaxed, drafts would shape the answer.
+    # Relaxed, drafts would shape the answer.
+    if drafter.kind == "none" or drafter.tree or drafter.window or speculation.relaxed:
         return 0
-    if recurrent_shape(target.config):  # Longer rings would cost every slot and snapshot.
+    # A hybrid's longer rings would cost every slot and snapshot.
+    if speculation.num_draft_tokens is not None or recurrent_shape(target.config):
         return min(speculation.suffix_draft_tokens, speculation.max_draft_tokens)
     return speculation.suffix_draft_tokens
 

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from itertools import accumulate
+from operator import mul, truediv
 
 _LADDER = (0, 1, 3, 5, 8)
 _ROUNDS_PER_CHOICE = 4
@@ -35,6 +37,11 @@ def _cpu_cost_from(measured: dict[int, float], batch: int, length: int) -> float
     return max(measured[long] + slope * (length - long), measured[short] / (short + 1))
 
 
+def tokens_at(tokens_by_length: list[float], length: int) -> float:
+    """A request may name a length that a block drafter cannot fill."""
+    return tokens_by_length[min(length, len(tokens_by_length) - 1)]
+
+
 class DraftLengthPolicy:
     def __init__(self, longest: int, on_cpu: bool = False) -> None:
         self._on_cpu = on_cpu
@@ -43,6 +50,8 @@ class DraftLengthPolicy:
         # Per position: how often it was reached and how often accepted, with a hopeful prior.
         self._reached, self._accepted = [4.0] * longest, [2.8] * longest
         self._outcomes: list[tuple[int, int]] = []
+        self.tokens_by_length = self._tokens_by_length()
+        """What a round is expected to give a sequence. It is replaced, never changed."""
         self._rounds = self._batch = self._length = 0
         self._is_probing = False
 
@@ -100,13 +109,13 @@ class DraftLengthPolicy:
             weight = (1 - kept) / (1 - MEMORY)
             self._reached[position] = self._reached[position] * kept + weight
             self._accepted[position] = self._accepted[position] * kept + weight * share
+        self.tokens_by_length = self._tokens_by_length()
+
+    def _tokens_by_length(self) -> list[float]:
+        return list(accumulate(accumulate(map(truediv, self._accepted, self._reached), mul), initial=1.0))
 
     def expected_tokens(self, length: int) -> float:
-        total = survival = 1.0
-        for accepted, reached in zip(self._accepted[:length], self._reached, strict=False):
-            survival *= accepted / reached
-            total += survival
-        return total
+        return tokens_at(self.tokens_by_length, length)
 
     def _speed(self, batch: int, length: int, room: int | None) -> float:
         margin = _CPU_MARGIN if self._on_cpu and length else 1

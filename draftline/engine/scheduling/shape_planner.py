@@ -36,10 +36,12 @@ class _Trees:
         chain = self._chains.expected_tokens(self._depth)
         return chain + self._rescue * (1 - chain + self._chains.expected_tokens(self._depth - 1))
 
-    def learn(self, report: list[list[int]]) -> Outcomes:
+    def learn(self, report: list[list[int]]) -> None:
         for row in report:
             if (on_chain := row[self._column]) < self._depth:
                 self._rescue += (1 - MEMORY) * (row[0] - 1 - on_chain - self._rescue)
+
+    def chain_outcomes(self, report: list[list[int]]) -> Outcomes:
         return [(row[1], row[self._column]) for row in report]
 
 
@@ -55,7 +57,7 @@ class _Budget:
     def expected_tokens(self) -> float:
         return self._gain * self._chains.expected_tokens(self._mean)
 
-    def learn(self, report: list[list[int]]) -> Outcomes:
+    def learn(self, report: list[list[int]]) -> None:
         """Only soon after chains were seen, or the gain would take on the error in their figure."""
         if (basis := self._chains.expected_tokens(self._mean)) != self._basis:
             self._basis, self._rows_left = basis, 1 / (1 - MEMORY)
@@ -63,6 +65,8 @@ class _Budget:
             self._rows_left -= len(report)
             gain = sum(row[0] for row in report) / len(report) / basis
             self._gain += (1 - _GAIN_MEMORY ** len(report)) * (gain - self._gain)
+
+    def chain_outcomes(self, report: list[list[int]]) -> Outcomes:
         return []
 
 
@@ -74,6 +78,11 @@ class _Shape:
     def speed(self) -> float:
         """Tokens per second. Until it is timed it beats any other."""
         return self.model.expected_tokens() / min(self.seconds) if len(self.seconds) >= SAMPLES_TO_TRUST else math.inf
+
+
+def _suits(shaped: RoundSpec, plan: Plan) -> bool:
+    """The host prepares a guide's masks for a chain."""
+    return all(sequence.is_adaptive and not (shaped.tree and sequence.guide) for sequence in plan.decoding)
 
 
 class ShapePlanner:
@@ -91,10 +100,7 @@ class ShapePlanner:
         batch, self.latest = size_class(len(plan.sequences)), 0
         if batch not in self._shapes or plan.prefills or plan.suffix or not spec.proposals:
             return spec
-        if not (shaped := self.choose(batch)):
-            return spec
-        # The host prepares a guide's masks for a chain.
-        if any(not sequence.is_adaptive or (shaped.tree and sequence.guide) for sequence in plan.decoding):
+        if not ((shaped := self.choose(batch)) and _suits(shaped, plan)):
             return spec
         if shaped.tree:  # Its sequences need more blocks, but grow no faster than a chain lets them.
             if not self._cache.widen(plan.decoding, self._config.tree_reach):
@@ -115,13 +121,25 @@ class ShapePlanner:
         best = max(shapes, key=_Shape.speed)
         return best.spec if best.speed() > rival else None
 
+    def advantage(self, plan: Plan) -> float:
+        """How many times the tokens per second of an ordinary round the best timed shape would give."""
+        batch = size_class(len(plan.sequences))
+        if batch not in self._shapes or plan.prefills or not (rival := self._planner.policy.settled_speed(batch)):
+            return 1
+        speeds = (shape.speed() for shape in self._shapes[batch] if _suits(shape.spec, plan))
+        return max([rival, *filter(math.isfinite, speeds)]) / rival
+
     def record_cost(self, spec: RoundSpec, seconds: float) -> None:
         self._shape_of(spec).seconds.append(seconds)
 
-    def learn(self, plan: Plan, spec: RoundSpec, report: list[list[int]]) -> Outcomes:
-        """From such a round. Returns what it tells of chains."""
+    def learn(self, plan: Plan, spec: RoundSpec, report: list[list[int]], drafted_by: RoundSpec | None) -> Outcomes:
+        """From such a round. Returns what it tells of chains. Drafts from another kind of round say nothing of this
+        shape, and are half of those in a probe."""
         rows = [row for s, row in zip(plan.decoding, report, strict=True) if row[1] >= 0 and not s.is_done]
-        return self._shape_of(spec).model.learn(rows) if rows else []
+        model = self._shape_of(spec).model
+        if rows and drafted_by and (drafted_by.tree, drafted_by.proposals) == (spec.tree, spec.proposals):
+            model.learn(rows)
+        return model.chain_outcomes(rows)
 
     def warm_up_specs(self) -> Iterator[RoundSpec]:
         for spec in reversed(self._config.shaped_rounds):

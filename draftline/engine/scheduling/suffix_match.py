@@ -44,14 +44,19 @@ class SuffixMatch:
         """Whether it holds, or may soon again."""
         return self.holds or self._credit > 0
 
-    def promise(self, drafts: int) -> float:
-        """How many of so many would pass, if a match of n tokens lasts k more with the chance (n / (n + k))^2."""
-        if not self.holds:
-            return 0
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it holds, or is likely to resume before the host sees it."""
+        return self.holds or self._credit >= _CREDIT_TO_RESUME
+
+    def promise(self, drafts: int, unseen: float, otherwise: float) -> float:
+        """The tokens of a round with so many drafts, which begins after `unseen` tokens, and gives `otherwise` without
+        the match. A match of n tokens is taken to last k more with the chance (n / (n + k))^2."""
         if self._source is self._prediction:
-            drafts = min(drafts, len(self._source) // _WORD - self._place)
-        trust = self._length + self._credit
-        return trust * drafts / (trust + drafts)
+            drafts = max(min(drafts, len(self._source) // _WORD - self._place), 0)
+        known = self._length + self._credit
+        trust = known + unseen
+        return otherwise + (known / trust) ** 2 * max(1 + trust * drafts / (trust + drafts) - otherwise, 0)
 
     def follow(self, answer: list[int]) -> None:
         """Takes the answer's new tokens. After an edit it looks for their place nearby."""
@@ -73,14 +78,14 @@ class SuffixMatch:
         self._seek([self._prediction, self._text])
 
     def passage(self) -> array:
-        """A row of the batch state's `passages`."""
+        """A row of the batch state's `passages`, for as many drafts as are `offered`."""
         source, start = self._source, (self._place - PASSAGE_BEHIND) * _WORD
         tokens = _NO_TOKEN * (-start // _WORD) + source[max(start, 0) : start + PASSAGE_TOKENS * _WORD]
         # A match near the text's own end repeats itself.
         filler = source[self._place * _WORD :] if source is self._text else _NO_TOKEN
         if lacking := PASSAGE_TOKENS * _WORD - len(tokens):
             tokens += (filler * (lacking // len(filler) + 1))[:lacking]
-        return array("i", [self._least, self.text_length]) + array("i", tokens)
+        return array("i", [self._least, self.text_length, self.offered]) + array("i", tokens)
 
     @property
     def _least(self) -> int:

@@ -1,11 +1,13 @@
 """Decides which sequences get suffix drafts, and when a round is widened for them.
 
-A round in which no sequence repeats anything is left as it is, and costs the device nothing more.
+A round whose matches promise too little is left as it is, and costs the device nothing more.
 """
 
 from draftline.engine.kv_cache.manager import KVCacheManager
+from draftline.engine.scheduling.draft_length import tokens_at
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan
+from draftline.engine.scheduling.shape_planner import ShapePlanner
 from draftline.engine.scheduling.suffix_match import SuffixMatch
 from draftline.engine.sequence import Sequence
 from draftline.rounds.batch_state import WIDE_BATCH_SIZE, BatchConfig
@@ -16,11 +18,19 @@ _PLANS_PER_SEARCH, _SEQUENCES_PER_SEARCH, _TOKENS_SEARCHED_PER_PLAN = 4, 32, 512
 _WIDE_PROPOSALS = 3
 """The drafter's own, in a wide round. They count only once a match has ended."""
 _MARGIN = 1.1
+"""For the suffix drafter's own kernels, and for launching rounds one at a time."""
+
+Offers = dict[Sequence, int]
+"""The most drafts that each takes from its match."""
 
 
 class SuffixPlanner:
-    def __init__(self, config: BatchConfig, planner: RoundPlanner, cache: KVCacheManager) -> None:
-        self._config, self._planner, self._cache = config, planner, cache
+    def __init__(
+        self, config: BatchConfig, planner: RoundPlanner, cache: KVCacheManager, shapes: ShapePlanner | None
+    ) -> None:
+        self._config, self._planner, self._cache, self._shapes = config, planner, cache, shapes
+        self._own_tokens = planner.policy.tokens_by_length
+        """The drafter's, as of the last round without suffix drafts. The policy's figures count those too."""
         self._proposals = min(_WIDE_PROPOSALS, config.max_drafts)
         self._plans_to_search = self._searches = 0
 
@@ -35,15 +45,19 @@ class SuffixPlanner:
             copying += self._search(plan.decoding)
         if not copying:
             return spec
-        matches = {sequence: _match_of(sequence) for sequence in copying if sequence.is_copying}
-        spec, size = self._widened(plan, spec, matches), self._padded_batch(len(plan.sequences))
-        count = self._count(size) if spec.proposals or self._widths(size) else 0
-        for match in matches.values():
-            match.offered = count
-        if matches and count:
+        matches = {sequence: match for sequence in copying if (match := _match_of(sequence)).is_trusted}
+        size = self._padded_batch(len(plan.sequences))
+        count = self._count(size)
+        if not any(match.offered for match in matches.values()):
+            self._own_tokens = self._planner.policy.tokens_by_length
+        offers = {sequence: _most_drafts(sequence, count) for sequence in matches}
+        if pays := bool(matches) and self._would_pay(plan, spec, offers):
+            spec = self._widened(plan, spec, {s: match.offered for s, match in matches.items() if match.holds})
+        for sequence in copying:
+            _match_of(sequence).offered = offers.get(sequence, 0) * pays
+        if pays:
             plan.passages = [matches[s].passage() if s in matches else None for s in plan.sequences]
-            size = size if self._planner.pads else len(plan.sequences)
-            plan.suffix = RoundSpec(size, proposals=count)
+            plan.suffix = RoundSpec(size if self._planner.pads else len(plan.sequences), proposals=count)
         return spec
 
     def wide_specs(self) -> list[RoundSpec]:
@@ -64,7 +78,7 @@ class SuffixPlanner:
         for _ in decoding:
             self._searches += 1
             sequence = decoding[self._searches % len(decoding)]
-            if sequence.is_adaptive and not (match := _match_of(sequence)).holds:
+            if sequence.draft_limit and not (match := _match_of(sequence)).holds:
                 match.search(sequence.tokens)
                 searched += match.text_length + len(sequence.request.prediction)
                 if match.holds and not sequence.is_copying:
@@ -75,31 +89,43 @@ class SuffixPlanner:
         self._plans_to_search = max(_PLANS_PER_SEARCH, searched // _TOKENS_SEARCHED_PER_PLAN)
         return begun
 
-    def _widened(self, plan: Plan, spec: RoundSpec, matches: dict[Sequence, SuffixMatch]) -> RoundSpec:
-        policy, batch = self._planner.policy, size_class(len(plan.decoding))
-        widths = () if plan.prefills else self._widths(batch)
-        if not (widths and any(match.holds for match in matches.values())):
-            return spec
-        if any(not s.is_adaptive and s.draft_limit > self._proposals for s in plan.decoding):
-            return spec
-
-        def tokens(drafts: int, proposals: int) -> float:
-            plain = policy.expected_tokens(proposals)
-            return plain * (len(plan.decoding) - len(matches)) + sum(
-                max(plain, 1 + match.promise(min(drafts, match.offered, s.max_tokens - len(s.tokens) - 1)))
-                for s, match in matches.items()
-            )
-
+    def _would_pay(self, plan: Plan, spec: RoundSpec, offers: Offers) -> bool:
+        """In the next round, which verifies them. It could otherwise have had trees."""
         length = spec.proposals or 0
-        proposals = min(length, self._proposals)
-        speeds = {width: tokens(width, proposals) / policy.cost_ratio(batch, width, length) for width in widths}
+        speeds = [self._tokens(plan, offers, length, length), *self._wide_speeds(plan, length, offers).values()]
+        advantage = self._shapes.advantage(plan) if self._shapes else 1
+        return max(speeds) >= _MARGIN * advantage * self._tokens(plan, {}, length, length)
+
+    def _widened(self, plan: Plan, spec: RoundSpec, offers: Offers) -> RoundSpec:
+        """`offers` are those of the round before."""
+        length = spec.proposals or 0
+        if plan.prefills or not (speeds := self._wide_speeds(plan, length, offers)):
+            return spec
         width = max(speeds, key=speeds.__getitem__)
-        if speeds[width] < _MARGIN * tokens(length, length):
+        if speeds[width] < _MARGIN * self._tokens(plan, offers, length, length):
             return spec
         if not self._cache.widen(plan.decoding, width - self._config.max_drafts):
             return spec
-        spec = spec._replace(drafts=width, proposals=proposals or None)
+        spec = spec._replace(drafts=width, proposals=min(length, self._proposals) or None)
         return self._padded(spec) if self._planner.pads else spec
+
+    def _wide_speeds(self, plan: Plan, length: int, offers: Offers) -> dict[int, float]:
+        """By width: the tokens in the time of an ordinary round."""
+        batch, proposals = size_class(len(plan.sequences)), min(length, self._proposals)
+        if not (widths := self._widths(batch)) or max(offers.values(), default=0) <= self._config.max_drafts:
+            return {}
+        if any(not s.is_adaptive and s.draft_limit > self._proposals for s in plan.decoding):
+            return {}
+        cost_ratio = self._planner.policy.cost_ratio
+        return {w: self._tokens(plan, offers, w, proposals) / cost_ratio(batch, w, length) for w in widths}
+
+    def _tokens(self, plan: Plan, offers: Offers, drafts: int, proposals: int) -> float:
+        """Of a round that verifies `drafts`, of which the drafter has made `proposals`."""
+        own = tokens_at(self._own_tokens, proposals)
+        return own * (len(plan.decoding) - len(offers)) + sum(
+            _match_of(s).promise(min(drafts, offered, s.max_tokens - len(s.tokens) - 1), s.in_flight * own, own)
+            for s, offered in offers.items()
+        )
 
     def _widths(self, batch: int) -> list[int]:
         """In drafts. Graphs have one."""
@@ -122,3 +148,7 @@ class SuffixPlanner:
 def _match_of(sequence: Sequence) -> SuffixMatch:
     sequence.match = sequence.match or SuffixMatch(sequence.request)
     return sequence.match
+
+
+def _most_drafts(sequence: Sequence, count: int) -> int:
+    return count if sequence.is_adaptive else min(count, sequence.draft_limit)
