@@ -35,6 +35,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--url", "--url-target", dest="url_target", default="127.0.0.1:8001", help="the server's gRPC address")
     add("--url-control", help="the server that decodes plainly (default: the same)")
     add("--dataset", type=Path, nargs="+", required=True, help="files of prompts or chats, or folders of images")
+    add("--questions", type=Path, metavar="FILE", help="to ask in turn about a folder's images (default: built in)")
     add("--num-draft-tokens", type=draft_length, nargs="+", default=[5], help="lengths; auto is the server's choice")
     add("--limit", type=positive, help="rows to take from each data set, evenly spread")
     add("--max-input-len", type=positive, help="skip prompts of more tokens, estimated as 1.3 a word")
@@ -89,7 +90,7 @@ def _add_mode_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check(args: argparse.Namespace) -> bool:
-    conversations = load_conversations(args.dataset, args.limit, args.max_input_len)
+    conversations = load_conversations(args.dataset, args.limit, args.max_input_len, args.questions)
     workload = Workload(conversations, args.max_tokens, args.concurrency)
     with Client(args.url_target) as client:
         if args.wait:

@@ -48,11 +48,16 @@ class Conversation:
         return _estimated_tokens(" ".join(map(text_of, self.messages)) or self.turns[0])
 
 
-def load_conversations(paths: Sequence[Path], limit: int | None, max_input_len: int | None) -> list[Conversation]:
-    """`limit` takes rows evenly from each path, since data sets tend to be sorted by kind."""
-    conversations = []
+def load_conversations(
+    paths: Sequence[Path], limit: int | None, max_input_len: int | None, questions: Path | None = None
+) -> list[Conversation]:
+    """`limit` takes rows evenly from each path, since data sets tend to be sorted by kind. `questions` are for the
+    folders of images."""
+    if questions and not any(map(_is_image_folder, paths)):
+        raise SetupError("--questions are asked about a folder of images, but no data set is one")
+    conversations, asked = [], _read_questions(questions) if questions else _QUESTIONS
     for path in paths:
-        stored = list(_rows(path))
+        stored = list(_rows(path, asked))
         rows = [(origin, row) for origin, row in stored if not is_chat_row(row) or chat_request(row, origin)]
         if not rows:
             raise SetupError(f"{path} has no rows{' in which a user speaks' if stored else ''}")
@@ -71,15 +76,23 @@ def spread(items: Sequence[Item], most: int) -> list[Item]:
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def _rows(path: Path) -> Iterator[tuple[str, Any]]:
-    if not path.is_dir():
-        return prompt_rows(path)
-    return record_rows(path) if record_files(path) else _image_rows(path)
+def _read_questions(path: Path) -> list[str]:
+    return [conversation.turns[0] for conversation in load_conversations([path], None, None)]
 
 
-def _image_rows(folder: Path) -> Iterator[tuple[str, Any]]:
+def _is_image_folder(path: Path) -> bool:
+    return path.is_dir() and not record_files(path)
+
+
+def _rows(path: Path, questions: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    if _is_image_folder(path):
+        return _image_rows(path, questions)
+    return record_rows(path) if path.is_dir() else prompt_rows(path)
+
+
+def _image_rows(folder: Path, questions: Sequence[str]) -> Iterator[tuple[str, Any]]:
     for index, image in enumerate(find_images([folder])):
-        yield image.name, {"prompt": _QUESTIONS[index % len(_QUESTIONS)], "image": str(image)}
+        yield image.name, {"prompt": questions[index % len(questions)], "image": str(image)}
 
 
 def _conversation(row: Any, origin: str, folder: Path) -> Conversation:

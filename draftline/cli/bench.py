@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "dataset", type=Path, nargs="+", metavar="FILE", help="prompts, chats, a server's record_dir, or images' folder"
     )
+    add("--questions", type=Path, metavar="FILE", help="to ask in turn about a folder's images (default: built in)")
     add("--url", default="127.0.0.1:8001", help="gRPC as host:port, or the OpenAI port's URL (default: %(default)s)")
     add("--tls-ca", type=Path, metavar="FILE", help="use TLS for gRPC, trusting this PEM certificate")
     add("--concurrency", type=positive, nargs="+", default=[1, 8, 32], metavar="N", help="levels (default: 1 8 32)")
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         clients: args.requests or max(_REQUESTS_PER_CLIENT * clients, _FEWEST_REQUESTS)
         for clients in sorted(args.concurrency)
     }
-    port, conversations = _port(args), load_conversations(args.dataset, max(counts.values()), None)
+    port, conversations = _port(args), load_conversations(args.dataset, max(counts.values()), None, args.questions)
     try_lengths(port, args.num_draft_tokens)
     workload = Workload(conversations, args.max_tokens, max(counts))
     requests = rehearse(port, workload, {"temperature": args.temperature, "top_p": args.top_p})

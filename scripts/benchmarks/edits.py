@@ -5,11 +5,33 @@ import argparse
 from difflib import SequenceMatcher
 from pathlib import Path
 
-from draftline.config import load_settings
 from draftline.local import LocalEngine
+from draftline_client import Generator
 from draftline_client.options import Options
 
 _TASK = '{text}\n\nRepeat the whole text above word for word, but replace "{old}" with "{new}". Write nothing else.'
+
+
+def report_edit(model: Generator, text: str, old: str, new: str, tokens: int) -> None:
+    text = model.detokenize(model.tokenize(text)[:tokens])
+    task, wanted, answers = _TASK.format(text=text, old=old, new=new), text.replace(old, new), []
+    cases: dict[str, Options] = {
+        "as the server chooses": {},
+        "with the text as prediction": {"prediction": text},
+        "8 drafts": {"num_draft_tokens": 8},
+    }
+    for name, options in cases.items():
+        options |= {"messages": [{"role": "user", "content": task}], "max_tokens": tokens + 100}
+        answer = model.generate(**options | {"temperature": 0})
+        likeness = SequenceMatcher(None, wanted.split(), answer.text.split(), autojunk=False).ratio()
+        print(
+            f"{name}: {answer.tokens_per_round:.2f} tokens a round over {len(answer.token_ids)} tokens, "
+            f"{likeness:.1%} like the wanted text, with {answer.text.count(new)} of its {wanted.count(new)} new words",
+            flush=True,
+        )
+        answers.append(answer.token_ids)
+    if any(ids != answers[0] for ids in answers):
+        raise SystemExit("the answers differ")
 
 
 def main() -> None:
@@ -19,28 +41,9 @@ def main() -> None:
     parser.add_argument("old")
     parser.add_argument("new")
     parser.add_argument("--tokens", type=int, default=1000, help="how much of the file to take")
-    args, answers = parser.parse_args(), []
-    with LocalEngine(load_settings(None, {"model": args.model, "speculation.suffix_draft_tokens": 31})) as engine:
-        text = engine.detokenize(engine.tokenize(args.file.read_text())[: args.tokens])
-        task, wanted = _TASK.format(text=text, old=args.old, new=args.new), text.replace(args.old, args.new)
-        cases: dict[str, Options] = {
-            "suffix drafts": {},
-            "suffix drafts, with the text as prediction": {"prediction": text},
-            "the drafter alone, with 8 drafts": {"num_draft_tokens": 8},
-        }
-        for name, options in cases.items():
-            options |= {"messages": [{"role": "user", "content": task}], "max_tokens": args.tokens + 100}
-            answer = engine.generate(**options | {"temperature": 0})
-            likeness = SequenceMatcher(None, wanted.split(), answer.text.split(), autojunk=False).ratio()
-            print(
-                f"{name}: {answer.tokens_per_round:.2f} tokens a round over {len(answer.token_ids)} tokens, "
-                f"{likeness:.1%} like the wanted text, with {answer.text.count(args.new)} of its "
-                f"{wanted.count(args.new)} new words",
-                flush=True,
-            )
-            answers.append(answer.token_ids)
-    if any(ids != answers[0] for ids in answers):
-        raise SystemExit("the answers differ")
+    args = parser.parse_args()
+    with LocalEngine(args.model) as engine:
+        report_edit(engine, args.file.read_text(), args.old, args.new, args.tokens)
 
 
 if __name__ == "__main__":

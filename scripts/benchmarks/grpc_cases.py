@@ -73,7 +73,8 @@ class GrpcCases:
             if any(ids != answers[0] for ids in answers):
                 raise RuntimeError(f"speculation changed the answer about {request['images'][0]}")
         figures = {f"pictures, {name}, tok/s": tokens / elapsed for name, (tokens, elapsed, *_) in totals.items()}
-        return figures | {"pictures, 5 drafts, tokens per round": totals["5 drafts"][2] / totals["5 drafts"][3]}
+        drafted = ("5 drafts", "automatic")
+        return figures | {f"pictures, {name}, tokens per round": totals[name][2] / totals[name][3] for name in drafted}
 
     def speculation_under_load(self, images: Path, short: int, long: int) -> Figures:
         """The pictures reach the engine one by one, so the difference of two answer lengths is what shows decoding."""

@@ -87,6 +87,21 @@ def test_the_images_of_a_folder_get_different_questions(tmp_path):
     assert first.turns != second.turns
 
 
+def test_a_file_of_questions_is_asked_in_turn_about_a_folder(tmp_path):
+    for name in ("a.jpg", "b.jpg", "c.jpg"):
+        (tmp_path / name).write_text(name)
+    (questions := tmp_path / "questions.txt").write_text("Who?\n\nWhy?\n")
+
+    rows = load_conversations([tmp_path], None, None, questions)
+
+    assert [row.turns for row in rows] == [("Who?",), ("Why?",), ("Who?",)]
+    with pytest.raises(SetupError, match="no data set is one"):
+        load_conversations([questions], None, None, questions)
+    questions.write_text("\n")
+    with pytest.raises(SetupError, match=r"questions\.txt has no rows"):
+        load_conversations([tmp_path], None, None, questions)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
