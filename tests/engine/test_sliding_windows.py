@@ -93,6 +93,7 @@ def test_a_crowd_that_is_preempted_gets_its_plain_answers(written, name, drafter
 def test_rounds_wider_than_the_window_give_plain_answers(written, name, drafter, monkeypatch):
     monkeypatch.setattr(scheduler, "_HORIZON", 0)
     with start(written(name), drafter, **SUFFIX) as engine:
+        engine.parts.loop.planner.policy.cost_ratio = lambda *_: 1.2  # So that no timing decides on wide rounds.
         _, answers = predicted(as_on_a_gpu(engine), [request(PROMPT[:length], 90, **HOT) for length in (3, 40)])
     assert longest_round(answers) == 32 > WINDOW
 

@@ -92,24 +92,24 @@ class SuffixPlanner:
     def _would_pay(self, plan: Plan, spec: RoundSpec, offers: Offers) -> bool:
         """In the next round, which verifies them. It could otherwise have had trees."""
         length = spec.proposals or 0
-        speeds = [self._tokens(plan, offers, length, length), *self._wide_speeds(plan, length, offers).values()]
+        speeds = [self._tokens(plan, offers, length, length, 1), *self._wide_speeds(plan, length, offers, 1).values()]
         advantage = self._shapes.advantage(plan) if self._shapes else 1
-        return max(speeds) >= _MARGIN * advantage * self._tokens(plan, {}, length, length)
+        return max(speeds) >= _MARGIN * advantage * tokens_at(self._own_tokens, length) * len(plan.decoding)
 
     def _widened(self, plan: Plan, spec: RoundSpec, offers: Offers) -> RoundSpec:
         """`offers` are those of the round before."""
         length = spec.proposals or 0
-        if plan.prefills or not (speeds := self._wide_speeds(plan, length, offers)):
+        if plan.prefills or not (speeds := self._wide_speeds(plan, length, offers, 0)):
             return spec
         width = max(speeds, key=speeds.__getitem__)
-        if speeds[width] < _MARGIN * self._tokens(plan, offers, length, length):
+        if speeds[width] < _MARGIN * self._tokens(plan, offers, length, length, 0):
             return spec
         if not self._cache.widen(plan.decoding, width - self._config.max_drafts):
             return spec
         spec = spec._replace(drafts=width, proposals=min(length, self._proposals) or None)
         return self._padded(spec) if self._planner.pads else spec
 
-    def _wide_speeds(self, plan: Plan, length: int, offers: Offers) -> dict[int, float]:
+    def _wide_speeds(self, plan: Plan, length: int, offers: Offers, ahead: int) -> dict[int, float]:
         """By width: the tokens in the time of an ordinary round."""
         batch, proposals = size_class(len(plan.sequences)), min(length, self._proposals)
         if not (widths := self._widths(batch)) or max(offers.values(), default=0) <= self._config.max_drafts:
@@ -117,15 +117,16 @@ class SuffixPlanner:
         if any(not s.is_adaptive and s.draft_limit > self._proposals for s in plan.decoding):
             return {}
         cost_ratio = self._planner.policy.cost_ratio
-        return {w: self._tokens(plan, offers, w, proposals) / cost_ratio(batch, w, length) for w in widths}
+        return {w: self._tokens(plan, offers, w, proposals, ahead) / cost_ratio(batch, w, length) for w in widths}
 
-    def _tokens(self, plan: Plan, offers: Offers, drafts: int, proposals: int) -> float:
-        """Of a round that verifies `drafts`, of which the drafter has made `proposals`."""
+    def _tokens(self, plan: Plan, offers: Offers, drafts: int, proposals: int, ahead: int) -> float:
+        """Of the round so many `ahead` of the plan's, if it verifies `drafts` and the drafter has made `proposals`."""
         own = tokens_at(self._own_tokens, proposals)
-        return own * (len(plan.decoding) - len(offers)) + sum(
-            _match_of(s).promise(min(drafts, offered, s.max_tokens - len(s.tokens) - 1), s.in_flight * own, own)
-            for s, offered in offers.items()
-        )
+        total = own * (len(plan.decoding) - len(offers))
+        for s, offered in offers.items():
+            useful, unseen = min(drafts, offered, s.max_tokens - len(s.tokens) - 1), own * (s.in_flight - 1 + ahead)
+            total += _match_of(s).promise(useful, unseen, own)
+        return total
 
     def _widths(self, batch: int) -> list[int]:
         """In drafts. Graphs have one."""
