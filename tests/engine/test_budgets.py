@@ -50,7 +50,7 @@ def hold_until_submitted(engine, count):
 def test_requests_share_a_rounds_drafts_and_no_answer_changes(tiny, device):
     with start_tiny(tiny, device, "eagle", engine__cuda_graphs=False, **SETTINGS) as engine:
         specs, shapes, lengths = always_shaped(as_on_a_gpu(engine)), engine.parts.loop.shapes, []
-        shapes.learn = lambda plan, spec, report: lengths.append([row[1] for row in report]) or []
+        shapes.learn = lambda plan, spec, report, before: lengths.append([row[1] for row in report]) or []
         hold_until_submitted(engine, 15)
         answers, plain = with_and_without(engine, crowd(15, 20))
     assert {spec.budget for spec in specs} == {0, 64} and max(map(sum, lengths)) == 64 - 16

@@ -22,9 +22,11 @@ from draftline.engine.scheduling.suffix_planner import SuffixPlanner
 from draftline.rounds.batch_state import BatchConfig, BatchState
 from draftline.rounds.spec import RoundSpec
 from tests.engine.conftest import start_tiny
-from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together, sequence_for
+from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together, sequence_for, start_engine
 from tests.support.predictions import SUFFIX, longest_round, predicted
 from tests.support.shapes import TREES, always_shaped
+from tests.support.tiny_gemmas import write_gemma
+from tests.support.tiny_latents import write_latent
 
 HOT, TOKENS = Sampling(4.0), 200
 """So hot that an answer repeats nothing by itself."""
@@ -166,6 +168,24 @@ def test_suffix_drafts_are_made_only_where_they_promise_more(batch, copying, mat
     for _ in range(200):
         planner.revise(plan := Plan([], [], sequences), RoundSpec(batch, drafts=5, proposals=5))
     assert sum(sequence.is_copying for sequence in sequences) == copying and bool(plan.suffix) == is_drafted
+
+
+@pytest.mark.parametrize("family", ["latent", "gemma3", "gemma4_moe"])
+def test_wide_rounds_of_other_attention_give_plain_logits(tmp_path, device, family):
+    if family == "latent":
+        write_latent(tmp_path, "deepseek_v3")
+    else:
+        sizes = {"head_dim": 128} if family == "gemma3" else {"head_dim": 256, "global_head_dim": 512}
+        heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 40}
+        write_gemma(tmp_path, family, hidden_size=256, intermediate_size=512, **heads, **sizes)
+    settings = {"target_device": device, "engine__max_batch_size": 2, "engine__max_batch_tokens": 32} | SUFFIX
+    scored = {"sampling": Sampling(30.0), "returns": Returns(generation_logits=True)}
+    with start_engine(tmp_path, "ngram", **settings) as engine:
+        engine.parts.loop.planner.policy.cost_ratio = lambda *_: 1.2
+        plain, answers = predicted(engine, [request(random_ids(9, n), 90, **scored) for n in range(2)])
+    assert longest_round(answers) == 32
+    for answer, expected in zip(answers, plain, strict=True):
+        np.testing.assert_allclose(answer.logits, expected.logits, rtol=0, atol=1e-3 if device == "cpu" else 0)
 
 
 CONTROLS = [
