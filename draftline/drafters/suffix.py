@@ -6,7 +6,8 @@ sequence's place in it. It runs after the drafter, and only while some sequence 
 
 import torch
 
-from draftline.rounds.batch_state import PASSAGE_BEHIND, PASSAGE_TOKENS, BatchState
+from draftline.rounds.batch_config import PASSAGE_BEHIND, PASSAGE_TOKENS
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 
 

@@ -17,7 +17,7 @@ from draftline.models.adapters.folders import WEIGHT_FILES, adapter_folder, adap
 from draftline.models.adapters.projection import Module
 from draftline.models.checkpoint import locate_adapter
 from draftline.models.language import LanguageCheckpoint
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_config import BatchConfig
 
 log = logging.getLogger(__name__)
 

@@ -37,7 +37,8 @@ from draftline.kernels.records import PAGE
 from draftline.models.checkpoint import locate_adapter
 from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.rounds.batch_state import BatchConfig, BatchState
+from draftline.rounds.batch_config import BatchConfig
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.exactness import Exactness
 from draftline.rounds.stages import Drafter, Target
 

@@ -17,7 +17,7 @@ from draftline.engine.sampling.logits_processors import LogitsProcessors
 from draftline.engine.sequence import Sequence
 from draftline.engine.validation import Validator
 from draftline.prompts.text.tokenizer import ChatTokenizer
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_config import BatchConfig
 
 _COLDEST = 1e-5
 """Below this temperature, scaled logits could overflow; the sample is the argmax anyway."""

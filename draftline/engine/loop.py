@@ -16,7 +16,8 @@ from draftline.engine.scheduling.shape_planner import ShapePlanner
 from draftline.engine.scheduling.suffix_planner import SuffixPlanner
 from draftline.errors import InvalidRequest, SetupError
 from draftline.kernels.records import PAGE
-from draftline.rounds.batch_state import OVERFLOWED, BatchConfig
+from draftline.rounds.batch_config import BatchConfig
+from draftline.rounds.batch_state import OVERFLOWED
 from draftline.rounds.spec import size_class
 
 _DECODE_ROUNDS_PER_PREFILL = 2

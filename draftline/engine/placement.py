@@ -14,7 +14,8 @@ from draftline.drafters.loading import load_drafter
 from draftline.models.decoder import Decoder, context_limit
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.loading import load_decoder
-from draftline.rounds.batch_state import BatchConfig, BatchState
+from draftline.rounds.batch_config import BatchConfig
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.stages import Drafter, Target
 from draftline.rounds.target import TargetModel
 

@@ -10,7 +10,7 @@ from draftline.engine.request import Request
 from draftline.errors import InvalidRequest
 from draftline.kernels.controls import MAX_TOP_LOG_PROBS
 from draftline.prompts.prompt import NO_ID, Prompt
-from draftline.rounds.batch_state import SCORED_TOKENS, BatchConfig
+from draftline.rounds.batch_config import SCORED_TOKENS, BatchConfig
 
 _LARGEST = 1e9
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

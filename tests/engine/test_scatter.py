@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from draftline.engine.runner.scatter import Scatter, words
-from draftline.rounds.batch_state import INBOX_WRITES, BatchConfig, BatchState
+from draftline.rounds.batch_config import INBOX_WRITES, BatchConfig
+from draftline.rounds.batch_state import BatchState
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from draftline.engine.scheduling import shape_planner
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan
 from draftline.engine.scheduling.shape_planner import ShapePlanner
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_config import BatchConfig
 from tests.support.engine import sequence_for
 
 CONFIG = BatchConfig(8, 16, 100, 8, 8, 99, (), 0, 1, (), "float32", False, tree_drafts=31)

@@ -14,7 +14,7 @@ from draftline.engine.scheduling import scheduler as scheduling
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.kernels.records import PAGE
 from draftline.prompts.prompt import Prompt
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_config import BatchConfig
 from draftline.rounds.stages import CacheCost
 from tests.engine.test_scheduler import MAX_DRAFTS, OVERRUN, PretendLoop, next_token, run_until
 from tests.support.engine import sequence_for

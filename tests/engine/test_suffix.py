@@ -19,7 +19,8 @@ from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan
 from draftline.engine.scheduling.suffix_match import SuffixMatch
 from draftline.engine.scheduling.suffix_planner import SuffixPlanner
-from draftline.rounds.batch_state import BatchConfig, BatchState
+from draftline.rounds.batch_config import BatchConfig
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 from tests.engine.conftest import start_tiny
 from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together, sequence_for, start_engine

@@ -15,7 +15,7 @@ from draftline.kernels.records import PAGE
 from draftline.models.decoder import context_limit, served_context
 from draftline.models.families import recurrent_shape, sliding_shape
 from draftline.models.language import LanguageCheckpoint
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_config import BatchConfig
 from draftline.rounds.stages import CacheCost
 
 _MOST_ROUNDS_PER_LAUNCH = 4

@@ -13,7 +13,8 @@ from draftline.kernels.adapters import RANK_STEP
 from draftline.kernels.noise import noise_key
 from draftline.kernels.records import PAGE
 from draftline.models.adapters.adapter import Adapter
-from draftline.rounds.batch_state import NO_EDIT, PADDING_LENGTH, PASSAGE_TOKENS, SLOT_FIELDS, BatchState
+from draftline.rounds.batch_config import PASSAGE_TOKENS, SLOT_FIELDS
+from draftline.rounds.batch_state import NO_EDIT, PADDING_LENGTH, BatchState
 from draftline.rounds.spec import RoundSpec
 
 _POLLS_FOR_MASKS = 2048

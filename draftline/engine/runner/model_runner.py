@@ -10,7 +10,8 @@ from draftline.engine.sampling.acceptance import Acceptor
 from draftline.engine.sampling.logprobs import Logprobs
 from draftline.engine.sampling.sampler import Sampler
 from draftline.engine.scheduling.scheduler import Plan
-from draftline.rounds.batch_state import LAUNCHES_IN_FLIGHT, BatchState
+from draftline.rounds.batch_config import LAUNCHES_IN_FLIGHT
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import Drafter, Target
 

@@ -6,7 +6,8 @@ from itertools import cycle
 
 import torch
 
-from draftline.rounds.batch_state import INBOX_WRITES, LAUNCHES_IN_FLIGHT, BatchState
+from draftline.rounds.batch_config import INBOX_WRITES, LAUNCHES_IN_FLIGHT
+from draftline.rounds.batch_state import BatchState
 
 _UPLOADS_IN_FLIGHT = 2 * LAUNCHES_IN_FLIGHT + 1
 """A launch may hold two plans."""

@@ -13,7 +13,8 @@ from draftline.engine.sampling.ratio_test import force_ratio_test
 from draftline.engine.sequence import Sequence
 from draftline.kernels.controls import BIASED, GUIDED, MAX_TOP_LOG_PROBS, PENALISED, SCORED, Controls
 from draftline.kernels.records import upload
-from draftline.rounds.batch_state import CONTROL_FIELDS, BatchState
+from draftline.rounds.batch_config import CONTROL_FIELDS
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 
 _NO_PROCESSORS = LogitsProcessors(None, None, None)

@@ -7,7 +7,7 @@ from itertools import accumulate
 from draftline.drafters.choice import DrafterChoice
 from draftline.engine.scheduling.draft_length import DraftLengthPolicy
 from draftline.engine.scheduling.scheduler import Plan
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_config import BatchConfig
 from draftline.rounds.spec import RoundSpec, size_class, token_class
 
 

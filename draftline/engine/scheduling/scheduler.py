@@ -15,7 +15,7 @@ from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.scheduling.prefill_budget import PrefillBudget
 from draftline.engine.sequence import Sequence
 from draftline.kernels.records import PAGE
-from draftline.rounds.batch_state import SCORED_TOKENS
+from draftline.rounds.batch_config import SCORED_TOKENS
 from draftline.rounds.spec import RoundSpec
 
 _HORIZON = 64

@@ -12,7 +12,7 @@ from draftline.engine.kv_cache.manager import KVCacheManager
 from draftline.engine.scheduling.draft_length import MEMORY, SAMPLES_KEPT, SAMPLES_TO_TRUST, DraftLengthPolicy
 from draftline.engine.scheduling.round_planner import RoundPlanner
 from draftline.engine.scheduling.scheduler import Plan
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_config import BatchConfig
 from draftline.rounds.spec import RoundSpec, size_class
 
 _LAUNCHES_PER_PROBE, _LAUNCHES_IN_PROBE = 256, 2

@@ -3,7 +3,7 @@
 from array import array
 
 from draftline.engine.request import Request
-from draftline.rounds.batch_state import PASSAGE_BEHIND, PASSAGE_TOKENS
+from draftline.rounds.batch_config import PASSAGE_BEHIND, PASSAGE_TOKENS
 
 _WORD = 4
 """Texts are the bytes of int32 ids, for Python's quick substring search. Places in them count tokens."""

@@ -10,7 +10,7 @@ from draftline.engine.scheduling.scheduler import Plan
 from draftline.engine.scheduling.shape_planner import ShapePlanner
 from draftline.engine.scheduling.suffix_match import SuffixMatch
 from draftline.engine.sequence import Sequence
-from draftline.rounds.batch_state import WIDE_BATCH_SIZE, BatchConfig
+from draftline.rounds.batch_config import WIDE_BATCH_SIZE, BatchConfig
 from draftline.rounds.spec import RoundSpec, size_class
 
 _PLANS_PER_SEARCH, _SEQUENCES_PER_SEARCH, _TOKENS_SEARCHED_PER_PLAN = 4, 32, 512

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from draftline.rounds.batch_state import BatchConfig
+from draftline.rounds.batch_config import BatchConfig
 from draftline.rounds.spec import RoundSpec
 
 MAIN = "main"

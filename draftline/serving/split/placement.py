@@ -15,7 +15,8 @@ from draftline.drafters.live_head import ReplaceableHead
 from draftline.engine.placement import draft_model_settings
 from draftline.models.adapters.projection import Module
 from draftline.models.language import LanguageCheckpoint
-from draftline.rounds.batch_state import BatchConfig, BatchState
+from draftline.rounds.batch_config import BatchConfig
+from draftline.rounds.batch_state import BatchState
 from draftline.rounds.exactness import Exactness
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost, Drafter, Target
