@@ -87,7 +87,7 @@ PHOTO_QUESTIONS = (
     f"{{Return|Give|Output}} {{the objects in|the attributes of|a summary of|the contents of}} {_IT} as "
     "{JSON|a table|a bulleted list|a numbered list|YAML|Markdown with headings}.",
     f"{{Write|Draft|Create}} {{an email|a letter|a dialogue|a haiku|a song|a speech|a review|an inspection report"
-    f"|a lesson|a quiz|a tweet|a film scene|a slogan|an essay|a museum label|an image prompt}} {{about|for}} {_IT}.",
+    f"|a lesson|a quiz|a tweet|a film scene|a slogan|an essay|an image prompt}} {{about|for}} {_IT}.",
     "{Imagine you are|Pretend to be|You are|Act as} {a detective|a scientist|a journalist|a teacher|an architect"
     "|a sports commentator|a robot|the subject|an inspector}. {Say what you notice in|Report on|Talk about"
     f"|Say what you make of}} {_IT}.",
