@@ -16,7 +16,6 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.models.layer import FULL, SLIDING
 from draftline.models.mixers.attention import Attention, head_size_of
 from draftline.models.rope import Rope, rope_bound
-from draftline.models.succession import link_products
 from draftline.models.weights.loader import WeightLoader
 
 
@@ -55,7 +54,6 @@ class NativeDecoder:
         loader = replace(loader, quantised=language.quantised, rounding=language.rounding)
         stack, self.modules = family.load_stack(loader), loader.modules
         self._layers, self._norms, self._final_norm, self.cache_shape, self._input_scale, self._logit_cap = stack
-        link_products(self._layers)
         if language.has_fp8_cache:
             rope, mixers = self.make_rope(TYPICAL_POSITIONS), enumerate(layer.mixer for layer in self._layers)
             ranges = tuple((number, mixer.key_range(rope)) for number, mixer in mixers if isinstance(mixer, Attention))

@@ -106,7 +106,6 @@ __global__ void __maxnreg__((kRegisters<kRows, Output>))
     prefetch_map(x);
     wait_for_previous_kernel();
     for_own_tiles<kRows>(schedule, [&](int row, int) { fetch_rows(packed, x, row, stage); });
-    read_ahead(product.late);
   } else {
     for_own_tiles<kRows>(schedule, [&](int row, int column) {
       consume<T, kRows>(product, output, schedule, row, column, stage, warp);

@@ -86,12 +86,6 @@ struct AttentionOutput {
   void* values;
 };
 
-// The same bytes of some rows of a matrix, to be brought into L2. It decides speed alone.
-struct Region {
-  const char* first;
-  int rows, bytes, stride;
-};
-
 struct Product {
   const void* x;
   const void* weight;
@@ -104,8 +98,6 @@ struct Product {
   int columns;
   int depth;
   const float* addend;  // Optional: [rows, columns], added after the bias.
-  Region early;         // For the thin kernel, once its ring is full: its own next weights.
-  Region late;          // For it and the packed one, after their last copy: the next product's first.
 };
 
 using ProductOutput =

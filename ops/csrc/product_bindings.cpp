@@ -65,8 +65,7 @@ Tile checked_tile(const Tensor& x, const Tensor& weight, const Tensor& scales, i
 
 class Call : public TensorChecker {
  public:
-  Call(const Tensor& x, const Tensor& weight, const Optional& bias, const Optional& addend, Tile tile,
-       const Optional& early, const Optional& late)
+  Call(const Tensor& x, const Tensor& weight, const Optional& bias, const Optional& addend, Tile tile)
       : TensorChecker(x),
         rows(check_range("rows of x", x.size(0), 1)),
         columns(weight.size(0)),
@@ -94,8 +93,6 @@ class Call : public TensorChecker {
     product_.mean_per_square = static_cast<float>(1.0 / (0x1p24 * depth));
     product_.type = float_type(x);
     product_.rows = rows, product_.columns = columns, product_.depth = depth;
-    if (early) product_.early = region("early", *early);
-    if (late) product_.late = region("late", *late);
   }
 
   bool is_wide() const {
@@ -117,17 +114,6 @@ class Call : public TensorChecker {
   const ScalarType dtype;
 
  private:
-  Region region(const char* name, const Tensor& view) const {
-    const char* first = check<char>(name, view, {dtype, ScalarType::Int}, {at_least(1), at_least(1)}, true);
-    const int64_t size = view.scalar_type() == ScalarType::Int ? 4 : 2;
-    const int64_t bytes = size * view.size(1), stride = size * view.stride(0);
-    if ((reinterpret_cast<int64_t>(first) | bytes | stride) % 16) {
-      fail("the rows of ", name, " must start and end at multiples of 16 bytes");
-    }
-    return {first, check_range(name, view.size(0), 1), check_range(name, bytes, 16),
-            check_range(name, stride, 0)};
-  }
-
   void set_norm(const Optional& squares, double eps) {
     product_.squares = optional<int64_t>("squares", squares, kInt64, {rows});
     product_.eps = static_cast<float>(eps);
@@ -141,15 +127,15 @@ class Call : public TensorChecker {
 template <typename... Sizes>
 struct Ops {
   static void linear(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares,
-                     double eps, Tensor out, Optional early, Optional late) {
-    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...), early, late);
+                     double eps, Tensor out) {
+    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     void* data = call.check<void>("out", out, {call.dtype, ScalarType::Float}, {call.rows, call.columns});
     call.run(PlainOutput{data, out.scalar_type() == ScalarType::Float}, squares, eps);
   }
 
   static void gated(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile, Optional squares,
-                    double eps, Tensor out, bool is_gelu, Optional early, Optional late) {
-    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...), early, late);
+                    double eps, Tensor out, bool is_gelu) {
+    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     void* data = call.check<void>("out", out, {call.dtype}, {call.rows, call.columns / 2});
     if (is_gelu) return call.run(GatedOutput<true>{data}, squares, eps);
     call.run(GatedOutput<false>{data}, squares, eps);
@@ -157,8 +143,8 @@ struct Ops {
 
   static void add_projection(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile,
                              Optional old_residual, Optional gain, Tensor residual, Tensor values,
-                             Tensor squares, Tensor zeros, Optional early, Optional late) {
-    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...), early, late);
+                             Tensor squares, Tensor zeros) {
+    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     call.run(ResidualOutput{
         call.optional<float>("old_residual", old_residual, kFloat32, {call.rows, call.columns}),
         call.optional<float>("gain", gain, kFloat32, {call.columns}),
@@ -172,8 +158,8 @@ struct Ops {
   static void project_qkv(Tensor x, Tensor weight, Optional bias, Optional addend, Sizes... tile,
                           Optional squares, double eps, Tensor slots, Tensor positions, Tensor rope_rows,
                           Tensor rope_table, Tensor block_table, int64_t blocks, Tensor queries, Tensor keys,
-                          Tensor values, int64_t kv_size, int64_t head_size, Optional early, Optional late) {
-    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...), early, late);
+                          Tensor values, int64_t kv_size, int64_t head_size) {
+    Call call(x, weight, bias, addend, checked_tile(x, weight, tile...));
     check_range("head_size", head_size, 2);
     if (head_size % (call.is_wide() ? 4 : 2))
       fail("head_size must be even, and for a wide tile a multiple of 4");
@@ -206,7 +192,7 @@ void define(torch::stable::detail::StableLibrary& library, const std::string& pr
             const std::string& tile) {
   const auto op = [&](const char* name, const char* rest) {
     library.def((prefix + name + "(Tensor x, Tensor weight, Tensor? bias, Tensor? addend, " + tile + ", " +
-                 rest + ", Tensor? early=None, Tensor? late=None) -> ()")
+                 rest + ") -> ()")
                     .c_str());
   };
   op("_linear", "Tensor? squares, float eps, Tensor(a!) out");

@@ -60,18 +60,6 @@ void with_types(const Product& product, const ProductOutput& any_output, Launch 
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-// For one warp of each block.
-__device__ inline void read_ahead(const Region& region) {
-#pragma unroll 1
-  for (int row = blockIdx.x; row < region.rows; row += gridDim.x) {
-    if (hopper::is_elected()) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-                   :
-                   : "l"(region.first + int64_t{row} * region.stride), "r"(region.bytes));
-    }
-  }
-}
-
 // A place in the ring.
 class Stage {
  public:

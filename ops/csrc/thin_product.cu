@@ -27,7 +27,6 @@ __device__ void fetch(const Product& product, const CUtensorMap& map, const Sche
   const int bytes = kIsWeights ? ring.first_bytes : ring.stage_bytes - ring.first_bytes;
   prefetch_map(map);
   if (!kIsWeights) wait_for_previous_kernel();
-  int free_stages = ring.stages;
   for (int column = blockIdx.x * schedule.columns; column < product.columns;
        column += gridDim.x * schedule.columns) {
 #pragma unroll 1
@@ -38,10 +37,8 @@ __device__ void fetch(const Product& product, const CUtensorMap& map, const Sche
         copy_box(kIsWeights ? stage.first() : stage.second(), map, kIsWeights ? column : 0, step,
                  stage.filled(), kIsWeights);
       }
-      if (kIsWeights && --free_stages == 0) read_ahead(product.early);
     }
   }
-  if (!kIsWeights) read_ahead(product.late);
 }
 
 // A lone row comes sooner without the copy engine. The first line of eight is not swizzled, and the other

@@ -223,7 +223,7 @@ def test_inspect_gives_the_bytes_that_a_gpu_would_hold(folder, form, is_random, 
         def counted(loader, *arguments):
             weight = method(loader, *arguments)
             if isinstance(weight, PackedWeight):
-                codes, _, _, (scales, _, _, inputs) = weight.operand[:4]
+                codes, _, _, (scales, _, _, inputs) = weight.operand
                 saved.append(2 * len(codes) * inputs - codes.nbytes - scales.nbytes)
             return weight
 

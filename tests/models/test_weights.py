@@ -3,7 +3,6 @@ from transformers import LlamaConfig
 
 from draftline.kernels.records import Linear
 from draftline.models.families import llama
-from draftline.models.succession import link_products
 from draftline.models.weights.dense import DenseWeight
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.tensors import random_weight
@@ -55,18 +54,3 @@ def test_a_layer_takes_its_weights_in_any_format():
         return llama.load_layer(loader, "").forward(stream, layout_of([(0, 3, 5)], 16), cache, None).residual
 
     assert torch.equal(output(ScalingLoader), output(WeightLoader))
-
-
-def test_a_product_knows_the_next_unless_attention_lies_between():
-    device = torch.device("cpu")
-    loader = WeightLoader(
-        lambda *asked: random_weight(*asked, device), lambda _: False, LlamaConfig(**SIZES), device, torch.float32
-    )
-    layers = [llama.load_layer(loader, f"{number}.") for number in range(2)]
-
-    link_products(layers)
-
-    parts = [(layer.mixer._qkv, layer.mixer._output, layer.mlp._gate_up, layer.mlp._down) for layer in layers]
-    products = [projection.of(None, None) for own in parts for projection in own]
-    numbers = {id(product.weight): number for number, product in enumerate(products)}
-    assert [numbers.get(id(product.following)) for product in products] == [None, 2, 3, 4, None, 6, 7, None]

@@ -78,17 +78,6 @@ def test_packed_weights_give_the_bits_of_their_expansion(dtype, form, columns, d
         assert torch.equal(out, expected[:rows]), f"with {rows} rows in {tile}"
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case[1] <= 32], ids=str)
-def test_reading_ahead_changes_no_bit(case):
-    product = Product(*case, columns=9008)
-    weight, (plain, ahead) = product.operands[1], (unwritten(*product.sums.shape) for _ in range(2))
-    product.run("linear", None, 0.0, plain)
-    product.run("linear", None, 0.0, ahead, weight[:300, 64:], weight)
-    assert torch.equal(plain, ahead)
-    with pytest.raises(RuntimeError, match="rows of late must start and end at multiples of 16 bytes"):
-        product.run("linear", None, 0.0, ahead, None, weight[:, 1:9])
-
-
 @pytest.mark.parametrize(("has_bias", "is_gelu"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("has_addend", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from draftline.kernels.gpu import packed_tiles, read_ahead, tiles
+from draftline.kernels.gpu import packed_tiles, tiles
 from draftline.kernels.gpu.launch import launch_options, prefetch
 from draftline.kernels.gpu.packed import expanded, unpacked, weight_argument
 from draftline.kernels.gpu.rows import inverse_rms
@@ -29,8 +29,7 @@ def launch_product(kernels: ProductKernels, rows: torch.Tensor, layer: Linear, *
         layer = expanded(layer)
     if chosen := _cuda_kernel(kernels, rows, layer):
         name, sizes = chosen
-        op = getattr(torch.ops.draftline, f"{name}_{kernels.epilogue}").default
-        op(rows, *layer[:3], *sizes, *arguments, *read_ahead.regions(count, layer, sizes))
+        getattr(torch.ops.draftline, f"{name}_{kernels.epilogue}").default(rows, *layer[:3], *sizes, *arguments)
         return
     tile = (
         packed_tiles.choose_triton_tile(count, width, layer)

@@ -34,8 +34,6 @@ class Linear(NamedTuple):
     addend: torch.Tensor | None = None
     """float32 [N, outputs], for one call: added after the bias, before whatever is fused in. -0.0 changes no bit."""
     packing: Packing | None = None
-    following: torch.Tensor | None = None
-    """The `weight` of the product that runs right after this one."""
 
     @property
     def outputs(self) -> int:

@@ -56,9 +56,6 @@ class Projection:
             return self._linear
         return self._linear._replace(addend=self._kernels.lora_addend(inputs, self._origins, adapters))
 
-    def precede(self, other: "Projection") -> None:
-        self._linear = self._linear._replace(following=other._linear.weight)
-
     @cached_property
     def _origins(self) -> Origins:
         return Origins(self._modules.start, len(self._modules), upload(self._sources, self._device))

@@ -25,7 +25,7 @@ class PackedWeight:
         return PackedWeight(Linear(torch.cat([layer.weight for layer in layers]), joined_bias(layers), packing=packing))
 
     def reorder(self, order: torch.Tensor) -> Weight:
-        codes, bias, _, packing = self.operand[:4]
+        codes, bias, _, packing = self.operand
         assert packing
         order = order.to(codes.device)
         packing = packing._replace(scales=packing.scales.index_select(1, order))
