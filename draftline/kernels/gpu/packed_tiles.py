@@ -59,14 +59,15 @@ def _processors(rows: torch.Tensor, layer: Linear, columns: int) -> int:
 
 @cache
 def packed_tile(problem: Problem, processors: int) -> PackedTile:
-    rows, columns, bits, group, _, may_be_wide = problem
+    rows, columns, bits, group, is_residual, may_be_wide = problem
     shapes = [(size, warps) for size in (8, 16, 32, 64, 128) for warps in range(1, 9) if size < 2 * rows]
     shapes += [(size, _WIDE_WARPS) for size in (96, 112, 128, 144) if may_be_wide and group != 32]
     tile_rows, warps = min(shapes, key=lambda shape: _cycles(shape[0], shape[1], problem, processors))
     if warps == _WIDE_WARPS:
         return filled(tile_rows, warps, bits, _RING_BYTES, group)
     turns = math.ceil(_tiles(tile_rows, warps, rows, columns) / processors)
-    while turns > 1 and warps > 1 and _tiles(tile_rows, warps - 1, rows, columns) <= turns * processors:
+    spreads = turns > 1 or (is_residual and rows <= 16)  # Measured: for other single turns it gains nothing.
+    while spreads and warps > 1 and _tiles(tile_rows, warps - 1, rows, columns) <= turns * processors:
         warps -= 1  # More processors take part, in as many turns.
     return filled(tile_rows, warps, bits, _FEW_ROWS_RING_BYTES if rows <= 16 else _RING_BYTES, group)
 
