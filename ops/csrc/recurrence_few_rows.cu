@@ -93,7 +93,6 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, 2) few_rows(const Problem problem) {
 #if __CUDA_ARCH__ == 900
   extern __shared__ Floats shared[];
-  hopper::let_next_kernel_start();
   Row* rows = reinterpret_cast<Row*>(shared);
   const int head = blockIdx.x % problem.heads, warp = hopper::own_warp(), lane = own_lane();
   const Run run(problem, blockIdx.x / problem.heads);
@@ -111,6 +110,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows(const Problem problem) {
   replay<T>(problem, run, head, first_feature, state);
 
   hopper::wait_for_previous_kernel();
+  hopper::let_next_kernel_start();
   const Packed gates = norms ? load_gates(problem, run.first + warp, head) : Packed{};
   if (kind < kKinds) {
     convolution.finish(problem, run, rows);
