@@ -8,7 +8,7 @@ from draftline.training.students.base import Student, ahead
 from draftline.training.target_features import Channels, TargetFeatures
 from draftline.training.teacher import Teacher
 
-_LEAST_CHANCE = 0.5
+_LEAST_CHANCE = 0.2
 """Without a floor, a head would never learn what it does not know yet."""
 
 
