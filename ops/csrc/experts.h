@@ -1,5 +1,5 @@
 // The two products of a mixture of experts that have few rows each, on Hopper. They are the twins, bit for
-// bit, of the kernel in draftline/kernels/gpu/experts.py. A pair is one token's choice of one expert.
+// bit, of the kernel in draftline/kernels/gpu/mixtures/experts.py. A pair is one token's choice of one expert.
 #pragma once
 
 #include "product.h"
@@ -10,7 +10,7 @@ constexpr int kMaxWarps = 8;
 constexpr int kMaxRoutedTokens = 8;
 constexpr int kMaxRoutedExperts = 256;
 
-// What draftline/kernels/gpu/routing.py works out.
+// What draftline/kernels/gpu/mixtures/routing.py works out.
 struct Groups {
   const int32_t* sizes;    // [experts]: how many pairs each has.
   const int32_t* members;  // [experts, tokens]: those pairs.

@@ -18,8 +18,8 @@ import torch
 from transformers import LlamaConfig
 
 from draftline.kernels import kernels_for
-from draftline.kernels.gpu import tiles
-from draftline.kernels.gpu.tiles import Tile
+from draftline.kernels.gpu.products import tiles
+from draftline.kernels.gpu.products.tiles import Tile
 from draftline.kernels.records import PAGE, Layout, Rows, Runs
 from draftline.models.cache import CacheShape, KVCache
 from draftline.models.families import llama

@@ -101,7 +101,7 @@ def test_the_wheel_holds_every_file_of_the_product_and_no_other(wheel):
         if file.startswith(folder)
     }
 
-    assert "draftline/kernels/gpu/tiles.json" in expected
+    assert "draftline/kernels/gpu/products/tiles.json" in expected
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 

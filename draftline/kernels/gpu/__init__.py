@@ -5,27 +5,12 @@ other sum across a tile is taken in integers, where order cannot matter. And the
 a multiply with an add, since it would choose differently for different tiles.
 """
 
-from draftline.kernels.gpu import (
-    attention,
-    blocks,
-    budgets,
-    controls,
-    experts,
-    gates,
-    history,
-    latent,
-    logprobs,
-    lora,
-    ngram,
-    post_norm,
-    projections,
-    qkv,
-    recurrence,
-    rows,
-    sampling,
-    trees,
-    vision,
-)
+from draftline.kernels.gpu import attention, post_norm, recurrence, rows, vision
+from draftline.kernels.gpu.drafting import blocks, budgets, history, ngram, trees
+from draftline.kernels.gpu.logits import controls, logprobs, sampling
+from draftline.kernels.gpu.mixers import gates, latent
+from draftline.kernels.gpu.mixtures import experts
+from draftline.kernels.gpu.products import lora, projections, qkv
 
 __all__ = [
     "attention",

@@ -7,8 +7,8 @@ import triton.language as tl
 from draftline.kernels import records
 from draftline.kernels.gpu import fp8
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
-from draftline.kernels.gpu.product import ProductKernels, begin, launch_product, pairs, product
-from draftline.kernels.gpu.projections import linear_of_stream
+from draftline.kernels.gpu.products.product import ProductKernels, begin, launch_product, pairs, product
+from draftline.kernels.gpu.products.projections import linear_of_stream
 from draftline.kernels.gpu.rows import fixed_point_squares, inverse_rms
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Stream
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from draftline.kernels.gpu.tiles import hopper_processors
+from draftline.kernels.gpu.products.tiles import hopper_processors
 from draftline.kernels.records import Experts, Linear
 
 _WHOLE_BYTES, _HALF_BYTES = 226 * 1024, 111 * 1024

@@ -6,8 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from draftline.kernels.gpu.packed_tiles import Problem, packed_tile
-from draftline.kernels.gpu.tiles import Tile, thin_tile, wide_tiles
+from draftline.kernels.gpu.products.packed_tiles import Problem, packed_tile
+from draftline.kernels.gpu.products.tiles import Tile, thin_tile, wide_tiles
 from draftline.kernels.packing import WHOLE_ROW
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}
@@ -18,7 +18,7 @@ def shared_bytes(tile, capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from draftline.kernels.gpu.projections import _gated
+    from draftline.kernels.gpu.products.projections import _gated
 
     types = POINTERS | {"count": "i32", "eps": "fp32"}
     constants = {

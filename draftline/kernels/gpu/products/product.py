@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from draftline.kernels.gpu import packed_tiles, tiles
 from draftline.kernels.gpu.launch import launch_options, prefetch
-from draftline.kernels.gpu.packed import expanded, unpacked, weight_argument
+from draftline.kernels.gpu.products import packed_tiles, tiles
+from draftline.kernels.gpu.products.packed import expanded, unpacked, weight_argument
 from draftline.kernels.gpu.rows import inverse_rms
 from draftline.kernels.records import Linear
 

@@ -6,10 +6,10 @@ import triton.language as tl
 
 from draftline.kernels import records
 from draftline.kernels.gpu.launch import launch_options, prefetch, start_next_and_wait
-from draftline.kernels.gpu.product import pairs, product
-from draftline.kernels.gpu.projections import linear_of_stream
+from draftline.kernels.gpu.products.product import pairs, product
+from draftline.kernels.gpu.products.projections import linear_of_stream
+from draftline.kernels.gpu.products.stacked_tiles import choose_stacked_tile
 from draftline.kernels.gpu.rows import narrow, store_normed
-from draftline.kernels.gpu.stacked_tiles import choose_stacked_tile
 from draftline.kernels.records import LatentInputs, LayerCache, Layout, Stream
 
 PAGE = tl.constexpr(records.PAGE)

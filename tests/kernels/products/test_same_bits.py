@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draftline.kernels.gpu import tiles
+from draftline.kernels.gpu.products import tiles
 from draftline.kernels.records import AttentionInputs
 from tests.support.kernel_inputs import gpu, layout_of, moved, random_cache, random_linear, random_norm
 

@@ -10,15 +10,15 @@ import torch
 import triton
 import triton.language as tl
 
-from draftline.kernels.gpu.expert_tiles import choose_experts_tiles, routes_itself
 from draftline.kernels.gpu.launch import launch_options, start_next_and_wait, wait_for_inputs
-from draftline.kernels.gpu.packed import weight_argument
-from draftline.kernels.gpu.packed_tiles import choose_triton_tile
-from draftline.kernels.gpu.product import activate, product
-from draftline.kernels.gpu.projections import linear, linear_of_stream
-from draftline.kernels.gpu.routing import LEAST, Routing, route
+from draftline.kernels.gpu.mixtures.expert_tiles import choose_experts_tiles, routes_itself
+from draftline.kernels.gpu.mixtures.routing import LEAST, Routing, route
+from draftline.kernels.gpu.products.packed import weight_argument
+from draftline.kernels.gpu.products.packed_tiles import choose_triton_tile
+from draftline.kernels.gpu.products.product import activate, product
+from draftline.kernels.gpu.products.projections import linear, linear_of_stream
+from draftline.kernels.gpu.products.stacked_tiles import choose_stacked_tile
 from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow
-from draftline.kernels.gpu.stacked_tiles import choose_stacked_tile
 from draftline.kernels.records import Experts, Linear, Norm, Stream
 
 

@@ -14,8 +14,8 @@ import triton.language as tl
 from draftline.kernels import adapters as shared
 from draftline.kernels.adapters import Adapters, Origins
 from draftline.kernels.gpu.launch import launch_options
+from draftline.kernels.gpu.products.tiles import hopper_processors
 from draftline.kernels.gpu.rows import inverse_rms, narrow
-from draftline.kernels.gpu.tiles import hopper_processors
 from draftline.kernels.records import Stream
 
 STEP = tl.constexpr(shared.RANK_STEP)

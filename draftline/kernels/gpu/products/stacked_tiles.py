@@ -2,7 +2,7 @@
 
 import torch
 
-from draftline.kernels.gpu.tiles import Tile
+from draftline.kernels.gpu.products.tiles import Tile
 
 _TILES = {
     8: Tile(16, 64, 128, 4, 4),

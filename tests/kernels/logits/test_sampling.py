@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from draftline.kernels.cpu import sampling as reference
-from draftline.kernels.gpu import sampling
+from draftline.kernels.gpu.logits import sampling
 from draftline.kernels.records import SamplingState
 from tests.support.kernel_inputs import ints, moved
 

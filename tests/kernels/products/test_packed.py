@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from draftline.kernels.gpu import packed_tiles
-from draftline.kernels.gpu.packed import expanded
+from draftline.kernels.gpu.products import packed_tiles
+from draftline.kernels.gpu.products.packed import expanded
 from draftline.kernels.packing import FP8_SCALE_GAIN, expand, pack, packed_bytes
 from draftline.kernels.records import AttentionInputs
 from tests.support.kernel_inputs import (

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from draftline.kernels import noise
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
-from draftline.kernels.gpu.truncation import find_reach
+from draftline.kernels.gpu.logits.truncation import find_reach
 from draftline.kernels.records import SamplingState
 
 GOLDEN = tl.constexpr(noise.GOLDEN)

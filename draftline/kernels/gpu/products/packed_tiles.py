@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from draftline.kernels.gpu.tiles import Tile, hopper_processors
+from draftline.kernels.gpu.products.tiles import Tile, hopper_processors
 from draftline.kernels.packing import LINE_BITS
 from draftline.kernels.records import Linear
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from draftline.kernels.gpu.routing import route
+from draftline.kernels.gpu.mixtures.routing import route
 from draftline.kernels.records import Experts, SigmoidRouting
 from tests.support.kernel_inputs import DEVICE, assert_close, cpu, gpu, moved, random_linear, random_norm, random_packed
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
+from draftline.kernels.gpu.logits.sampling import gumbel
 from draftline.kernels.gpu.rows import narrow
-from draftline.kernels.gpu.sampling import gumbel
 from draftline.kernels.records import Codebooks, History, SamplingState
 
 _CHANNELS_AT_ONCE = 512

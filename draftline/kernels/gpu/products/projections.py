@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.launch import wait_for_inputs
-from draftline.kernels.gpu.product import ProductKernels, activate, begin, launch_product, product
+from draftline.kernels.gpu.products.product import ProductKernels, activate, begin, launch_product, product
 from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow, norm_pair_with_zeros
 from draftline.kernels.records import Linear, Norm, Stream
 

@@ -1,0 +1,1 @@
+"""The sequences' tokens on the device, and the drafts that follow them."""

@@ -1,0 +1,1 @@
+"""What mixers need besides attention itself."""

@@ -1,0 +1,1 @@
+"""Matrix products with their neighbours fused in, and their tiles."""
