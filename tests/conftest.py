@@ -2,6 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+
+# Triton's interpreter multiplies through NumPy, whose AVX-512 kernels order a sum by the operands' strides.
+os.environ.setdefault("OPENBLAS_CORETYPE", "Haswell")
+
 import torch
 
 if not torch.cuda.is_available():
