@@ -5,8 +5,12 @@ import json
 import pytest
 import torch
 
+from draftline.devices import use_device
 from draftline.errors import SetupError
-from draftline.models.heads.spec import find_head
+from draftline.kernels.records import Linear
+from draftline.models.checkpoint import Checkpoint
+from draftline.models.heads.head import DraftHead
+from draftline.models.heads.spec import describe_head, find_head
 from draftline.models.language import LanguageCheckpoint
 from draftline_ops.tree import DraftTree
 from tests.engine.conftest import TREE
@@ -97,6 +101,22 @@ def test_a_fine_tune_keeps_its_head_and_the_log_says_so(target, tmp_path, monkey
         assert run(engine, ids, num_draft_tokens=DRAFTS).ids == oracle_ids(tuned, ids)
     (line,) = [message for message in caplog.messages if "another embedding table" in message]
     assert f"trained for {tmp_path / 'target'}, and {tmp_path / 'tuned'} has its sizes" in line
+
+
+@pytest.mark.parametrize(
+    ("place", "dtype", "least", "most"),
+    [("cpu", torch.float32, 0, 1e-5), pytest.param("cuda:0", torch.bfloat16, 0.01, 0.04, marks=pytest.mark.gpu)],
+)
+def test_a_reduced_vocabulary_is_scored_in_fp8_only_on_a_gpu(target, tmp_path, place, dtype, least, most):
+    folder = TinyHead("draftline", target).save(tmp_path / "target", tmp_path / "head")
+    spec = describe_head(Checkpoint(str(folder)), LanguageCheckpoint(str(tmp_path / "target")))
+    use_device(torch.device(place))
+    table, output = (part.weight.detach().to(place, dtype) for part in (target.model.embed_tokens, target.lm_head))
+    head = DraftHead(spec, table, Linear(output), len(table))
+    rows = torch.randn(9, table.shape[1], generator=torch.Generator().manual_seed(0)).to(table)
+
+    expected = rows.float() @ output[head.token_ids].float().T
+    assert least <= (head.logits(0, rows) - expected).norm() / expected.norm() < most
 
 
 def test_a_module_of_the_wrong_size_is_refused(target, tmp_path):

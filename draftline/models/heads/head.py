@@ -3,6 +3,7 @@
 import torch
 
 from draftline.kernels import kernels_for
+from draftline.kernels.packing import pack
 from draftline.kernels.records import Linear
 from draftline.models.cache import CacheShape
 from draftline.models.heads.fusion import Fusion
@@ -11,8 +12,9 @@ from draftline.models.heads.spec import HeadSpec
 from draftline.models.heads.stored import StoredHead
 from draftline.models.mixers.attention import head_size_of
 from draftline.models.rope import Rope
-from draftline.models.schemes import Scheme
+from draftline.models.schemes import Format, Scheme
 from draftline.models.weights.loader import WeightLoader
+from draftline.models.weights.rounding import quantise
 
 _MTP_NAMES = {
     "draftline": MtpNames("embedding_norm", "hidden_norm", "projection", "output_norm"),
@@ -42,7 +44,7 @@ class DraftHead:
         self.modules = [self._module(stored.loader, prefix) for prefix in spec.prefixes]
         self.table, self.token_ids = stored.table(("",) if eagle else spec.prefixes), stored.token_ids
         names = ["lm_head" if eagle else f"{prefix}shared_head.head" for prefix in spec.prefixes]
-        self._outputs = [self._kernels.prepare(stored.output(name, target_output)) for name in names]
+        self._outputs = [self._prepared(stored.output(name, target_output)) for name in names]
         self.fuse = Fusion(spec, stored.loader)
         stored.refuse_unread()
 
@@ -55,6 +57,13 @@ class DraftHead:
     def logits(self, module: int, rows: torch.Tensor) -> torch.Tensor:
         output = self._outputs[module]
         return self._kernels.linear(rows, output, rows.new_empty(len(rows), output.outputs, dtype=torch.float32))
+
+    def _prepared(self, output: Linear) -> Linear:
+        """A reduced vocabulary's matrix is the head's own, and its largest. In FP8 it only moves near-ties."""
+        matrix = output.weight
+        if self.token_ids is not None and matrix.is_cuda and matrix.element_size() == 2:
+            output = pack(quantise(matrix, Format(8), matrix.device), matrix.dtype, output.bias)
+        return self._kernels.prepare(output)
 
     def _module(self, loader: WeightLoader, prefix: str) -> Module:
         spec = self._spec
