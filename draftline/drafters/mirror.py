@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import torch
 
+from draftline.devices import dtype_name
 from draftline.rounds.batch_state import BatchState
 from draftline.rounds.spec import RoundSpec
 from draftline.rounds.stages import CacheCost, Drafter
@@ -25,7 +26,7 @@ class MirroredDrafter:
         return self._drafter.cache_cost()
 
     def attach(self, state: BatchState, blocks: int) -> None:
-        config = dataclasses.replace(state.config, dtype=str(self._dtype).removeprefix("torch."), max_adapters=0)
+        config = dataclasses.replace(state.config, dtype=dtype_name(self._dtype), max_adapters=0)
         self._source = state
         self._mirror = BatchState(config, torch.empty(config.nbytes, dtype=torch.uint8, device=self._device)).clear()
         self._drafter.attach(self._mirror, blocks)

@@ -1,4 +1,4 @@
-"""Dependent launch: on Hopper and later a kernel starts, and prefetches, while the one before still runs."""
+"""What a launch may use: the CUDA kernels on Hopper, and from Hopper on a start while the kernel before still runs."""
 
 from functools import cache
 from typing import Any
@@ -6,6 +6,17 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+
+import draftline_ops
+
+
+@cache
+def cuda_kernel_processors(device: torch.device) -> int:
+    """Loads the CUDA kernels. They need Hopper, so any other device has 0."""
+    if device.type == "cpu" or torch.cuda.get_device_capability(device)[0] != 9:
+        return 0
+    draftline_ops.load_cuda_library()
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @cache

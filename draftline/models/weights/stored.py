@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from draftline.devices import dtype_name
 from draftline.errors import SetupError
 from draftline.kernels.packing import SYMMETRIC_ZERO, WHOLE_ROW, Codes
 from draftline.models.schemes import Scheme
@@ -59,7 +60,7 @@ class StoredModule:
         file, name = self.parts[role]
         tensor = file[name] if isinstance(file, dict) else file.get_tensor(name)
         if dtype not in (None, tensor.dtype):
-            actual, expected = (str(kind).removeprefix("torch.") for kind in (tensor.dtype, dtype))
+            actual, expected = map(dtype_name, (tensor.dtype, dtype))
             raise SetupError(f"{name} is {actual}, but {self.scheme.method} stores {expected}")
         if role in ("weight", "qweight") and tensor.ndim != (2 if name.endswith("weight") else 3):
             raise SetupError(f"{name} has shape {list(tensor.shape)}, which is not that of a projection")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import xxhash
 
+from draftline.devices import dtype_name
 from draftline.errors import SetupError
 
 WeightReader = Callable[[str, tuple[int, ...]], torch.Tensor]
@@ -13,7 +14,7 @@ WeightReader = Callable[[str, tuple[int, ...]], torch.Tensor]
 
 def checked(tensor: torch.Tensor, shape: tuple[int, ...], label: str) -> torch.Tensor:
     if not tensor.is_floating_point() or tensor.element_size() < 2:  # Without their scales they would be noise.
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = dtype_name(tensor.dtype)
         raise SetupError(f"{label} is {dtype}, but lacks its scales or a quantization_config that describes it")
     require_shape(tuple(tensor.shape), shape, label)
     return tensor

@@ -4,8 +4,8 @@ from functools import cache
 
 import torch
 
-import draftline_ops
 from draftline.kernels.gpu.attention import plan, segments
+from draftline.kernels.gpu.launch import cuda_kernel_processors
 from draftline.kernels.records import LayerCache, Layout, PackedRuns
 
 _FEW_QUERIES, _MANY_QUERIES = plan.FEW_QUERIES.value, 128
@@ -14,21 +14,12 @@ _SMALL_BLOCKS = 2
 """So many of the smallest blocks share a processor, and fill each other's waits."""
 
 
-@cache
-def _processors(device: torch.device) -> int:
-    """0 on any GPU but Hopper."""
-    if device.type == "cpu" or torch.cuda.get_device_capability(device)[0] != 9:
-        return 0
-    draftline_ops.load_cuda_library()
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def applies(queries: torch.Tensor, cache: LayerCache, layout: Layout) -> bool:
     """Only drafters, whose bits decide no answer, pass over keys."""
     _, heads, head_size = queries.shape
     fits = head_size <= 128 and head_size * cache.keys.itemsize % 16 == 0
     fits = fits and heads // cache.keys.shape[1] <= _MANY_QUERIES and cache.values.shape == cache.keys.shape
-    return fits and queries.itemsize == 2 and layout.visible is None and _processors(queries.device) > 0
+    return fits and queries.itemsize == 2 and layout.visible is None and cuda_kernel_processors(queries.device) > 0
 
 
 def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float, out: torch.Tensor) -> None:
@@ -56,7 +47,7 @@ def launch(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
 @cache
 def _grid(device: torch.device, features: int, clusters_wanted: int) -> tuple[int, int]:
     """The blocks, and their number in a cluster or 0. Clusters must leave few processors out, for long contexts."""
-    processors = _processors(device)
+    processors = cuda_kernel_processors(device)
     for cluster in _CLUSTERS if clusters_wanted else ():
         count = torch.ops.draftline.attention_clusters(torch.empty(1, 1, features, device=device), cluster)
         count = min(count, max(processors // cluster, clusters_wanted))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-import draftline_ops
+from draftline.kernels.gpu.launch import cuda_kernel_processors
 
 TUNED_TILES = Path(__file__).with_name("tiles.json")
 """The fastest tile on an H100 by weight shape and row count, from `scripts/benchmarks/tune_tiles.py`."""
@@ -60,13 +60,7 @@ _RESIDENT_BYTES = 192 * 1024
 
 def hopper_processors(columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> int:
     """0 if the CUDA kernels cannot multiply such matrices on this device."""
-    if device.type == "cpu" or dtype == torch.float32 or depth % 64 or columns % 2:
-        return 0
-    properties = torch.cuda.get_device_properties(device)
-    if properties.major != 9:
-        return 0
-    draftline_ops.load_cuda_library()
-    return properties.multi_processor_count
+    return 0 if dtype == torch.float32 or depth % 64 or columns % 2 else cuda_kernel_processors(device)
 
 
 def _stages(lines: int, depth: int) -> int:

@@ -1,25 +1,15 @@
 """Launches the CUDA kernels in `ops/csrc/recurrence*`."""
 
-from functools import cache
-
 import torch
 
-import draftline_ops
+from draftline.kernels.gpu.launch import cuda_kernel_processors
 from draftline.kernels.records import DeltaNet, DeltaSizes, Layout, RecurrentCache
-
-
-@cache
-def _is_hopper(device: torch.device) -> bool:
-    if device.type == "cpu" or torch.cuda.get_device_capability(device)[0] != 9:
-        return False
-    draftline_ops.load_cuda_library()
-    return True
 
 
 def applies(projected: torch.Tensor, sizes: DeltaSizes) -> bool:
     """With an odd number of heads, rows would not be aligned."""
     fits = (sizes.key_size, sizes.value_size, sizes.taps) == (128, 128, 4) and sizes.value_heads % 2 == 0
-    return fits and projected.itemsize == 2 and _is_hopper(projected.device)
+    return fits and projected.itemsize == 2 and cuda_kernel_processors(projected.device) > 0
 
 
 def launch(
