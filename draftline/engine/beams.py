@@ -17,7 +17,7 @@ import torch
 from draftline.engine.output import FinishReason, PromptScores, Update, Usage
 from draftline.engine.request import Request, Returns
 from draftline.engine.sequence import Sequence
-from draftline.kernels.cpu.controls import banned, penalise
+from draftline.kernels.cpu.logits.controls import banned, penalise
 
 
 class _Scored(NamedTuple):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import draftline_ops
-from draftline.kernels.cpu.projections import activate
+from draftline.kernels.cpu.products.projections import activate
 from draftline.kernels.packing import expand
 from tests.support.kernel_inputs import FORMATS, moved, random_packed
 

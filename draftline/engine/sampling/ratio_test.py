@@ -6,7 +6,7 @@ import torch
 
 from draftline.engine.sequence import Sequence
 from draftline.kernels import noise
-from draftline.kernels.cpu.sampling import truncate
+from draftline.kernels.cpu.logits.sampling import truncate
 from draftline.kernels.records import upload
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from draftline.kernels.cpu.projections import activate, linear
+from draftline.kernels.cpu.products.projections import activate, linear
 from draftline.kernels.cpu.rows import enter
 from draftline.kernels.packing import expand
 from draftline.kernels.records import Experts, Linear, Norm, Stream

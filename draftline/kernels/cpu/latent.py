@@ -2,7 +2,7 @@
 
 import torch
 
-from draftline.kernels.cpu.projections import linear
+from draftline.kernels.cpu.products.projections import linear
 from draftline.kernels.cpu.rows import rms_norm
 from draftline.kernels.records import LatentInputs, LayerCache, Layout, Stream, cache_cells
 

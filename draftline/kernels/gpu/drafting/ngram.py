@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from draftline.kernels.cpu.ngram import LONGEST_MATCH
+from draftline.kernels.cpu.drafting.ngram import LONGEST_MATCH
 from draftline.kernels.records import History
 
 _BLOCK = 4096

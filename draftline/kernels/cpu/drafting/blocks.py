@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from draftline.kernels.cpu.history import pick_drafts
+from draftline.kernels.cpu.drafting.history import pick_drafts
 from draftline.kernels.noise import gumbel
 from draftline.kernels.records import Codebooks, History, SamplingState
 

@@ -1,0 +1,1 @@
+"""The sequences' tokens, and the drafts that follow them."""

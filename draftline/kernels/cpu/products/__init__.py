@@ -1,0 +1,1 @@
+"""Matrix products, and what adapters add to them."""
