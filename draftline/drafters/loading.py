@@ -2,14 +2,14 @@
 
 from draftline.config import Settings
 from draftline.devices import draft_device, dtype_on, target_device
-from draftline.drafters.block import BlockDrafter
 from draftline.drafters.choice import DrafterChoice
 from draftline.drafters.draft_model import ModelDrafter
-from draftline.drafters.dynamic_tree import DynamicTreeDrafter
+from draftline.drafters.heads.block import BlockDrafter
+from draftline.drafters.heads.dynamic_tree import DynamicTreeDrafter
+from draftline.drafters.heads.tree import TreeDrafter
+from draftline.drafters.heads.vanilla import VanillaDrafter
 from draftline.drafters.mirror import MirroredDrafter
 from draftline.drafters.ngram import NgramDrafter
-from draftline.drafters.tree import TreeDrafter
-from draftline.drafters.vanilla import VanillaDrafter
 from draftline.models.decoder import Decoder, NativeDecoder, load_table_and_output
 from draftline.models.heads.blocks.head import BlockHead
 from draftline.models.heads.head import DraftHead

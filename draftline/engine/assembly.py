@@ -8,7 +8,7 @@ import torch
 from draftline.config import Settings
 from draftline.devices import draft_device, target_device, use_device
 from draftline.drafters.choice import DrafterChoice, choose_drafter
-from draftline.drafters.head_files import HeadShape, watched_folder
+from draftline.drafters.heads.head_files import HeadShape, watched_folder
 from draftline.engine.adapter_store import AdapterStore, check_adapter_settings
 from draftline.engine.head_watcher import HeadWatcher
 from draftline.engine.input_processor import InputProcessor

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from draftline.drafters.head_files import HeadShape, copy_head, require_sound, stamp_of
-from draftline.drafters.live_head import ReplaceableHead
+from draftline.drafters.heads.head_files import HeadShape, copy_head, require_sound, stamp_of
+from draftline.drafters.heads.live_head import ReplaceableHead
 from draftline.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)

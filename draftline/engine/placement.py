@@ -8,8 +8,8 @@ from draftline.config import Settings
 from draftline.devices import dtype_on, target_device
 from draftline.drafters.assistant import AssistantDrafter
 from draftline.drafters.choice import DrafterChoice
-from draftline.drafters.head_files import stamp_of, watched_folder
-from draftline.drafters.live_head import LiveHead, ReplaceableHead
+from draftline.drafters.heads.head_files import stamp_of, watched_folder
+from draftline.drafters.heads.live_head import LiveHead, ReplaceableHead
 from draftline.drafters.loading import load_drafter
 from draftline.models.decoder import Decoder, context_limit
 from draftline.models.language import LanguageCheckpoint

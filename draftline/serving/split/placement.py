@@ -10,8 +10,8 @@ import torch
 
 from draftline.config import Settings
 from draftline.drafters.choice import DrafterChoice
-from draftline.drafters.head_files import watched_folder
-from draftline.drafters.live_head import ReplaceableHead
+from draftline.drafters.heads.head_files import watched_folder
+from draftline.drafters.heads.live_head import ReplaceableHead
 from draftline.engine.placement import draft_model_settings
 from draftline.models.adapters.projection import Module
 from draftline.models.language import LanguageCheckpoint

@@ -12,8 +12,8 @@ from draftline.config import Settings
 from draftline.devices import dtype_on, target_device, use_device
 from draftline.drafters.assistant import AssistantDrafter
 from draftline.drafters.choice import choose_drafter
-from draftline.drafters.head_files import stamp_of, watched_folder
-from draftline.drafters.live_head import LiveHead
+from draftline.drafters.heads.head_files import stamp_of, watched_folder
+from draftline.drafters.heads.live_head import LiveHead
 from draftline.drafters.loading import load_drafter
 from draftline.errors import InvalidRequest
 from draftline.models.language import LanguageCheckpoint

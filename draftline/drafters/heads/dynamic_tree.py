@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from draftline.drafters.eagle import EagleDrafter
+from draftline.drafters.heads.eagle import EagleDrafter
 from draftline.drafters.network import add_noise
 from draftline.kernels.records import Nodes, upload
 from draftline.kernels.trees import BEAM, Candidates

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import draftline_ops
-from draftline.drafters.eagle import EagleDrafter
+from draftline.drafters.heads.eagle import EagleDrafter
 from draftline.drafters.network import add_noise
 from draftline.kernels.records import upload
 from draftline.rounds.batch_state import BatchState
