@@ -20,16 +20,16 @@ from draftline.models.cache import CacheShape
 from draftline.models.checkpoint import Checkpoint, Outline, locate_adapter
 from draftline.models.decoder import context_bound, make_rope
 from draftline.models.families import LLAMA, LanguageFamily, language_family, recurrent_shape
-from draftline.models.formats import config_tables
+from draftline.models.files.formats import config_tables
+from draftline.models.files.schemes import Scheme
 from draftline.models.heads.assistant import AssistantSpec
 from draftline.models.heads.blocks.config import is_block_config
 from draftline.models.heads.eagle_config import read_eagle_config
 from draftline.models.heads.spec import find_head, require_hidden_size
 from draftline.models.heads.unbuilt import refuse_unbuilt_design
 from draftline.models.language import LanguageCheckpoint
-from draftline.models.schemes import Scheme
-from draftline.models.transformers_model import skeleton
-from draftline.models.transformers_survey import survey
+from draftline.models.transformers_backend.model import skeleton
+from draftline.models.transformers_backend.survey import survey
 from draftline.models.vision.families import family_of
 from draftline.models.vision.families.composed import Composed
 from draftline.models.vision.family import Family

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from draftline.models.formats import optional_table
+from draftline.models.files.formats import optional_table
 
 _VICUNA = (
     "{% if messages[0].role not in ('system', 'developer') %}"

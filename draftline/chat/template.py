@@ -11,7 +11,7 @@ from typing import Any
 from draftline.chat.supplied_templates import supplied_template
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
-from draftline.models.formats import read_table
+from draftline.models.files.formats import read_table
 from draftline.textfiles import read_text
 
 Message = dict[str, Any]

@@ -10,8 +10,8 @@ from draftline.config import Settings
 from draftline.config.server import ServerSettings
 from draftline.errors import SetupError
 from draftline.launch.shared_memory import SHARED_MEMORY
-from draftline.models.downloads import cached_folder, checkpoint_names, has_weights
-from draftline.models.formats import require_known_format
+from draftline.models.files.downloads import cached_folder, checkpoint_names, has_weights
+from draftline.models.files.formats import require_known_format
 from draftline.serving.environment import check_numpy
 
 

@@ -15,7 +15,7 @@ from draftline.launch.metrics import ServerMetrics
 from draftline.launch.pages import Page, serving_pages
 from draftline.launch.shared_memory import remove_abandoned_regions
 from draftline.logs import announce
-from draftline.models.downloads import download_checkpoints
+from draftline.models.files.downloads import download_checkpoints
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from huggingface_hub.utils import tqdm
 
 from draftline.errors import SetupError, first_line_of
 from draftline.models.adapters.folders import OTHER_TRAINED_FILE, WEIGHT_FILES, base_of, is_adapter
-from draftline.models.downloads import has_weights
-from draftline.models.formats import quantisation_of, read_table, require_known_format
-from draftline.models.schemes import Scheme
-from draftline.models.weight_files import indexed_names, model_files, open_tensors
+from draftline.models.files.downloads import has_weights
+from draftline.models.files.formats import quantisation_of, read_table, require_known_format
+from draftline.models.files.schemes import Scheme
+from draftline.models.files.weight_files import indexed_names, model_files, open_tensors
 from draftline.models.weights.stored import StoredModule
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]

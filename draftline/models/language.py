@@ -15,11 +15,11 @@ from draftline.models.checkpoint import Checkpoint
 from draftline.models.families import language_family, naming_of
 from draftline.models.families.configs import read_configs, stated_ties
 from draftline.models.families.naming import Naming
-from draftline.models.formats import config_tables
+from draftline.models.files.formats import config_tables
+from draftline.models.files.schemes import FP8_AT_LOAD
+from draftline.models.files.weight_files import MTP_OR_VISION
 from draftline.models.layer import SLIDING
-from draftline.models.schemes import FP8_AT_LOAD
 from draftline.models.unread import require_all_read
-from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.stored import StoredModule
 from draftline.models.weights.tensors import WeightReader, checked, random_mixture_weight, random_weight
 
@@ -96,7 +96,7 @@ class LanguageCheckpoint:
     def embedding_table(self) -> torch.Tensor:
         if self.is_native:
             return self.reader()(_TABLE, (self.vocab_size, self.hidden_size))
-        from draftline.models.transformers_model import embedding_table  # Slow to import.
+        from draftline.models.transformers_backend.model import embedding_table  # Slow to import.
 
         return embedding_table(self)
 

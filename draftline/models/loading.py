@@ -6,7 +6,7 @@ import torch
 
 from draftline.errors import SetupError
 from draftline.models.decoder import Decoder, NativeDecoder
-from draftline.models.formats import config_tables
+from draftline.models.files.formats import config_tables
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.vision.families import FAMILIES
 
@@ -21,7 +21,7 @@ def load_decoder(language: LanguageCheckpoint, live_vocab: int, device: torch.de
             if language.has_fp8_cache:
                 _warn_of_cache_scales(language)
             return decoder
-        from draftline.models.transformers_decoder import TransformersDecoder  # Slow to import.
+        from draftline.models.transformers_backend.decoder import TransformersDecoder  # Slow to import.
 
         logging.getLogger(__name__).warning(
             "%s runs through transformers' forward: slower, without CUDA graphs, and not bit-exact%s",

@@ -5,7 +5,7 @@ from typing import Any
 
 from draftline.config import Settings
 from draftline.models.checkpoint import locate
-from draftline.models.formats import optional_table
+from draftline.models.files.formats import optional_table
 from draftline.prompts.text.tokenizer import ChatTokenizer
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from draftline.models.schemes import FP8_AT_LOAD, read_scheme
+from draftline.models.files.schemes import FP8_AT_LOAD, read_scheme
 from scripts.benchmarks.shapes import LARGE, LLAMA_8B, SMALL, SMOLVLM_500M
 from scripts.benchmarks.tune_tiles import DEVICE, KERNELS, Layers, microseconds
 

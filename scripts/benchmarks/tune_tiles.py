@@ -23,7 +23,7 @@ from draftline.kernels.gpu.products.tiles import Tile
 from draftline.kernels.records import PAGE, Layout, Rows, Runs
 from draftline.models.cache import CacheShape, KVCache
 from draftline.models.families import llama
-from draftline.models.schemes import Scheme
+from draftline.models.files.schemes import Scheme
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.tensors import random_weight
 from scripts.benchmarks.shapes import LLAMA_8B, SMOLVLM_500M

@@ -14,7 +14,7 @@ from draftline.errors import InvalidRequest, SetupError
 from draftline.inspection import inspect_model
 from draftline.models import checkpoint
 from draftline.models.checkpoint import Checkpoint
-from draftline.models.downloads import download_checkpoints
+from draftline.models.files.downloads import download_checkpoints
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.tiny_adapters import save_adapter
 from tests.support.tiny_models import oracle_ids, save_tiny_model

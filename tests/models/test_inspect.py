@@ -15,7 +15,7 @@ from draftline.inspection import inspect_model
 from draftline.kernels.records import PAGE
 from draftline.launch.checks import check_models
 from draftline.models import checkpoint
-from draftline.models.transformers_decoder import TransformersDecoder
+from draftline.models.transformers_backend.decoder import TransformersDecoder
 from draftline.prompts.fuser import Fuser
 from tests.support.engine import run, start_engine
 from tests.support.server import free_ports

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt, ValidationError, field_validator, model_validator
 
 from draftline.errors import SetupError
-from draftline.models.formats import read_table
+from draftline.models.files.formats import read_table
 
 CONFIG_FILE = "adapter_config.json"
 _WITHOUT_EFFECT = {

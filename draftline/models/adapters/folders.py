@@ -5,7 +5,7 @@ from pathlib import Path
 
 from draftline.errors import SetupError
 from draftline.models.adapters.config import CONFIG_FILE, AdapterConfig
-from draftline.models.weight_files import model_files
+from draftline.models.files.weight_files import model_files
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 OTHER_TRAINED_FILE = "non_lora_trainables.bin"

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from draftline.errors import SetupError
 from draftline.models.checkpoint import Checkpoint
 from draftline.models.families import phi3, qwen
-from draftline.models.formats import config_tables
+from draftline.models.files.formats import config_tables
 
 _TIE = "tie_word_embeddings"
 

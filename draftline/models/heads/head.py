@@ -6,13 +6,13 @@ from draftline.kernels import kernels_for
 from draftline.kernels.packing import pack
 from draftline.kernels.records import Linear
 from draftline.models.cache import CacheShape
+from draftline.models.files.schemes import Format, Scheme
 from draftline.models.heads.fusion import Fusion
 from draftline.models.heads.modules import Eagle3Module, EagleModule, Module, MtpModule, MtpNames
 from draftline.models.heads.spec import HeadSpec
 from draftline.models.heads.stored import StoredHead
 from draftline.models.mixers.attention import head_size_of
 from draftline.models.rope import Rope
-from draftline.models.schemes import Format, Scheme
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.rounding import quantise
 

@@ -5,8 +5,8 @@ import torch
 from draftline.errors import SetupError
 from draftline.kernels.records import Linear
 from draftline.models.decoder import padding_mask
+from draftline.models.files.schemes import Scheme
 from draftline.models.heads.spec import HeadSpec
-from draftline.models.schemes import Scheme
 from draftline.models.weights.loader import WeightLoader
 from draftline.models.weights.stored import StoredModule
 from draftline.models.weights.tensors import checked, random_weight

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from draftline.kernels.packing import WHOLE_ROW, packed_bytes
-from draftline.models.schemes import Scheme
+from draftline.models.files.schemes import Scheme
 
 
 def weight_bytes(shapes: Iterable[tuple[str, Sequence[int]]], scheme: Scheme | None, dtype: torch.dtype) -> int:

@@ -9,7 +9,7 @@ import torch
 from draftline.kernels.packing import Codes, pack
 from draftline.kernels.records import Linear, Norm
 from draftline.models.adapters.projection import Module, TracedWeight
-from draftline.models.schemes import Scheme
+from draftline.models.files.schemes import Scheme
 from draftline.models.weights import Weight
 from draftline.models.weights.dense import DenseWeight
 from draftline.models.weights.packed import PackedWeight

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from draftline.kernels.packing import FP8_SCALE_GAIN, SYMMETRIC_ZERO, WHOLE_ROW, Codes
-from draftline.models.schemes import Format
+from draftline.models.files.schemes import Format
 
 _FP8_LARGEST = 448
 _WEIGHTS_AT_ONCE = 2**25

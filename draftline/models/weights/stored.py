@@ -10,7 +10,7 @@ import torch
 from draftline.devices import dtype_name
 from draftline.errors import SetupError
 from draftline.kernels.packing import SYMMETRIC_ZERO, WHOLE_ROW, Codes
-from draftline.models.schemes import Scheme
+from draftline.models.files.schemes import Scheme
 
 _MARKS = re.compile(r"(.*\.)(qweight|weight_packed|(weight|gate_up_proj|down_proj)_scale(?:_inv)?)")
 _ACTIVATION_PARTS = ("input_scale", "input_zero_point", "activation_scale")

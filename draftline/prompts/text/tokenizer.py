@@ -10,7 +10,7 @@ from draftline.chat.model import ChatModel
 from draftline.chat.template import ChatTemplate, find_template
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
-from draftline.models.formats import config_tables, optional_table
+from draftline.models.files.formats import config_tables, optional_table
 from draftline.prompts.text.token_bytes import TokenBytes
 
 

@@ -8,7 +8,7 @@ import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from draftline.errors import SetupError
-from draftline.models.formats import optional_table
+from draftline.models.files.formats import optional_table
 from draftline.textfiles import read_text
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "qwen.tiktoken")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest
-from draftline.models.downloads import cached_config
+from draftline.models.files.downloads import cached_config
 from draftline.serving.models.base import CallModel, ChannelModel
 from draftline.serving.protocol.entries import Entry, Values, split_entries, stack_entries
 from draftline.serving.protocol.wire import TritonChannel, read_tensors

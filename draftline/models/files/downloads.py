@@ -7,8 +7,8 @@ from draftline.config import Settings
 from draftline.config.settings import DRAFT_KEYWORDS
 from draftline.models.adapters.config import CONFIG_FILE
 from draftline.models.adapters.folders import WEIGHT_FILES, base_of, is_adapter
-from draftline.models.formats import read_table
-from draftline.models.weight_files import model_files
+from draftline.models.files.formats import read_table
+from draftline.models.files.weight_files import model_files
 
 
 def download_checkpoints(settings: Settings) -> bool:

@@ -11,8 +11,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from draftline.errors import SetupError, first_line_of
+from draftline.models.files.weight_files import MTP_OR_VISION
 from draftline.models.language import LanguageCheckpoint
-from draftline.models.weight_files import MTP_OR_VISION
 from draftline.models.weights.tensors import checked, random_weight
 
 

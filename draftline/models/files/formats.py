@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.errors import SetupError
-from draftline.models.schemes import Scheme, Unbuilt, read_scheme
+from draftline.models.files.schemes import Scheme, Unbuilt, read_scheme
 from draftline.textfiles import read_json
 
 _QUANTISATION_KEYS = {"quantization_config": None, "compression_config": "compressed-tensors", "quantization": "mlx"}

@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import safe_open
 
 from draftline.errors import SetupError, first_line_of
-from draftline.models.formats import optional_table, quantisation_of
+from draftline.models.files.formats import optional_table, quantisation_of
 from draftline.textfiles import read_json
 
 _INDEX = "model.safetensors.index.json"

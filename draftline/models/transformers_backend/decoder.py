@@ -15,8 +15,8 @@ from draftline.models.adapters.projection import Module
 from draftline.models.cache import KVCache
 from draftline.models.decoder import context_limit, padding_mask
 from draftline.models.language import LanguageCheckpoint
-from draftline.models.transformers_model import load_model
-from draftline.models.transformers_survey import not_plain, survey
+from draftline.models.transformers_backend.model import load_model
+from draftline.models.transformers_backend.survey import not_plain, survey
 
 _ATTENTION = "draftline_paged"
 

@@ -9,7 +9,7 @@ from draftline.errors import SetupError
 from draftline.models.cache import CacheShape
 from draftline.models.language import LanguageCheckpoint
 from draftline.models.mixers.attention import head_size_of
-from draftline.models.transformers_model import skeleton
+from draftline.models.transformers_backend.model import skeleton
 
 _SURVEY = "draftline_survey"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}

@@ -1,0 +1,1 @@
+"""What a checkpoint's files are, and where. Importing it loads no torch."""

@@ -1,0 +1,1 @@
+"""The language models that run through transformers' forward."""
