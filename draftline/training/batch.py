@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from draftline.kernels.records import upload
-from draftline.training.attention import Spans
 from draftline.training.data.image_prefixes import ImagePrefix
 from draftline.training.data.shards import NO_PREFIX, Answer
+from draftline.training.students.attention import Spans
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,8 +16,8 @@ from draftline.textfiles import read_json
 from draftline.training.data.generation import generate
 from draftline.training.data.sources import PromptFile, copy_record, find_images
 from draftline.training.files import make_folder
-from draftline.training.initial_head import InitialHead
 from draftline.training.options import GenerationOptions, HeadOptions, TrainingOptions
+from draftline.training.students.initial_head import InitialHead
 from draftline.training.trainer import Trainer
 
 _DESIGNS_OF_FLAGS = {"modules": "mtp", "unroll": "mtp", "block_size": "block", "layers": "block"}

@@ -22,12 +22,12 @@ from draftline.models.language import LanguageCheckpoint
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from draftline.training.corpus import Corpus, Pack
 from draftline.training.files import replacing
-from draftline.training.initial_head import InitialHead
 from draftline.training.objective import Objective
 from draftline.training.optimizers import make_optimizers
 from draftline.training.options import HeadOptions, TrainingOptions
 from draftline.training.students.base import Student
 from draftline.training.students.block import BlockStudent, new_block_config
+from draftline.training.students.initial_head import InitialHead
 from draftline.training.students.mtp import MtpStudent
 from draftline.training.target_features import Channels, TargetFeatureCache
 from draftline.training.teacher import Teacher

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from draftline.training.attention import Spans, attend
+from draftline.training.students.attention import Spans, attend
 
 QUERY_COUNTS, KEY_COUNTS = np.array([3, 70, 1]), np.array([9, 200, 1])
 

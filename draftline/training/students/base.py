@@ -9,8 +9,8 @@ import torch
 from draftline.models.heads.spec import BlockHeadConfig, HeadConfig, HeadTarget
 from draftline.models.mixers.attention import head_size_of
 from draftline.training.batch import Batch
-from draftline.training.initial_head import InitialHead
 from draftline.training.options import HeadOptions
+from draftline.training.students.initial_head import InitialHead
 from draftline.training.target_features import Channels
 from draftline.training.teacher import Teacher
 

@@ -13,9 +13,9 @@ from draftline.models.heads.blocks.config import BlockConfig
 from draftline.models.heads.spec import BlockHeadConfig, HeadTarget
 from draftline.models.mixers.attention import head_size_of
 from draftline.models.rope import Rope
-from draftline.training.attention import attend
 from draftline.training.batch import Batch
 from draftline.training.options import HeadOptions
+from draftline.training.students.attention import attend
 from draftline.training.students.base import Student, ahead
 from draftline.training.students.layer import StudentLayer, turns_of
 from draftline.training.teacher import Teacher

@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 from draftline.models.heads.spec import HeadConfig, HeadTarget
-from draftline.training.attention import attend
 from draftline.training.batch import Batch
+from draftline.training.students.attention import attend
 from draftline.training.students.base import Student, ahead
 from draftline.training.students.layer import StudentLayer, turns_of
 from draftline.training.teacher import Teacher
