@@ -60,7 +60,7 @@ class TargetFeatureCache:
         if target := self._kept.get(id(pack)):
             return target
         batch = self._lay_out(pack)
-        levelled, sizes, choices = self._read(batch)
+        levelled, sizes, choices = self._levelled(batch)
         standard = levelled.sub_(self.channels.mean).div_(self.channels.spread)
         peaks = torch.linalg.vector_norm(standard, torch.inf, dim=2, keepdim=True)
         units = (peaks.clamp_(min=1e-6) / 126).to(self._teacher.decoder.table.dtype)
@@ -79,14 +79,14 @@ class TargetFeatureCache:
         }
         return lay_out(answers, prefixes, self._head.modules, self._teacher.device)
 
-    def _read(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        features, choices = self._teacher.read(batch, self._head.feature_layers)
+    def _levelled(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        features, choices = self._teacher.prefill(batch, self._head.feature_layers)
         sizes = (torch.linalg.vector_norm(features, dim=2, keepdim=True) ** 2 / features.shape[2] + self._eps).sqrt()
         return features.div_(sizes), sizes, choices
 
     def _measure_channels(self) -> Channels:
         batch = self._lay_out(max(self._corpus.training, key=lambda pack: pack.answer_tokens))
-        spread, mean = torch.std_mean(self._read(batch)[0][batch.anchors], dim=0)
+        spread, mean = torch.std_mean(self._levelled(batch)[0][batch.anchors], dim=0)
         # Serving rounds features to 16 bits before the mean comes off, so finer detail than this is noise there.
         return Channels(mean, torch.maximum(spread, mean.abs() / 8).clamp(min=0.01))
 

@@ -40,7 +40,7 @@ class Teacher:
         table = self._rope.sliding_table
         return self._rope.at(batch.positions) if table is None else table[batch.positions[:, 0]]
 
-    def read(self, batch: Batch, layers: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    def prefill(self, batch: Batch, layers: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
         """The features as float32 [tokens, layers, H], and the greedy token at each anchor."""
         layout = self._layout(batch)  # First, since the kernels may read it as soon as the ids are looked up.
         states = self.decoder.forward(self.embed(batch), layout, self._cache, self._layer_rows(batch))

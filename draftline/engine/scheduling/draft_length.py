@@ -14,18 +14,18 @@ MEMORY = 0.995
 """How much of the past counts after each sequence's round."""
 _CPU_MARGIN = 1.08
 """For what a round's cost does not show: drafts past an answer's end, and sequences that finish apart."""
-_CPU_ROW_COST, _GPU_ROWS_PER_ROUND = 0.09, 256
+_CPU_TOKEN_COST, _GPU_TOKENS_PER_ROUND = 0.09, 256
 
 
 def _typical_cpu_cost(batch: int, length: int) -> float:
     """In reads of the weights, as fitted to SmolVLM-500M on two cores. Only the ratios matter."""
-    return 1 + 0.15 * batch + (0.05 * batch if length else 0) + length * (0.13 + _CPU_ROW_COST * batch)
+    return 1 + 0.15 * batch + (0.05 * batch if length else 0) + length * (0.13 + _CPU_TOKEN_COST * batch)
 
 
 def _typical_cost_ratio(batch: int, width: int, length: int, on_cpu: bool) -> float:
     """Of a round that verifies `width` drafts, with no more work for the drafter, to one with `length`."""
-    rows = batch * (width - length)
-    return 1 + (_CPU_ROW_COST * rows / _typical_cpu_cost(batch, length) if on_cpu else rows / _GPU_ROWS_PER_ROUND)
+    added = batch * (width - length)
+    return 1 + (_CPU_TOKEN_COST * added / _typical_cpu_cost(batch, length) if on_cpu else added / _GPU_TOKENS_PER_ROUND)
 
 
 def _cpu_cost_from(measured: dict[int, float], batch: int, length: int) -> float:

@@ -162,7 +162,7 @@ class Scheduler:
         tokens = self._token_budget - min(decode_tokens, self._token_budget // 2)
         budget, prefills = PrefillBudget(tokens, self._break_even, decode_tokens, self._token_budget), []
 
-        def read(sequence: Sequence, keep: int = 0) -> None:
+        def add_chunk(sequence: Sequence, keep: int = 0) -> None:
             if sequence.slot < 0:
                 admitted.append(self._admit(sequence))
             start, is_scored = sequence.num_computed_tokens, sequence.needs_context_logits
@@ -176,7 +176,7 @@ class Scheduler:
         begun, half = sorted((s for s in self.running if s.is_prefilling), key=_by_rank), -(-tokens // 2)
         for sequence in self._overtakers(begun, budget):
             if budget.left > half and (sequence.slot >= 0 or self._has_room(sequence)):
-                read(sequence, keep=half)
+                add_chunk(sequence, keep=half)
         served, is_queue_open = {chunk.sequence for chunk in prefills}, True
         for sequence in merge(
             [s for s in begun if s not in served], self.waiting[: len(self._free_slots)], key=_by_rank
@@ -184,7 +184,7 @@ class Scheduler:
             if not budget.left:
                 break
             if sequence.slot >= 0 or (is_queue_open := is_queue_open and self._has_room(sequence)):
-                read(sequence)
+                add_chunk(sequence)
         return sorted(prefills, key=attrgetter("is_last"))
 
     def _overtakers(self, begun: list[Sequence], budget: PrefillBudget) -> list[Sequence]:

@@ -52,7 +52,7 @@ class _Budget:
         self._mean, self._chains = spec.budget // spec.batch_size - 1, chains
         self._gain = _HOPED_GAIN
         """Over chains with as many tokens."""
-        self._basis = self._rows_left = 0.0
+        self._basis = self._entries_left = 0.0
 
     def expected_tokens(self) -> float:
         return self._gain * self._chains.expected_tokens(self._mean)
@@ -60,9 +60,9 @@ class _Budget:
     def learn(self, report: list[list[int]]) -> None:
         """Only soon after chains were seen, or the gain would take on the error in their figure."""
         if (basis := self._chains.expected_tokens(self._mean)) != self._basis:
-            self._basis, self._rows_left = basis, 1 / (1 - MEMORY)
-        if self._rows_left > 0:
-            self._rows_left -= len(report)
+            self._basis, self._entries_left = basis, 1 / (1 - MEMORY)
+        if self._entries_left > 0:
+            self._entries_left -= len(report)
             gain = sum(row[0] for row in report) / len(report) / basis
             self._gain += (1 - _GAIN_MEMORY ** len(report)) * (gain - self._gain)
 

@@ -142,7 +142,7 @@ class Worker:
         self._say("the images are encoded")
 
     def _answer(self, engine: Engine) -> None:
-        """Submits in waves, so that most rounds read no prompt and replay as CUDA graphs."""
+        """Submits in waves, so that most rounds have no prefill."""
         batch_size, left = self._options.batch_size, self._progress.answers_left(self._options)
         running = 0
         while left or running:
