@@ -19,7 +19,7 @@ from draftline.textfiles import read_json
 from draftline.training.data import image_prefixes
 from draftline.training.data.answering import without_loop
 from draftline.training.data.conversations import Conversations
-from draftline.training.data.generation import run_apart
+from draftline.training.data.processes import run_apart
 from draftline.training.data.shards import Shards
 from draftline.training.data.sources import PromptFile, find_images
 from draftline.training.trainer import Trainer
@@ -257,7 +257,7 @@ def test_workers_do_not_outlive_a_killed_trainer(job):
     """It is killed while they import, or by one that runs. They share its output, which closes when all have ended."""
     script = f"""
 import functools, os, signal, threading
-from draftline.training.data.generation import run_apart
+from draftline.training.data.processes import run_apart
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 if {job == "signal.pause"}:
     threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGKILL]).start()

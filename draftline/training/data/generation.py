@@ -1,25 +1,20 @@
 """The first phase: shares the answering among workers, and carries on where an earlier run stopped."""
 
 import json
-import signal
-import sys
 import time
-from collections.abc import Callable, Sequence
 from functools import partial
-from multiprocessing import parent_process
-from multiprocessing.queues import SimpleQueue
 
 import torch
 import xxhash
-from torch.multiprocessing import ProcessExitedException, get_context, spawn
 
 from draftline.config import Settings, load_settings
 from draftline.devices import target_device
-from draftline.errors import DraftlineError, SetupError
+from draftline.errors import SetupError
 from draftline.models.decoder import context_limit
 from draftline.models.language import LanguageCheckpoint
 from draftline.textfiles import read_json
 from draftline.training.data.answering import Progress, Worker
+from draftline.training.data.processes import run_apart
 from draftline.training.data.sources import PromptFile, split_images
 from draftline.training.files import make_folder, replacing
 from draftline.training.options import GenerationOptions
@@ -43,34 +38,6 @@ def generate(settings: Settings, language: LanguageCheckpoint, options: Generati
         return
     # One loop cannot keep a GPU busy at this batch size: its host work takes longer than its kernels.
     run_apart([partial(_work, settings, options, worker, started) for worker in workers])
-
-
-def run_apart(jobs: Sequence[Callable[[], None]]) -> None:
-    """Each in a process of its own. The first failure ends the others, and so does the end of this process."""
-    complaints, threads = get_context("spawn").SimpleQueue(), max(1, torch.get_num_threads() // (2 * len(jobs)))
-    workers = spawn(_run, (jobs, threads, complaints), nprocs=len(jobs), join=False)
-    try:
-        while not workers.join():
-            pass
-    except ProcessExitedException as error:
-        cause = f"a worker ended with status {error.exit_code}; if memory ran out, lower --workers"
-        raise SetupError(cause if complaints.empty() else complaints.get()) from error
-    finally:
-        for process in workers.processes:
-            process.kill()
-
-
-def _run(index: int, jobs: Sequence[Callable[[], None]], threads: int, complaints: "SimpleQueue[str]") -> None:
-    # torch reports a parent's death by SIGINT, which a shell's background job ignores.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if (parent := parent_process()) and not parent.is_alive():  # It died while we were still importing.
-        return
-    torch.set_num_threads(threads)
-    try:
-        jobs[index]()
-    except DraftlineError as error:
-        complaints.put(str(error))
-        sys.exit(1)
 
 
 def _work(settings: Settings, options: GenerationOptions, worker: int, started: float) -> None:
