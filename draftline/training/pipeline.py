@@ -46,7 +46,7 @@ def train_head(args: Namespace) -> None:
 
 
 def _settings(args: Namespace) -> Settings:
-    served = load_settings(getattr(args, "config", None), {"model": args.model})
+    served = load_settings(args.config, {"model": args.model})
     if "model" not in served.model_fields_set:
         raise SetupError("name the target with --model, or in the file that --config names")
     values = served.model_dump(include={"model", "vision", "limits"}, exclude_unset=True)

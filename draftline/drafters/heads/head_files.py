@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from draftline.config import Settings
+from draftline.config.settings import DRAFT_KEYWORDS
 from draftline.errors import SetupError
 from draftline.file_stamps import stamp_files
 from draftline.models.checkpoint import Checkpoint
@@ -18,7 +19,7 @@ _NOTES = {"target", "training", "transformers_version", "_name_or_path"}
 
 def watched_folder(settings: Settings) -> Path | None:
     """Links are left as they are, so that one may be pointed at another head."""
-    is_named = settings.draft not in ("auto", "mtp", "ngram", "none") and settings.speculation.head_poll_seconds
+    is_named = settings.draft not in DRAFT_KEYWORDS and settings.speculation.head_poll_seconds
     return folder if is_named and (folder := Path(settings.draft).expanduser()).is_dir() else None
 
 
