@@ -44,7 +44,7 @@ class DraftHead:
         self.modules = [self._module(stored.loader, prefix) for prefix in spec.prefixes]
         self.table, self.token_ids = stored.table(("",) if eagle else spec.prefixes), stored.token_ids
         names = ["lm_head" if eagle else f"{prefix}shared_head.head" for prefix in spec.prefixes]
-        self._outputs = [self._prepared(stored.output(name, target_output)) for name in names]
+        self._outputs = self._load_outputs(stored, names, target_output)
         self.fuse = Fusion(spec, stored.loader)
         stored.refuse_unread()
 
@@ -57,6 +57,13 @@ class DraftHead:
     def logits(self, module: int, rows: torch.Tensor) -> torch.Tensor:
         output = self._outputs[module]
         return self._kernels.linear(rows, output, rows.new_empty(len(rows), output.outputs, dtype=torch.float32))
+
+    def _load_outputs(self, stored: StoredHead, names: list[str], target: Linear) -> list[Linear]:
+        """One for each module. Those that store none share one."""
+        borrowing = [name for name in names if not stored.loader.has(f"{name}.weight")]
+        sources = [borrowing[0] if name in borrowing else name for name in names]
+        outputs = {name: self._prepared(stored.output(name, target)) for name in dict.fromkeys(sources)}
+        return [outputs[name] for name in sources]
 
     def _prepared(self, output: Linear) -> Linear:
         """A reduced vocabulary's matrix is the head's own, and its largest. In FP8 it only moves near-ties."""
