@@ -119,6 +119,16 @@ def test_a_reduced_vocabulary_is_scored_in_fp8_only_on_a_gpu(target, tmp_path, p
     assert least <= (head.logits(0, rows) - expected).norm() / expected.norm() < most
 
 
+def test_modules_without_an_output_matrix_share_one(target, tmp_path):
+    folder = TinyHead("draftline", target, 3).save(tmp_path / "target", tmp_path / "head")
+    spec = describe_head(Checkpoint(str(folder)), LanguageCheckpoint(str(tmp_path / "target")))
+    table, output = (part.weight.detach() for part in (target.model.embed_tokens, target.lm_head))
+
+    first, second, third = DraftHead(spec, table, Linear(output), len(table))._outputs
+
+    assert first.weight is second.weight is third.weight
+
+
 def test_a_module_of_the_wrong_size_is_refused(target, tmp_path):
     save_tiny_model(tmp_path / "other", num_hidden_layers=6, intermediate_size=128)
     TinyHead("mimo", target).save(tmp_path / "other", None)
