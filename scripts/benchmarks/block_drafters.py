@@ -4,7 +4,6 @@ The 8B shape at batch 1, colocated, with random weights, which say nothing of ac
 """
 
 import json
-import queue
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +14,10 @@ from safetensors.torch import save_file
 
 from draftline.config import Settings, load_settings
 from draftline.engine.engine import Engine
-from draftline.engine.output import Update
 from draftline.engine.placement import Colocated
-from draftline.engine.request import Request
 from draftline.models.checkpoint import locate_configs
-from draftline.prompts.prompt import Prompt
 from scripts.benchmarks.checkpoints import write_shape
+from scripts.benchmarks.in_process import answer_all
 from scripts.benchmarks.shapes import LLAMA_8B
 
 DRAFTS, LAYERS, PROMPT_TOKENS, ANSWER_TOKENS, RUNS = 7, 5, 512, 33, 5
@@ -56,13 +53,10 @@ def engines(shape: dict[str, Any], root: Path) -> Iterator[tuple[str, Engine]]:
 
 
 def round_milliseconds(engine: Engine, drafts: int) -> float:
-    updates: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
-    prompt = Prompt(np.arange(PROMPT_TOKENS, dtype=np.int32))
-    engine.submit(Request(prompt, ANSWER_TOKENS, end_ids=(), num_draft_tokens=drafts), updates.put)
-    while isinstance(update := updates.get(), Update):
-        if update.finish_reason and (usage := update.usage):
-            return (usage.last_token_ns - usage.first_token_ns) / usage.rounds / 1e6
-    raise update
+    [updates] = answer_all(engine, [list(range(PROMPT_TOKENS))], ANSWER_TOKENS, num_draft_tokens=drafts)
+    usage = updates[-1].usage
+    assert usage
+    return (usage.last_token_ns - usage.first_token_ns) / usage.rounds / 1e6
 
 
 def main() -> None:

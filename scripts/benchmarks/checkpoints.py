@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 from transformers import LlamaConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from draftline.config import Settings
+from draftline.models.checkpoint import locate_configs
 from draftline.models.heads.spec import HeadConfig, HeadTarget
 from draftline.textfiles import read_json
 
@@ -33,6 +35,14 @@ def write_language_model(folder: Path, config_file: Path, tokenizer_folder: Path
     if config.get("mtp_num_hidden_layers"):  # A checkpoint's MTP layer is found by its tensors' names.
         save_file({f"mtp.layers.0.{name}.weight": torch.zeros(0) for name in _MTP_MARKS}, folder / "model.safetensors")
     return _with_tokenizer(folder, tokenizer_folder)
+
+
+def write_cut(config_file: Path, layers: int, folder: Path, **changes: Any) -> str:
+    """A published config's first layers, with the default model's tokenizer."""
+    config = read_json(write_language_model(folder, config_file, locate_configs(Settings().model)) / "config.json")
+    config |= {name: config[name][:layers] for name in ("layer_types", "mlp_layer_types") if name in config}
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers} | changes))
+    return str(folder)
 
 
 def _with_tokenizer(folder: Path, tokenizer_folder: Path) -> Path:

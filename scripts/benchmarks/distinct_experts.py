@@ -5,11 +5,9 @@ decoding share their bits, so those are the ones that the rounds chose. A round'
 """
 
 import argparse
-import json
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 from unittest import mock
 
@@ -18,43 +16,16 @@ import torch
 
 from draftline.config import load_settings
 from draftline.engine.engine import Engine
-from draftline.engine.output import Update
-from draftline.engine.request import Request, Returns, Sampling
+from draftline.engine.request import Returns
 from draftline.kernels import kernels_for
 from draftline.kernels.cpu.experts import route
 from draftline.kernels.records import Experts, Norm, Stream
-from draftline.models.checkpoint import locate
-from draftline.prompts.prompt import Prompt
-from draftline.textfiles import read_json
-from scripts.benchmarks.checkpoints import write_language_model
+from scripts.benchmarks.checkpoints import write_cut
+from scripts.benchmarks.in_process import answer_all
 from scripts.benchmarks.quantisation import passages
 
-TOKENIZER, TOKENS = "HuggingFaceTB/SmolVLM-500M-Instruct", 49_000
-"""For random weights."""
-
-
-def write_cut(config_file: Path, layers: int, folder: Path) -> str:
-    config = read_json(write_language_model(folder, config_file, locate(TOKENIZER)) / "config.json")
-    config |= {name: config[name][:layers] for name in ("layer_types", "mlp_layer_types") if name in config}
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
-    return str(folder)
-
-
-def answers(engine: Engine, prompts: list[list[int]], length: int, **options: Any) -> list[list[int]]:
-    mailboxes: list[SimpleQueue[Update | Exception]] = [SimpleQueue() for _ in prompts]
-    for ids, mailbox in zip(prompts, mailboxes, strict=True):
-        prompt = Prompt(np.array(ids, np.int32))
-        engine.submit(Request(prompt, length, sampling=Sampling(0), end_ids=(), **options), mailbox.put)
-    return [_answer(mailbox) for mailbox in mailboxes]
-
-
-def _answer(mailbox: SimpleQueue[Update | Exception]) -> list[int]:
-    ids: list[int] = []
-    while not isinstance(update := mailbox.get(), Exception):
-        ids += update.token_ids
-        if update.finish_reason:
-            return ids
-    raise update
+TOKENS = 49_000
+"""Random ids lie below this."""
 
 
 def chosen_experts(engine: Engine, device: torch.device, text: list[int]) -> np.ndarray:
@@ -73,7 +44,7 @@ def chosen_experts(engine: Engine, device: torch.device, text: list[int]) -> np.
         return add_experts(stream, experts, next_norm)
 
     with mock.patch.object(kernels, "add_experts", noting):
-        answers(engine, [text], 0, returns=Returns(prompt_log_probs=0))  # Else the last layer would skip most rows.
+        answer_all(engine, [text], 0, returns=Returns(prompt_log_probs=0))  # Else the last layer skips most rows.
     if not chunks:
         raise SystemExit("the model has no layer whose MLP is a mixture of experts alone")
     layers = torch.stack([torch.cat(own) for own in chunks.values()])
@@ -101,7 +72,8 @@ def measure(settings: dict[str, Any], prompts: list[list[int]], answer_tokens: i
     fixed["kv_cache_gib"] = 1
     loaded = load_settings(None, {"draft": "none"} | {f"engine.{name}": own for name, own in fixed.items()} | settings)
     with Engine(loaded) as engine:
-        texts = [ids + more for ids, more in zip(prompts, answers(engine, prompts, answer_tokens), strict=True)]
+        answers = zip(prompts, answer_all(engine, prompts, answer_tokens), strict=True)
+        texts = [ids + [token for update in updates for token in update.token_ids] for ids, updates in answers]
         return np.stack([chosen_experts(engine, engine.parts.state.device, text) for text in texts])
 
 

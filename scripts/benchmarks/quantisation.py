@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from queue import SimpleQueue
 
 import numpy as np
 from transformers import AutoTokenizer
@@ -10,10 +9,10 @@ from transformers import AutoTokenizer
 from draftline.bench.datasets import load_conversations
 from draftline.config import load_settings
 from draftline.engine.engine import Engine
-from draftline.engine.output import PromptScores, Update
-from draftline.engine.request import Request, Returns
+from draftline.engine.output import PromptScores
+from draftline.engine.request import Returns
 from draftline.models.checkpoint import locate
-from draftline.prompts.prompt import Prompt
+from scripts.benchmarks.in_process import answer_all
 
 _ROUNDINGS = {"weights": {"quantize": "fp8"}, "cache": {"engine.kv_cache_dtype": "fp8"}}
 _ROUNDINGS["both"] = _ROUNDINGS["weights"] | _ROUNDINGS["cache"]
@@ -38,10 +37,7 @@ def predictions(model: str, rounding: dict[str, str], texts: list[list[int]]) ->
 
 
 def _scores(engine: Engine, ids: list[int]) -> PromptScores:
-    updates: SimpleQueue[Update | Exception] = SimpleQueue()
-    engine.submit(Request(Prompt(np.array(ids, np.int32)), 0, returns=Returns(prompt_log_probs=1)), updates.put)
-    if isinstance(update := updates.get(), Exception):
-        raise update
+    [[update]] = answer_all(engine, [ids], 0, returns=Returns(prompt_log_probs=1))
     assert update.prompt_scores
     return update.prompt_scores
 

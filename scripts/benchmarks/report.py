@@ -20,8 +20,12 @@ def tables(results: Results) -> str:
     for model, engines in results["models"].items():
         parts.append(f"### {model}\n\n{_model_table(engines, results, model)}")
     if ops := results.get("ops"):
-        parts.append("### Ops\n\n" + markdown(list(ops[0]), [list(row.values()) for row in ops]))
+        parts.append("### Ops\n\n" + ops_table(ops))
     return "\n\n".join(parts) + "\n"
+
+
+def ops_table(ops: list[dict[str, Any]]) -> str:
+    return markdown(list(ops[0]), [list(row.values()) for row in ops])
 
 
 def plot(results: Results, path: Path) -> None:
@@ -30,7 +34,10 @@ def plot(results: Results, path: Path) -> None:
     panels = []
     for model, engines in results["models"].items():
         found = [(label, engines.get(engine, {}).get(case), colour) for label, (engine, case, colour) in _BARS.items()]
-        panels.append((model, [bar for bar in found if bar[1]]))
+        if bars := [bar for bar in found if bar[1]]:
+            panels.append((model, bars))
+    if not panels:  # The chosen cases give no speed at batch 1.
+        return
     heights = [len(bars) for _, bars in panels]
     figure = Figure(figsize=(8, 1 + 0.42 * sum(heights)), layout="constrained")
     axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]

@@ -6,30 +6,19 @@ on how it overlaps its neighbours. Every candidate must give the same bits.
 
 import json
 import multiprocessing
-import statistics
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from typing import Any
 from unittest import mock
 
 import torch
-from transformers import LlamaConfig
 
-from draftline.kernels import kernels_for
 from draftline.kernels.gpu.products import tiles
 from draftline.kernels.gpu.products.tiles import Tile
-from draftline.kernels.records import PAGE, Layout, Rows, Runs
-from draftline.models.cache import CacheShape, KVCache
-from draftline.models.families import llama
-from draftline.models.schemes import Scheme
-from draftline.models.weights.loader import WeightLoader
-from draftline.models.weights.tensors import random_weight
+from scripts.benchmarks.kernels.passes import Layers
+from scripts.benchmarks.kernels.timer import Work, microseconds
 from scripts.benchmarks.shapes import LLAMA_8B, SMOLVLM_500M
 
-DEVICE = torch.device("cuda", 0)
-KERNELS = kernels_for(DEVICE)
 MODELS = {"small": (SMOLVLM_500M, 8), "large": (LLAMA_8B, 2)}
 """With enough layers that their weights do not stay in L2."""
 _NARROW = [(16, 128, 2, 8), (16, 256, 2, 5), (16, 256, 4, 5), (16, 512, 4, 3), (32, 128, 4, 6), (32, 256, 4, 4)]
@@ -49,60 +38,7 @@ def candidates(rows: int) -> list[Tile]:
     return [Tile(*tile) for tile in pool if rows // 16 <= tile[0] <= rows and tile[0] * tile[1] >= 2 * rows]
 
 
-class Layers:
-    """A few random layers and an output head."""
-
-    def __init__(self, shape: dict[str, Any], count: int, rounding: Scheme | None = None) -> None:
-        config: Any = LlamaConfig(**shape)
-        loader = WeightLoader(partial(random_weight, device=DEVICE), lambda _: False, config, DEVICE, torch.bfloat16)
-        loader = replace(loader, rounding=rounding)
-        self.layers, self.norm = [llama.load_layer(loader, f"{layer}.") for layer in range(count)], loader.norm("norm")
-        self.output = loader.dense("lm_head", config.vocab_size, config.hidden_size)
-        self.cache = KVCache(
-            CacheShape(count, config.num_key_value_heads, config.head_dim, torch.bfloat16), 2600, DEVICE
-        )
-        self.cache.entries.normal_()
-        self.rope = torch.rand(4096, config.head_dim, device=DEVICE)
-
-    def pass_over(self, runs: list[int], start: int, with_logits: bool = True) -> Callable[[], torch.Tensor]:
-        """Each run is a sequence that has `start` positions cached."""
-        slots = torch.arange(len(runs)).repeat_interleave(torch.tensor(runs)).int().to(DEVICE)
-        positions = torch.cat([start + torch.arange(length) for length in runs]).int().to(DEVICE)
-        table = torch.arange(len(runs) * (1 + (start + max(runs)) // PAGE)).view(len(runs), -1).int().to(DEVICE)
-        layout = Layout(Rows(slots, positions, positions, slots), Runs(runs, DEVICE), self.rope, table)
-        logits = torch.empty(len(slots) * with_logits, self.output.outputs, device=DEVICE)
-
-        def forward() -> torch.Tensor:
-            stream = KERNELS.enter(KERNELS.lookup(self.output.weight, positions), self.norm, torch.bfloat16)
-            for layer, cache_layer in zip(self.layers, self.cache.layers, strict=True):
-                stream = layer.forward(stream, layout, cache_layer, self.norm)
-            return KERNELS.linear(stream.values, self.output, logits) if with_logits else stream.residual
-
-        return forward
-
-
-_capture_stream = cache(torch.cuda.Stream)
-_last_graph: torch.cuda.CUDAGraph | None = None
-"""Keeps one memory pool alive for all captures."""
-
-
-def microseconds(forward: Callable[[], torch.Tensor]) -> tuple[float, torch.Tensor]:
-    global _last_graph
-    forward()
-    graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(12)]
-    with torch.cuda.stream(_capture_stream()):
-        graph.capture_begin(_last_graph.pool() if _last_graph else None)
-        result = forward()
-        graph.capture_end()
-    _last_graph = graph
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return 1000 * statistics.median(map(torch.cuda.Event.elapsed_time, events[2:], events[3:])), result.clone()
-
-
-def _pass_for(layers: Layers, rows: int) -> Callable[[], torch.Tensor]:
+def _pass_for(layers: Layers, rows: int) -> Work:
     runs, start = {16: ([6], 640), 32: ([1] * 32, 640)}.get(rows, ([rows], 0))
     return layers.pass_over(runs, start, with_logits=rows <= 512)
 

@@ -8,6 +8,7 @@ from draftline.bench.http_load import LoadError, Recording, Request
 from draftline.bench.measures import Reply
 from draftline.errors import SetupError
 from scripts.benchmarks.comparison import time_in_turn
+from scripts.benchmarks.report import plot
 from scripts.benchmarks.served.groups import plan_waves
 from scripts.benchmarks.served.long_prompts import round_costs, while_all_decode, while_it_is_read
 from scripts.benchmarks.served.workload import Material, Workload
@@ -106,3 +107,11 @@ def test_a_comparison_repeats_in_alternating_order_when_this_side_seems_slower(f
 
     assert "".join(calls) == order
     assert runs[figure]["this"] == [this] * (len(order) // 2)
+
+
+def test_models_without_a_speed_at_batch_1_are_left_out_of_the_plot(tmp_path):
+    models = {"large": {"colocated": {"round with 5 drafts, ms": 7.0}}}
+    plot({"models": models}, file := tmp_path / "speed.png")
+    assert not file.exists()
+    plot({"models": models | {"small": {"colocated": {"batch 1, tok/s": 900.0}}}}, file)
+    assert file.exists()

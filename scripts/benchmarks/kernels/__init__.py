@@ -1,0 +1,1 @@
+"""Times parts of a round on a GPU, with no server."""
