@@ -103,7 +103,9 @@ def test_the_cases_of_long_prompts_run(run_served):
 
     assert status == 0, results["failures"]
     found = {name: outcome["figures"] for name, outcome in outcomes(results).items()}
-    assert found["lengths"]["120,000 tokens over 12,000 tokens, arithmetic"] == pytest.approx(26.6, abs=0.1)
+    assert found["lengths"]["120,000 tokens over 12,000 tokens, the 8B shape's arithmetic"] == pytest.approx(
+        26.6, abs=0.1
+    )
     assert list(found) == names and all(found.values())
 
 

@@ -39,7 +39,7 @@ def growth(figures: Figures) -> Figures:
     arithmetic = prefill_operations(LLAMA_8B, long_length) / prefill_operations(LLAMA_8B, short_length)
     return {
         f"{long} over {short}, first token": figures[f"{long}, first token, ms"] / figures[f"{short}, first token, ms"],
-        f"{long} over {short}, arithmetic": arithmetic,
+        f"{long} over {short}, the 8B shape's arithmetic": arithmetic,
     }
 
 
