@@ -44,11 +44,6 @@ __device__ inline int64_t fixed_point_square(float value) {
   return __float2ll_rz(__fadd_rn(__fmul_rn(__fmul_rn(value, value), 0x1p24f), 0.5f));
 }
 
-template <typename T>
-__device__ float clamped(float value) {
-  return std::is_same_v<T, __half> ? fminf(fmaxf(value, -65504.0f), 65504.0f) : value;
-}
-
 // Rounding two at once takes a faster instruction than rounding one.
 template <typename T>
 __device__ auto rounded_pair(float first, float second) {
@@ -134,7 +129,7 @@ __device__ float activated(float gate, float up) {
   if constexpr (kIsGelu) {
     opening = __fmul_rn(gate, __fadd_rn(__fmul_rn(__fmul_rn(gate, gate), 0.0713548163f), 1.5957691216f));
   }
-  return clamped<T>(__fmul_rn(__fmul_rn(gate, sigmoid(opening)), up));
+  return __fmul_rn(__fmul_rn(gate, sigmoid(opening)), up);
 }
 
 template <typename T, bool kIsGelu>
@@ -190,7 +185,7 @@ __device__ int64_t store(ResidualTarget<T> target, ResidualInputs<kCount> inputs
   int64_t squares = 0;
   for (int at = 0; at < kCount; ++at) {
     sums[at] = __fadd_rn(sums[at], inputs.old_residual[at]);
-    values[at] = clamped<T>(__fmul_rn(sums[at], inputs.gain[at]));
+    values[at] = __fmul_rn(sums[at], inputs.gain[at]);
     squares += fixed_point_square(sums[at]);
   }
   if (is_live) store_rounded(target.out, values);
@@ -245,6 +240,9 @@ __device__ int64_t store(AttentionTarget<T> target, Floats<kCount> turns, Floats
     const float first = sums[at], second = sums[at + 1], cosine = turns[at], sine = turns[at + 1];
     sums[at] = __fsub_rn(__fmul_rn(first, cosine), __fmul_rn(second, sine));
     sums[at + 1] = __fadd_rn(__fmul_rn(second, cosine), __fmul_rn(first, sine));
+  }
+  if constexpr (std::is_same_v<T, __half>) {  // The twin of `cacheable` in draftline/kernels/gpu/rows.py.
+    for (float& sum : sums.values) sum = target.is_value ? fminf(fmaxf(sum, -65504.0f), 65504.0f) : sum;
   }
   if (is_live) store_rounded(target.out, sums);
   return 0;

@@ -88,7 +88,7 @@ __device__ __forceinline__ void consume(const Product& product, const Weights& w
           output.is_gelu ? activated<T, true>(first, second) : activated<T, false>(first, second);
       if (is_live) out[offset >> 1] = rounded_pair<T>(feature, 0).x;
     } else if (is_live) {
-      store_rounded(out + offset, Floats<2>{clamped<T>(first), clamped<T>(second)});
+      store_rounded(out + offset, Floats<2>{first, second});
     }
   }
 }

@@ -5,6 +5,7 @@
 #include "epilogues.cuh"
 #include "hopper.cuh"
 #include "lora.h"
+#include "warp_matrix.cuh"
 
 namespace draftline::lora {
 namespace {
@@ -23,19 +24,8 @@ constexpr int kPieces = kColumns / kPiece;
 // further, and of that row. It gets both lines' sums for the rows 2 * quarter and the next.
 template <typename T>
 __device__ void multiply(float (&sums)[4], uint2 low, uint2 high, uint2 row) {
-  // clang-format off
-#define DRAFTLINE_MMA(type)                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
-      : "r"(low.x), "r"(high.x), "r"(low.y), "r"(high.y), "r"(row.x), "r"(row.y))
-  // clang-format on
-  if constexpr (std::is_same_v<T, __half>) {
-    DRAFTLINE_MMA("f16");
-  } else {
-    DRAFTLINE_MMA("bf16");
-  }
-#undef DRAFTLINE_MMA
+  const uint32_t lines[] = {low.x, high.x, low.y, high.y}, terms[] = {row.x, row.y};
+  warp_matrix::multiply_add<T>(sums, lines, terms);
 }
 
 template <typename Vector>
@@ -127,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 2) shrink(const __grid_constant__ Pr
 template <typename T>
 __device__ uint2 rounded_terms(const longlong2 (&sums)[2], float scale) {
   const auto pair = [&](longlong2 two) {
-    const auto rounded = rounded_pair<T>(clamped<T>(two.x * scale), clamped<T>(two.y * scale));
+    const auto rounded = rounded_pair<T>(two.x * scale, two.y * scale);
     return reinterpret_cast<const uint32_t&>(rounded);
   };
   return {pair(sums[0]), pair(sums[1])};

@@ -112,8 +112,7 @@ template <typename T>
 __device__ Packed narrowed(const Floats& floats) {
   const auto pair = [](float low, float high) {
     if constexpr (std::is_same_v<T, __half>) {
-      const auto finite = [](float x) { return fminf(fmaxf(x, -65504.0f), 65504.0f); };
-      const __half2_raw both = __floats2half2_rn(finite(low), finite(high));
+      const __half2_raw both = __floats2half2_rn(low, high);
       return both.x | uint32_t{both.y} << 16;
     } else {
       const __nv_bfloat162 both = __floats2bfloat162_rn(low, high);

@@ -1,12 +1,10 @@
 import logging
 
 import pytest
-import torch
 
 from draftline.config import Settings
 from draftline.drafters.choice import choose_drafter
 from draftline.models.language import LanguageCheckpoint
-from draftline.serving.monitoring import origins
 from draftline.serving.monitoring.origins import log_origins
 from tests.support.tiny_gemmas import write_assistant, write_gemma
 from tests.support.tiny_vision import tiny
@@ -47,10 +45,3 @@ def test_an_assistant_names_its_weights(lines_for, tmp_path):
     write_assistant(draft := tmp_path / "draft", model)
     lines = lines_for(Settings(model=str(tmp_path / "target"), draft=str(draft), target_device="cpu"))
     assert lines[1] == f"drafter: {draft} on cpu; weights from {draft}"
-
-
-@pytest.mark.parametrize(("device", "dtype"), [("cuda", "float16"), ("cuda", "bfloat16"), ("cpu", "float16")])
-def test_float16_gets_a_warning_where_an_overflow_fails_nothing(lines_for, monkeypatch, device, dtype):
-    monkeypatch.setattr(origins, "target_device", lambda _: torch.device(device))
-    lines = lines_for(tiny("byte_level").settings(dtype=dtype))
-    assert ("65,504" in lines[-1]) == ((device, dtype) == ("cuda", "float16"))

@@ -9,6 +9,7 @@ import triton.language as tl
 from draftline.kernels import records
 
 LARGEST = tl.constexpr(records.FP8_LARGEST)
+NAN = tl.constexpr(0x7F)
 _IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
@@ -44,6 +45,8 @@ def widened(entries: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if entries.dtype == tl.uint8:
         codes = entries.to(tl.uint16)
         numbers = (((codes + (codes & 0x80)) << 7).to(tl.float16, bitcast=True) * 256.0).to(dtype)
+        if dtype == tl.float16:  # That reads the mark of an overflow as 480.
+            numbers = tl.where(codes == NAN, float("nan"), numbers).to(dtype)
     else:
         numbers = entries.to(dtype)
     if _IS_COMPILED and entries.dtype.primitive_bitwidth == 8 and dtype != tl.float32:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
-from draftline.kernels.gpu.rows import levelled, narrow
+from draftline.kernels.gpu.rows import levelled
 from draftline.kernels.records import Norm, Stream
 
 _LOGITS_AT_ONCE = 2048
@@ -39,7 +39,7 @@ def _add_normed(
     tl.store(residual + cells, total, inside)
     if next_gain is not None:
         total = levelled(total, eps, WIDTH) * next_gains
-    tl.store(values + cells, narrow(total, values.dtype.element_ty), inside)
+    tl.store(values + cells, total, inside)
 
 
 def add_normed(

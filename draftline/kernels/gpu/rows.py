@@ -29,11 +29,14 @@ def levelled(row: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Rows that are not yet divided by their root mean square can pass float16's range."""
+def cacheable(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Keeps attention's values finite in float16, since a row that must not see one still weighs it by 0.
+
+    Nothing else saturates: an overflow must reach the logits, and it reaches those of later rows through the keys.
+    """
     if dtype == tl.float16:
-        values = tl.minimum(tl.maximum(values, -FLOAT16_MAX), FLOAT16_MAX)
-    return values.to(dtype)
+        values = tl.where(values > -FLOAT16_MAX, tl.minimum(values, FLOAT16_MAX), -FLOAT16_MAX)
+    return values
 
 
 @triton.jit
@@ -101,7 +104,7 @@ def lookup(
 @triton.jit
 def store_normed(
     source: tl.tensor, gain: tl.tensor, eps: tl.tensor, destination: tl.tensor, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr, IS_VAST: tl.constexpr = False,
+    BLOCK: tl.constexpr, IS_VAST: tl.constexpr = False, IS_CACHED: tl.constexpr = False,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     values = tl.load(source + columns, columns < WIDTH, 0.0).to(tl.float32)
@@ -111,6 +114,8 @@ def store_normed(
             values = levelled(values, eps, WIDTH) * weights
         else:
             values = values * inverse_rms(tl.sum(fixed_point_squares(values)), eps, WIDTH) * weights
+    if IS_CACHED:
+        values = cacheable(values, destination.dtype.element_ty)
     tl.store(destination + columns, values, columns < WIDTH)
 
 
@@ -178,7 +183,7 @@ def _enter(
     if gain is not None:
         tl.store(squares + row, tl.sum(fixed_point_squares(entering)))
         entering *= tl.load(gain + columns, inside, 0.0)
-    tl.store(values + cells, narrow(entering, values.dtype.element_ty), inside)
+    tl.store(values + cells, entering, inside)
     tl.store(zeros + row, 0)
 
 

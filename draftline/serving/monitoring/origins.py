@@ -30,8 +30,6 @@ def log_origins(settings: Settings, choice: DrafterChoice) -> None:
         )
         log.info("vision tower: %s", tower)
         log.info("projector: %s", projector)
-    if device.type == "cuda" and dtype == "float16":
-        log.warning("on a GPU, float16 activations are cut off at 65,504 without an error; bfloat16 has no such limit")
     if settings.engine.random_weights:
         log.warning("the weights are random (engine.random_weights), so the answers mean nothing")
 

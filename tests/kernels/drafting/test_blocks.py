@@ -71,3 +71,11 @@ def test_keys_and_values_are_cached_without_queries(dtype):
     cpu.project_qkv(*arguments)
     for found, expected in zip(theirs[-1][:2], cache[:2], strict=True):
         assert_close(found, expected, dtype)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy warns of each NaN.
+def test_the_logits_of_an_overflow_give_real_ids(dtype):
+    fillers = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    logits = fillers[torch.randint(3, (4, 30))].repeat_interleave(1000, dim=1)
+    gpu.pick_and_look_up(*(theirs := moved((history(), BATCH, logits, None, 0, torch.randn(30000, 8).to(dtype)))))
+    assert all(0 <= theirs[0].tokens[slot, length] < 30000 for slot, length in enumerate([5, 9, 1]))

@@ -6,7 +6,6 @@ import triton.language as tl
 
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
 from draftline.kernels.gpu.logits.sampling import gumbel
-from draftline.kernels.gpu.rows import narrow
 from draftline.kernels.records import Codebooks, History, SamplingState
 
 _CHANNELS_AT_ONCE = 512
@@ -29,7 +28,7 @@ def _convolve(
     for tap in tl.static_range(TAPS):
         weight = tl.load(base + tap * WIDTH + columns, inside, 0.0) + tl.load(own + tap * GROUPS, inside, 0.0)
         total += weight * tl.load(rows + cells - tap * WIDTH, inside & (row % block >= tap), 0.0)
-    tl.store(out + cells, narrow(total, out.dtype.element_ty), inside)
+    tl.store(out + cells, total, inside)
 
 
 def convolve(
@@ -41,6 +40,12 @@ def convolve(
         **launch_options(rows.device),
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def _id_of_best(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """Among NaNs the threads may each find another place, so a sum of what they pick could be no id."""
+    return tl.max(tl.where(tl.arange(0, ids.shape[0]) == tl.argmax(scores, 0), ids, 0))
 
 
 @triton.jit(do_not_specialize=["capacity", "steps"], do_not_specialize_on_alignment=["batch"])
@@ -66,7 +71,7 @@ def _walk_candidates(
         scores += tl.sum(following.to(tl.float32) * query[None, :], 1)
         if temperature > 0:
             scores = (scores - tl.max(scores)) / temperature + gumbel(key, length + step, ids)
-        previous = tl.sum(tl.where(places == tl.argmax(scores, 0), ids, 0))
+        previous = _id_of_best(scores, ids)
         tl.store(tokens + slot * capacity + length + step, previous.to(tl.int32))
 
 
@@ -110,8 +115,7 @@ def _pick_and_look_up(
     row, tiles, features = tl.program_id(0), tl.arange(0, BLOCK_TILES), tl.arange(0, BLOCK_WIDTH)
     wait_for_inputs(OVERLAP)
     slot, offered = tl.load(batch + row), tl.load(columns + row * TILES + tiles, tiles < TILES, 0)
-    winner = tl.argmax(tl.load(scores + row * TILES + tiles, tiles < TILES, float("-inf")), 0)
-    best = tl.sum(tl.where(tiles == winner, offered, 0))
+    best = _id_of_best(tl.load(scores + row * TILES + tiles, tiles < TILES, float("-inf")), offered)
     if token_ids is not None:
         best = tl.load(token_ids + best)
     found = tl.load(table + best.to(tl.int64) * WIDTH + features, features < WIDTH)

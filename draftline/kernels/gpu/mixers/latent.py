@@ -6,10 +6,10 @@ import triton.language as tl
 
 from draftline.kernels import records
 from draftline.kernels.gpu.launch import launch_options, prefetch, start_next_and_wait
-from draftline.kernels.gpu.products.product import pairs, product
+from draftline.kernels.gpu.products.product import product, turned
 from draftline.kernels.gpu.products.projections import linear_of_stream
 from draftline.kernels.gpu.products.stacked_tiles import choose_stacked_tile
-from draftline.kernels.gpu.rows import narrow, store_normed
+from draftline.kernels.gpu.rows import store_normed
 from draftline.kernels.records import LatentInputs, LayerCache, Layout, Stream
 
 PAGE = tl.constexpr(records.PAGE)
@@ -42,13 +42,6 @@ def project_heads(rows: torch.Tensor, weights: torch.Tensor, layout: Layout | No
     return out
 
 
-@triton.jit
-def _turned(tile: tl.tensor, turns: tl.tensor) -> tl.tensor:
-    first, second = pairs(tile)
-    cosine, sine = pairs(turns)
-    return tl.reshape(tl.join(first * cosine - second * sine, second * cosine + first * sine), tile.shape)
-
-
 @triton.jit(do_not_specialize=["blocks"], do_not_specialize_on_alignment=["slots", "positions", "rope_rows"])
 def _cache_latents(
     projected: tl.tensor, query_gain: tl.tensor, latent_gain: tl.tensor, eps: tl.tensor, slots: tl.tensor,
@@ -65,9 +58,9 @@ def _cache_latents(
         store_normed(own, query_gain, eps, queries + row * Q, Q, BLOCK_Q)
     elif position >= 0:
         entry = keys + (block.to(tl.int64) * PAGE + position % PAGE) * (LATENT + TURNING)
-        store_normed(own + Q, latent_gain, eps, entry, LATENT, BLOCK_LATENT)
+        store_normed(own + Q, latent_gain, eps, entry, LATENT, BLOCK_LATENT, IS_CACHED=True)
         key = tl.load(own + Q + LATENT + features, features < TURNING, 0.0)
-        tl.store(entry + LATENT + features, _turned(key, turns), features < TURNING)
+        tl.store(entry + LATENT + features, turned(key, turns), features < TURNING)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["rope_rows"])
@@ -87,5 +80,5 @@ def _project_heads(
     if rope_table is not None and (tl.program_id(1) + 1) * BN > N - TURNING:
         places = columns[None, :] - (N - TURNING)
         first_turns = rope_table + tl.load(rope_rows + tokens, tokens < count, 0)[:, None] * TURNING
-        total = tl.where(places >= 0, _turned(total, tl.load(first_turns + places, inside & (places >= 0), 0.0)), total)
-    tl.store(out + rows.to(tl.int64)[:, None] * N + columns[None, :], narrow(total, out.dtype.element_ty), inside)
+        total = tl.where(places >= 0, turned(total, tl.load(first_turns + places, inside & (places >= 0), 0.0)), total)
+    tl.store(out + rows.to(tl.int64)[:, None] * N + columns[None, :], total, inside)

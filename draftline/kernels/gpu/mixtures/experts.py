@@ -18,7 +18,7 @@ from draftline.kernels.gpu.products.packed_tiles import choose_triton_tile
 from draftline.kernels.gpu.products.product import activate, product
 from draftline.kernels.gpu.products.projections import linear, linear_of_stream
 from draftline.kernels.gpu.products.stacked_tiles import choose_stacked_tile
-from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow
+from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares
 from draftline.kernels.records import Experts, Linear, Norm, Stream
 
 
@@ -134,12 +134,12 @@ def _expert_product(
             total = product(x, stack, None, squares, eps, end, rows, columns, N, K, BK, matrix=expert)
         if GATED:
             halves = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)[None, :]
-            activated = narrow(activate(total, IS_GELU), out.dtype.element_ty)
+            activated = activate(total, IS_GELU).to(out.dtype.element_ty)
             tl.store(out + first_cells * (N // 2) + halves, activated, live[:, None] & (halves < N // 2))
         else:
             if gains is not None:
                 total *= tl.load(gains + expert)
-            total = narrow(total, out.dtype.element_ty)
+            total = total.to(out.dtype.element_ty)
             tl.store(out + first_cells * N + columns[None, :], total, live[:, None] & (columns < N)[None, :])
 
 
@@ -179,5 +179,5 @@ def _combine(
     if gain is not None:
         tl.atomic_add(squares + row, tl.sum(fixed_point_squares(total)), sem="relaxed")
         total *= gains
-    tl.store(values + cells, narrow(total, values.dtype.element_ty), inside)
+    tl.store(values + cells, total, inside)
     tl.store(zeros + row, 0, tl.program_id(1) == 0)

@@ -15,7 +15,7 @@ from draftline.kernels import adapters as shared
 from draftline.kernels.adapters import Adapters, Origins
 from draftline.kernels.gpu.launch import launch_options
 from draftline.kernels.gpu.products.tiles import hopper_processors
-from draftline.kernels.gpu.rows import inverse_rms, narrow
+from draftline.kernels.gpu.rows import inverse_rms
 from draftline.kernels.records import Stream
 
 STEP = tl.constexpr(shared.RANK_STEP)
@@ -98,7 +98,7 @@ def _expand(
         left = tl.load(sums + rows * width + step * MOST_MODULES * STEP + ranks, rows >= 0, 0).to(tl.float32)
         if squares is not None:
             left *= inverse_rms(tl.load(squares + rows, rows >= 0, 0), eps, K)
-        total = tl.dot(right, narrow(left * (1 / SUM_UNIT), right.dtype).T, total, input_precision="ieee")
+        total = tl.dot(right, (left * (1 / SUM_UNIT)).to(right.dtype).T, total, input_precision="ieee")
     _wait(OVERLAP)
     tl.store(out + rows.to(tl.int64) * N + columns[None, :], total.T, (rows >= 0) & (columns < N)[None, :])
 

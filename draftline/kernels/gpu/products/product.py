@@ -125,6 +125,14 @@ def pairs(tile: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
+def turned(tile: tl.tensor, turns: tl.tensor) -> tl.tensor:
+    """RoPE, of neighbouring columns."""
+    first, second = pairs(tile)
+    cosine, sine = pairs(turns)
+    return tl.reshape(tl.join(first * cosine - second * sine, second * cosine + first * sine), tile.shape)
+
+
+@triton.jit
 def activate(tile: tl.tensor, IS_GELU: tl.constexpr) -> tl.tensor:
     """Of gate and up in turn. GELU's tanh form is a sigmoid of a cubic."""
     gate, up = pairs(tile)

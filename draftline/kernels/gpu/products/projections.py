@@ -6,7 +6,7 @@ import triton.language as tl
 
 from draftline.kernels.gpu.launch import wait_for_inputs
 from draftline.kernels.gpu.products.product import ProductKernels, activate, begin, launch_product, product
-from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, narrow, norm_pair_with_zeros
+from draftline.kernels.gpu.rows import empty_stream, fixed_point_squares, norm_pair_with_zeros
 from draftline.kernels.records import Linear, Norm, Stream
 
 
@@ -59,7 +59,7 @@ def _gated(
     total = product(x, weight, bias, squares, eps, count, rows, columns, N, K, BK, addend)
     halves = tl.program_id(1) * (BN // 2) + tl.arange(0, BN // 2)
     inside = (rows < count)[:, None] & (halves < N // 2)[None, :]
-    activated = narrow(activate(total, IS_GELU), out.dtype.element_ty)
+    activated = activate(total, IS_GELU).to(out.dtype.element_ty)
     tl.store(out + rows[:, None] * (N // 2) + halves[None, :], activated, inside)
 
 
@@ -92,7 +92,7 @@ def _add_projection(
         part = tl.sum(fixed_point_squares(tl.where(inside, total, 0.0)), 1)
         tl.atomic_add(squares + rows, part, rows < count, sem="relaxed")
         total *= gains[None, :]
-    tl.store(values + cells, narrow(total, values.dtype.element_ty), inside)
+    tl.store(values + cells, total, inside)
     tl.store(zeros + rows, 0, (rows < count) & (tl.program_id(1) == 0))
 
 

@@ -7,9 +7,9 @@ import triton.language as tl
 from draftline.kernels import records
 from draftline.kernels.gpu import fp8
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
-from draftline.kernels.gpu.products.product import ProductKernels, begin, launch_product, pairs, product
+from draftline.kernels.gpu.products.product import ProductKernels, begin, launch_product, product, turned
 from draftline.kernels.gpu.products.projections import linear_of_stream
-from draftline.kernels.gpu.rows import fixed_point_squares, inverse_rms
+from draftline.kernels.gpu.rows import cacheable, fixed_point_squares, inverse_rms
 from draftline.kernels.records import AttentionInputs, LayerCache, Layout, Stream
 
 PAGE = tl.constexpr(records.PAGE)
@@ -35,16 +35,17 @@ def _rotate_and_store(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, Q: tl.constexpr, KV: tl.constexpr,
     centre: tl.tensor = None, SHRINK: tl.constexpr = 1.0,
 ) -> None:  # fmt: skip
-    first, second = pairs(tile)
-    cosine, sine = pairs(turns)
-    turned = tl.reshape(tl.join(first * cosine - second * sine, second * cosine + first * sine), tile.shape)
-    columns = columns[None, :]
-    result = tl.where(columns < Q + KV, turned, tile).to(queries.dtype.element_ty)
+    dtype: tl.constexpr = queries.dtype.element_ty
+    rotated, plain, columns = turned(tile, turns), cacheable(tile, dtype), columns[None, :]
+    result = tl.where(columns < Q + KV, rotated, plain).to(dtype)
     tl.store(queries + rows[:, None] * Q + columns, result, inside & (columns < Q))
     if keys.dtype.element_ty == tl.uint8:
         if centre is not None:
-            turned -= tl.load(centre + (columns - Q), (columns >= Q) & (columns < Q + KV), 0.0)
-        result = fp8.rounded(tl.where(columns < Q + KV, turned * SHRINK, tile))
+            rotated -= tl.load(centre + (columns - Q), (columns >= Q) & (columns < Q + KV), 0.0)
+        result = fp8.rounded(tl.where(columns < Q + KV, rotated * SHRINK, plain))
+        if dtype == tl.float16:  # Saturated keys would hide an overflow from later rows.
+            is_sound = (columns >= Q + KV) | (tl.abs(rotated) < float("inf"))
+            result = tl.where(is_sound, result, fp8.NAN).to(tl.uint8)
     cached, starts = inside & (cells >= 0)[:, None], cells[:, None] * KV
     tl.store(keys + starts + (columns - Q), result, cached & (columns >= Q) & (columns < Q + KV))
     tl.store(values + starts + (columns - Q - KV), result, cached & (columns >= Q + KV))

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 
 from draftline.kernels.gpu.launch import launch_options, wait_for_inputs
-from draftline.kernels.gpu.rows import narrow
 from draftline.kernels.records import DeltaNet, Layout, RecurrentCache
 
 _SCAN = 16, 1, 3
@@ -96,7 +95,7 @@ def _convolve(
         pace = tl.where(pace > 20.0, pace, softened)
         tl.store(rates + row * 2 * HEADS + head, tl.sigmoid(tl.load(raw).to(tl.float32)))
         tl.store(rates + row * 2 * HEADS + HEADS + head, tl.exp(-steepness * pace))
-    tl.store(mixed + row * CHANNELS + channels, narrow(total, mixed.dtype.element_ty), inside)
+    tl.store(mixed + row * CHANNELS + channels, total, inside)
 
 
 @triton.jit(do_not_specialize=_LOOSE[1:])
@@ -164,7 +163,7 @@ def _norm_and_remember(
     answer = tl.load(outputs + (row * HEADS + head) * DV + features, is_real, 0.0)
     gate = tl.load(projected + row * WIDTH + CHANNELS + head * DV + features, is_real, 0.0).to(tl.float32)
     answer *= tl.rsqrt(tl.sum(answer * answer) / DV + eps) * gains * gate * tl.sigmoid(gate)
-    tl.store(out + (row * HEADS + head) * DV + features, narrow(answer, out.dtype.element_ty), features < DV)
+    tl.store(out + (row * HEADS + head) * DV + features, answer, features < DV)
     if past_inputs is not None:
         channels, both = head * SHARE + tl.arange(0, SHARE), head + HEADS * tl.arange(0, 2)
         if (position >= 0) & (tl.load(slots + row + RING, row + RING < count, -1) != slot):
