@@ -128,6 +128,8 @@ def _paged_attention(
     layout, cache = options["paged"]
     layer = cache.layers[module.layer_idx]
     queries, keys, values = (heads[0].transpose(0, 1).to(layer.keys.dtype) for heads in (query, key, value))
+    if values.is_cuda and values.dtype == torch.float16:  # As the kernels' `cacheable` does.
+        values = values.nan_to_num()
     cells = cache_cells(layout.block_table, layout.rows.slots, layout.rows.positions)
     layer.keys[cells], layer.values[cells] = keys, values
     scale = options.get("scaling") or query.shape[-1] ** -0.5

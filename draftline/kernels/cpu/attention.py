@@ -1,9 +1,11 @@
 """Attention over the paged cache."""
 
+from functools import partial
+
 import torch
 from torch.nn import functional
 
-from draftline.kernels.records import FP8, LayerCache, Layout, cache_cells
+from draftline.kernels.records import FP8, FP8_LARGEST, LayerCache, Layout, cache_cells
 
 
 def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: float) -> torch.Tensor:
@@ -18,10 +20,21 @@ def attend(queries: torch.Tensor, cache: LayerCache, layout: Layout, scale: floa
         cells, mask = known[key]
         if len(cells):
             keys, values = (_read(part, cells, query.dtype).transpose(0, 1)[None] for part in cache[:2])
-            answer.copy_(
-                functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
-            )
+            answer.copy_(_attend_run(query, keys, values, mask, scale))
     return out.flatten(1)
+
+
+def _attend_run(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, scale: float
+) -> torch.Tensor:
+    attention = partial(functional.scaled_dot_product_attention, attn_mask=mask, scale=scale, enable_gqa=True)
+    answers = attention(queries, keys, values)
+    if mask is None or queries.dtype != torch.float16 or answers.isfinite().all():
+        return answers
+    # PyTorch adds its mask, so an entry that overflowed also spoils the rows that must not see it.
+    is_lost = ~torch.cat([keys, values], dim=3).isfinite().all(dim=(0, 1, 3))
+    answers = attention(queries, *(entries.masked_fill(is_lost[:, None], 0) for entries in (keys, values)))
+    return answers.masked_fill((mask & is_lost).any(dim=1, keepdim=True), torch.nan)
 
 
 def _read(entries: torch.Tensor, cells: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -29,7 +42,9 @@ def _read(entries: torch.Tensor, cells: torch.Tensor, dtype: torch.dtype) -> tor
         return entries.index_select(0, cells)
     # Through float16's fields, several times faster than PyTorch's own conversion.
     codes = entries.view(torch.int8).index_select(0, cells).short()
-    return codes.bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16).to(dtype).mul_(256)
+    numbers = codes.bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16).to(dtype).mul_(256)
+    # That reads NaN, the mark of an overflow, as 480.
+    return numbers.masked_fill_(numbers.abs() > FP8_LARGEST, torch.nan) if dtype == torch.float16 else numbers
 
 
 def _keys_of_run(layout: Layout, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor | None]:
