@@ -119,4 +119,4 @@ def choose_triton_tile(rows: float, columns: int, layer: Linear) -> Tile:
             if rows <= 64
             else Tile(128, 128, 64, 8, 3)
         )
-    return tile._replace(depth=min(tile.depth, max(1 << (layer.packing.inputs - 1).bit_length() - 1, 32)))
+    return tile.within(layer.packing.inputs, least=32)

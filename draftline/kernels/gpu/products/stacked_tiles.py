@@ -2,7 +2,7 @@
 
 import torch
 
-from draftline.kernels.gpu.products.tiles import Tile
+from draftline.kernels.gpu.products.tiles import Tile, fitted_to
 
 _TILES = {
     8: Tile(16, 64, 128, 4, 4),
@@ -17,6 +17,4 @@ def choose_stacked_tile(rows_each: float, weights: torch.Tensor) -> Tile:
     if weights.dtype == torch.float32 or weights.is_cpu:
         return Tile(16, 32, 32, 4, 2)
     tile = next(tile for most, tile in _TILES.items() if rows_each <= most)
-    tile = tile._replace(depth=min(tile.depth, max(1 << (weights.shape[1] - 1).bit_length() - 1, 16)))
-    properties = torch.cuda.get_device_properties(weights.device)
-    return tile.fitted(properties.shared_memory_per_block_optin, properties.major)  # type: ignore[attr-defined]
+    return fitted_to(weights.device, tile.within(weights.shape[1]))

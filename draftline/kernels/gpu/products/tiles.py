@@ -23,6 +23,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    def within(self, depth: int, least: int = 16) -> "Tile":
+        """Takes two turns or more. Given one, the compiler would start the accumulator from whatever is added next."""
+        return self._replace(depth=min(self.depth, max(1 << (depth - 1).bit_length() - 1, least)))
+
     def fitted(self, shared_bytes: int, major: int) -> "Tile":
         """With no more stages than a GPU of that shared memory and compute capability has room for."""
         buffers = shared_bytes // ((self.rows + self.columns) * self.depth * 2)
@@ -46,8 +50,10 @@ def _choose(row_class: int, columns: int, depth: int, dtype: torch.dtype, device
 
     tuned = json.loads(TUNED_TILES.read_text())
     tile = Tile(*tuned[min(tuned, key=distance)][str(row_class)])
-    # Given a loop of one turn, the compiler would start the accumulator from whatever is added next.
-    tile = tile._replace(depth=min(tile.depth, max(1 << (depth - 1).bit_length() - 1, 16)))
+    return fitted_to(device, tile.within(depth))
+
+
+def fitted_to(device: torch.device, tile: Tile) -> Tile:
     properties = torch.cuda.get_device_properties(device)
     return tile.fitted(properties.shared_memory_per_block_optin, properties.major)  # type: ignore[attr-defined]
 
