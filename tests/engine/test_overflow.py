@@ -7,7 +7,7 @@ import pytest
 
 from draftline.engine.request import ClientDrafts, Returns, Sampling
 from draftline.errors import SetupError
-from tests.support.engine import random_ids, request, run, run_together, start_engine
+from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together, start_engine
 from tests.support.tiny_hybrids import HybridMtp, write_hybrid
 from tests.support.tiny_latents import write_latent
 from tests.support.tiny_models import rewrite, save_tiny_model
@@ -46,7 +46,8 @@ def start(folder, model, device, draft="none", dtype="float16", **settings):
     MODELS[model](folder)
     rewrite(folder, make_loud)
     settings |= {"engine__max_batch_size": 4, "engine__max_batch_tokens": 128}
-    return start_engine(folder, folder if draft == "twin" else draft, target_device=device, dtype=dtype, **settings)
+    engine = start_engine(folder, folder if draft == "twin" else draft, target_device=device, dtype=dtype, **settings)
+    return as_on_a_gpu(engine) if device == "cpu" else engine
 
 
 def fails(engine, prompt, **options):
