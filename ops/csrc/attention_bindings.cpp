@@ -17,8 +17,7 @@ void attend(Tensor queries, Tensor keys, Tensor values, std::optional<Tensor> fi
   const Dim some = at_least(1);
   const ScalarType dtype = queries.scalar_type();
   Problem problem{};
-  problem.queries =
-      call.check<void>("queries", queries, {ScalarType::Half, ScalarType::BFloat16}, {some, some, some});
+  problem.queries = call.check<void>("queries", queries, kHalves, {some, some, some});
   const int64_t rows = queries.size(0), heads = queries.size(1);
   const int head_size = problem.head_size = check_range("the head size", queries.size(2), 8, kMaxHeadSize);
   if (head_size % 8) fail("the head size must be a multiple of 8, got ", head_size);
@@ -47,7 +46,7 @@ void attend(Tensor queries, Tensor keys, Tensor values, std::optional<Tensor> fi
   }
   problem.items = call.check<Item>("items", items, kInt32, {some, sizeof(Item) / sizeof(int32_t)});
   problem.counters = call.check<Counters>("counters", counters, kInt32, {at_least(3 + problem.kv_heads)});
-  problem.partials = call.check<float>("partials", partials, {ScalarType::Float},
+  problem.partials = call.check<float>("partials", partials, kFloat32,
                                        {some, heads, padded_head_size(head_size) + kPartialExtra});
   problem.out = call.check<void>("out", out, {dtype}, {rows, heads, head_size});
   problem.scale = static_cast<float>(scale);

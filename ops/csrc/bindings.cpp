@@ -63,7 +63,7 @@ TensorPair accept_relaxed(const Tensor& slot_ids, const Tensor& top_values, cons
       tensors.check<int64_t>("topKIndices", top_ids, kInt64, {num_generation, batch.width(), top_k});
   args.draft_tokens =
       tensors.check<int32_t>("draftTokens", draft_tokens, kInt32, {num_generation, num_drafts});
-  args.slot_deltas = tensors.check<float>("mtpRelaxedDelta", slot_deltas, {ScalarType::Float}, {at_least(0)});
+  args.slot_deltas = tensors.check<float>("mtpRelaxedDelta", slot_deltas, kFloat32, {at_least(0)});
   args.num_slots = slot_deltas.numel();
   args.counts = tensors.check<int32_t>("numAcceptedTokens", counts, kInt32, {batch_size});
   args.accepted = tensors.check<int32_t>("acceptedTokens", accepted, kInt32, {batch_size, batch.width()});

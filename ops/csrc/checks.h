@@ -19,6 +19,8 @@ using torch::stable::Tensor;
 using Dtypes = std::initializer_list<ScalarType>;
 
 inline const Dtypes kFloats = {ScalarType::Half, ScalarType::BFloat16, ScalarType::Float};
+inline const Dtypes kHalves = {ScalarType::Half, ScalarType::BFloat16};
+inline const Dtypes kFloat32 = {ScalarType::Float};
 inline const Dtypes kInt32 = {ScalarType::Int};
 inline const Dtypes kInt64 = {ScalarType::Long};
 

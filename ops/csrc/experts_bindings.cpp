@@ -10,7 +10,6 @@ namespace draftline::experts {
 namespace {
 
 using Optional = std::optional<Tensor>;
-const Dtypes kFloat32 = {ScalarType::Float};
 
 void check_tile(const PackedTile& tile) {
   if (tile.depth * tile.bits % kLineBits)
@@ -70,7 +69,7 @@ void experts_product(Tensor weight, Optional scales, int64_t bits, int64_t group
   const Routing routing = checked_routing(call, sizes, members, scores, logits, bias, routed, has_shared);
   Product product{};
   product.rows = is_gated ? routing.tokens : routing.pairs;
-  product.x = call.check<void>("x", x, {ScalarType::Half, ScalarType::BFloat16}, {product.rows, at_least(1)});
+  product.x = call.check<void>("x", x, kHalves, {product.rows, at_least(1)});
   product.depth = check_range("the depth of x", x.size(1), kDepthStep);
   PackedTile tile{check_range("the tile's rows", rows, 8, 16), check_range("warps", warps, 1, kMaxWarps),
                   check_range("the tile's depth", depth, kDepthStep, 4096), check_range("stages", stages, 2)};

@@ -16,7 +16,7 @@ void lora_addend(Tensor x, std::optional<Tensor> squares, double eps, Tensor wei
   const TensorChecker call(x);
   const Dim some = at_least(1);
   Problem problem{};
-  problem.x = call.check<void>("x", x, {ScalarType::Half, ScalarType::BFloat16}, {some, some});
+  problem.x = call.check<void>("x", x, kHalves, {some, some});
   const int64_t rows = x.size(0);
   if (squares) problem.squares = call.check<int64_t>("squares", *squares, kInt64, {rows});
   problem.weights = call.check<void>("weights", weights, {x.scalar_type()}, {some});
@@ -36,7 +36,7 @@ void lora_addend(Tensor x, std::optional<Tensor> squares, double eps, Tensor wei
   problem.sums = call.check<int64_t>("sums", sums, kInt64, {rows, at_least(kMostModules * kRankStep)});
   problem.sums_width = sums.size(1);
   problem.next_sums = call.check<int64_t>("next_sums", next_sums, kInt64, {rows, problem.sums_width});
-  problem.out = call.check<float>("out", out, {ScalarType::Float}, {rows, problem.outputs});
+  problem.out = call.check<float>("out", out, kFloat32, {rows, problem.outputs});
   problem.eps = static_cast<float>(eps);
   problem.mean_per_square = static_cast<float>(1.0 / (0x1p24 * problem.inputs));
   problem.type = float_type(x);

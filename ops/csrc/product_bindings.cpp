@@ -12,8 +12,6 @@ namespace draftline {
 namespace {
 
 using Optional = std::optional<Tensor>;
-const Dtypes kHalves = {ScalarType::Half, ScalarType::BFloat16};
-const Dtypes kFloat32 = {ScalarType::Float};
 
 using Tile = std::variant<ThinTile, WideTile, PackedTile, WidePackedTile>;
 
@@ -105,7 +103,8 @@ class Call : public TensorChecker {
   }
 
   void run(const ProductOutput& output, const Optional& squares = {}, double eps = 0) {
-    set_norm(squares, eps);
+    product_.squares = optional<int64_t>("squares", squares, kInt64, {rows});
+    product_.eps = static_cast<float>(eps);
     const DeviceScope scope(device());
     std::visit([&](auto tile) { launch_product(product_, tile, output, scope.stream()); }, tile_);
   }
@@ -114,11 +113,6 @@ class Call : public TensorChecker {
   const ScalarType dtype;
 
  private:
-  void set_norm(const Optional& squares, double eps) {
-    product_.squares = optional<int64_t>("squares", squares, kInt64, {rows});
-    product_.eps = static_cast<float>(eps);
-  }
-
   const Tile tile_;
   Product product_{};
 };

@@ -24,12 +24,10 @@ void delta_net(Tensor projected, Optional raw_rates, Tensor taps, Tensor decay, 
                Optional mixed, Optional rates, Optional answers, Tensor out) {
   const TensorChecker call(projected);
   const Dim some = at_least(1);
-  const Dtypes floats = {ScalarType::Float};
   Problem problem{};
-  problem.projected =
-      call.check<void>("projected", projected, {ScalarType::Half, ScalarType::BFloat16}, {some, some});
+  problem.projected = call.check<void>("projected", projected, kHalves, {some, some});
   const Dtypes own = {projected.scalar_type()};
-  problem.decay = call.check<float>("decay", decay, floats, {some});
+  problem.decay = call.check<float>("decay", decay, kFloat32, {some});
   const int rows = problem.rows = projected.size(0), heads = problem.heads = decay.size(0);
   problem.key_heads = check_range("key_heads", key_heads, 1, heads);
   if (heads % key_heads || heads % 2)
@@ -42,9 +40,9 @@ void delta_net(Tensor projected, Optional raw_rates, Tensor taps, Tensor decay, 
     problem.raw_rates_width = 2 * heads;
     problem.raw_rates = call.check<void>("raw_rates", *raw_rates, own, {rows, 2 * heads});
   }
-  problem.taps = call.check<float>("taps", taps, floats, {kTaps, channels});
-  problem.decay_bias = call.check<float>("decay_bias", decay_bias, floats, {heads});
-  problem.gain = call.check<float>("gain", gain, floats, {kHeadSize});
+  problem.taps = call.check<float>("taps", taps, kFloat32, {kTaps, channels});
+  problem.decay_bias = call.check<float>("decay_bias", decay_bias, kFloat32, {heads});
+  problem.gain = call.check<float>("gain", gain, kFloat32, {kHeadSize});
   problem.starts = call.check<int32_t>("starts", starts, kInt32, {at_least(2)});
   problem.runs = starts.size(0) - 1;
   problem.slots = call.check<int32_t>("slots", slots, kInt32, {at_least(rows)});
@@ -57,14 +55,14 @@ void delta_net(Tensor projected, Optional raw_rates, Tensor taps, Tensor decay, 
     problem.marks = call.check<int32_t>("marks", present(marks), kInt32, {some});
     problem.snapshots = call.check<int32_t>("snapshots", present(snapshots), kInt32, {some});
     problem.states =
-        call.check<float>("states", present(states), floats, {some, heads, kHeadSize, kHeadSize});
+        call.check<float>("states", present(states), kFloat32, {some, heads, kHeadSize, kHeadSize});
     problem.past_inputs =
         call.check<void>("past_inputs", present(past_inputs), own, {states->size(0), some, channels});
     const int ring = past_inputs->size(1);
     problem.ring = ring;
     problem.past_mixed = call.check<void>("past_mixed", present(past_mixed), own, {some, ring, channels});
-    problem.past_rates =
-        call.check<float>("past_rates", present(past_rates), floats, {past_mixed->size(0), ring, 2 * heads});
+    problem.past_rates = call.check<float>("past_rates", present(past_rates), kFloat32,
+                                           {past_mixed->size(0), ring, 2 * heads});
   }
   problem.eps = static_cast<float>(eps);
   problem.type = float_type(projected);
@@ -75,8 +73,8 @@ void delta_net(Tensor projected, Optional raw_rates, Tensor taps, Tensor decay, 
     return launch_few_rows(problem, scope.stream());
   }
   problem.mixed = call.check<void>("mixed", *mixed, own, {rows, channels});
-  problem.rates = call.check<float>("rates", present(rates), floats, {rows, 2 * heads});
-  problem.answers = call.check<float>("answers", present(answers), floats, {rows, values});
+  problem.rates = call.check<float>("rates", present(rates), kFloat32, {rows, 2 * heads});
+  problem.answers = call.check<float>("answers", present(answers), kFloat32, {rows, values});
   launch_many_rows(problem, scope.stream());
 }
 
