@@ -27,7 +27,7 @@ _PASSES = {
 
 class Exactness(NamedTuple):
     holds: bool | None
-    """None where it is not promised."""
+    """None where it is not promised, or could not be checked."""
     finding: str
 
 
@@ -36,7 +36,9 @@ def check_exactness(decoder: Decoder, cache: KVCache, capacity: int) -> Exactnes
     if not (table.is_cuda and table.itemsize == 2 and isinstance(decoder, NativeDecoder)):
         return Exactness(None, "exactness is promised only for native models on a GPU in 16 bits")
     started, name = time.monotonic(), torch.cuda.get_device_name(table.device)
-    if differing := differing_passes(decoder, cache, capacity):
+    if (differing := _differing_passes(decoder, cache, capacity)) is None:
+        return Exactness(None, "exactness is unchecked: the model overflowed on random tokens; try --dtype bfloat16")
+    if differing:
         return Exactness(
             False,
             f"exactness does not hold on this {name}: a row's logits in a prefill differ from those "
@@ -45,8 +47,8 @@ def check_exactness(decoder: Decoder, cache: KVCache, capacity: int) -> Exactnes
     return Exactness(True, f"exactness holds on this {name} (checked in {time.monotonic() - started:.2f} s)")
 
 
-def differing_passes(decoder: Decoder, cache: KVCache, capacity: int) -> list[str]:
-    """Reads a text at once, then again with a piece of its end in each of the other ways."""
+def _differing_passes(decoder: Decoder, cache: KVCache, capacity: int) -> list[str] | None:
+    """Prefills a text, then repeats a piece of its end in each of the other ways. None if the logits overflow."""
     device, is_hybrid = decoder.table.device, decoder.cache_shape.recurrent is not None
     length = min(_POSITIONS, capacity, min(cache.entries.shape[2], cache.sliding_entries.shape[2]) - PAGE)
     ids = upload(torch.randint(len(decoder.table), (length,), generator=torch.Generator().manual_seed(0)), device)
@@ -69,6 +71,8 @@ def differing_passes(decoder: Decoder, cache: KVCache, capacity: int) -> list[st
 
     ends = [end for end in accumulate(map(sum, _PASSES.values())) if end < length]
     expected, first = logits(0, [length], ends[-1]), length - ends[-1]
+    if not expected.view(torch.float32).max() < torch.inf:  # NaNs would match whatever the kernels did.
+        return None
     if is_hybrid:  # Its state cannot go back.
         logits(0, [first], 1)
     return [

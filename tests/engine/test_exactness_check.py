@@ -38,3 +38,13 @@ def test_one_bit_that_depends_on_the_batch_is_reported(tiny, caplog, monkeypatch
     (warning,) = [record for record in caplog.records if "exactness does not hold" in record.message]
     assert warning.levelno == logging.WARNING
     assert "those in a batch of 24" in warning.message
+
+
+@pytest.mark.gpu
+def test_logits_that_overflow_prove_nothing(tiny, monkeypatch):
+    kernels = kernels_for(torch.device("cuda", 0))
+    attend = kernels.attend
+    monkeypatch.setattr(kernels, "attend", lambda *given: attend(*given) * torch.inf)
+    with start_engine(tiny.folder, **ON_GPU | {"dtype": "float16"}) as engine:
+        assert engine.parts.exactness.holds is None
+        assert "overflowed" in engine.parts.exactness.finding
