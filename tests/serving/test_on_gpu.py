@@ -52,7 +52,8 @@ def test_split_with_a_head_gives_the_bits_of_plain_colocated_decoding(tmp_path, 
 
 
 def test_a_draft_model_serves_alone_beside_the_loop_and_its_death_hangs_nobody(tmp_path):
-    save_blurred_copy(save_tiny_model(tmp_path / "target"), tmp_path / "draft")
+    # The context is long, so that the endless answers outlast the kill however late that comes.
+    save_blurred_copy(save_tiny_model(tmp_path / "target", max_position_embeddings=4096), tmp_path / "draft")
     expected = {False: colocated_answers(tmp_path / "target"), True: colocated_answers(tmp_path / "draft")}
     calls = [(number, is_draft) for number in range(len(PROMPTS)) for is_draft in expected]
 

@@ -77,8 +77,9 @@ def test_every_kind_of_request(target, requests, expected, tmp_path, device, dra
 @pytest.mark.real_weights
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_the_default_model_on_photos(shared, placement):
-    """The pool holds three of the prompts, but not their answers."""
+    """The pool holds three or four of the prompts, but not their answers."""
     photos = sorted((shared / "data" / "eval" / "images").glob("coco-*.jpg"))[:12]
+    assert len(photos) == 12
     chat = user_message(None, "Describe this photo in detail.")
     requests = [{"messages": chat, "images": [photo], "max_tokens": 500, "ignore_eos": True} for photo in photos]
     settings = {"target_device": "cuda", "engine__kv_cache_gib": 0.16, "engine__max_batch_size": 16}

@@ -1,5 +1,6 @@
 """Runs requests on an engine, without a server."""
 
+import gc
 import queue
 import time
 import uuid
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
 from draftline.config import load_settings
 from draftline.engine.engine import Engine
@@ -23,6 +25,8 @@ from draftline.serving.link.server import EngineServer
 
 def start_engine(model, draft="none", **settings):
     """On the CPU unless told otherwise. `engine__max_batch_size=4` sets `engine.max_batch_size`."""
+    if torch.cuda.memory_allocated() > 2**31:
+        gc.collect()  # A closed engine that a test has patched is a cycle, and keeps its GPU memory until then.
     defaults = {"target_device": "cpu", "engine__kv_cache_gib": 0.25, "engine__max_batch_size": 16}
     defaults["speculation__suffix_draft_tokens"] = 0  # Random models loop, so these would hide the drafter's own.
     values = defaults | {"model": str(model), "draft": str(draft)} | settings
@@ -88,10 +92,10 @@ class Answer:
 
 def run_together(engine, requests):
     """One answer per sequence, in order."""
-    mailboxes = [queue.SimpleQueue() for _ in requests]
-    for each, mailbox in zip(requests, mailboxes, strict=True):
-        engine.submit(each, mailbox.put)
-    return [answer for each, box in zip(requests, mailboxes, strict=True) for answer in _gather(each, box)]
+    queues = [queue.SimpleQueue() for _ in requests]
+    for each, updates in zip(requests, queues, strict=True):
+        engine.submit(each, updates.put)
+    return [answer for each, updates in zip(requests, queues, strict=True) for answer in _gather(each, updates)]
 
 
 def run(engine, prompt, max_tokens=16, **options):
@@ -111,10 +115,10 @@ def run_cramped(engine, requests, pool, blocks):
     return answers
 
 
-def _gather(asked, mailbox):
+def _gather(asked, updates):
     answers = [Answer() for _ in range(asked.num_sequences)]
     while not all(answer.finish_reason for answer in answers):
-        update = mailbox.get(timeout=300)
+        update = updates.get(timeout=300)
         if isinstance(update, Exception):
             raise update
         answers[update.sequence_index].updates.append(update)

@@ -45,7 +45,7 @@ def test_idefics3_tiles_are_the_processors(width, height, longest_edge):
 @pytest.mark.real_weights
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_photo_for_the_real_smolvlm_gives_the_processors_ids_and_pixels(device):
-    name, image = "HuggingFaceTB/SmolVLM-256M-Instruct", picture(640, 480)
+    name, image = "HuggingFaceTB/SmolVLM-500M-Instruct", picture(640, 480)
     processor = real_processor(name)
     text = processor.apply_chat_template(user_message(None, "What is this?"), add_generation_prompt=True)
     expected = processor(text=text, images=[image], return_tensors="pt")
