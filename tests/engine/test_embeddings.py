@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from draftline.engine.request import Sampling
-from draftline.prompts.prompt import EmbeddingEdits, Prompt
+from draftline.prompts.prompt import Prompt
 from tests.engine.conftest import TREE
-from tests.support.engine import random_ids, request, run, run_together, start_engine
+from tests.support.engine import random_edits, random_ids, request, run, run_together, start_engine
 from tests.support.tiny_models import oracle_ids
 
 HOOK = """
@@ -25,12 +25,6 @@ def decode_with(tiny, prompt, embed, count=16):
     for _ in range(count):
         ids.append(int(tiny.model(inputs_embeds=embed(ids)[None]).logits[0, -1].argmax()))
     return ids[len(prompt) :]
-
-
-def random_edits(seed, count=200):
-    generator = torch.Generator().manual_seed(seed)
-    ids = torch.randperm(390, generator=generator)[:count].sort().values
-    return EmbeddingEdits(ids, torch.randn(count, 64, generator=generator) / 4, (ids % 2).float())
 
 
 def test_table_rows_give_the_answer_and_the_drafts_of_their_ids(engine, tiny):

@@ -7,8 +7,7 @@ import pytest
 from draftline.engine.request import Guide, Penalties, Returns, Sampling
 from draftline.rounds.spec import token_class
 from tests.engine.conftest import start_tiny
-from tests.engine.test_embeddings import random_edits
-from tests.support.engine import as_on_a_gpu, random_ids, request, run_together, start_engine
+from tests.support.engine import as_on_a_gpu, random_edits, random_ids, request, run_together, start_engine
 
 
 def test_token_classes_are_few_and_waste_less_than_a_tile_or_an_eighth():

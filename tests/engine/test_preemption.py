@@ -12,8 +12,7 @@ from draftline.engine.request import Guide, Penalties, Returns, Sampling
 from draftline.engine.scheduling import scheduler
 from draftline.prompts.prompt import Prompt
 from tests.engine.conftest import DRAFTERS, start_tiny
-from tests.engine.test_embeddings import random_edits
-from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
+from tests.support.engine import as_on_a_gpu, random_edits, random_ids, request, run, run_together
 
 TOKENS = 48
 

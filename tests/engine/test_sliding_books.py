@@ -16,7 +16,7 @@ from draftline.kernels.records import PAGE
 from draftline.prompts.prompt import Prompt
 from draftline.rounds.batch_config import BatchConfig
 from draftline.rounds.stages import CacheCost
-from tests.engine.test_scheduler import MAX_DRAFTS, OVERRUN, PretendLoop, next_token, run_until
+from tests.engine.pretend_loop import MAX_DRAFTS, OVERRUN, PretendLoop, next_token, run_until
 from tests.support.engine import sequence_for
 
 

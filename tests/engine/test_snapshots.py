@@ -13,7 +13,7 @@ from draftline.engine.request import ClientDrafts
 from draftline.engine.scheduling import scheduler as scheduling
 from draftline.engine.scheduling.edit_pool import EditPool
 from draftline.engine.scheduling.scheduler import Scheduler
-from tests.engine.test_scheduler import MAX_DRAFTS, PretendLoop
+from tests.engine.pretend_loop import MAX_DRAFTS, PretendLoop
 from tests.support.engine import sequence_for
 
 

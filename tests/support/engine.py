@@ -18,7 +18,7 @@ from draftline.engine.output import Usage
 from draftline.engine.request import Request
 from draftline.engine.scheduling import scheduler
 from draftline.engine.sequence import Sequence
-from draftline.prompts.prompt import Prompt
+from draftline.prompts.prompt import EmbeddingEdits, Prompt
 from draftline.serving.link.client import EngineClient
 from draftline.serving.link.server import EngineServer
 
@@ -63,6 +63,12 @@ def as_on_a_gpu(engine):
 
 def random_ids(count, seed=0, below=300):
     return np.random.default_rng(seed).integers(1, below, count).tolist()
+
+
+def random_edits(seed, count=200):
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randperm(390, generator=generator)[:count].sort().values
+    return EmbeddingEdits(ids, torch.randn(count, 64, generator=generator) / 4, (ids % 2).float())
 
 
 @dataclass
