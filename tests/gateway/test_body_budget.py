@@ -1,6 +1,5 @@
 """Bodies of very many small values are refused before they are parsed, and large ordinary ones are not."""
 
-import base64
 import json
 import random
 import urllib.error
@@ -16,7 +15,7 @@ from draftline.gateway.protocols.completions import CompletionRequest
 from draftline.gateway.protocols.messages.request import MessagesRequest
 from draftline.gateway.protocols.responses.request import ResponsesRequest
 from tests.support.gateway_server import API_KEY
-from tests.support.tiny_vision import image_file, picture
+from tests.support.tiny_vision import image_file, image_part, picture
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TURN = {"role": "user", "content": "Hi"}
@@ -127,5 +126,4 @@ def test_many_ids_and_a_large_picture_pass(http, chat):
     assert http.post("/detokenize", json={"tokens": ids * 400_000}).json()["prompt"].count("a") == 400_000
     photo = image_file(picture(300, 300))
     assert len(photo) > 2**16
-    url = f"data:image/png;base64,{base64.b64encode(photo).decode()}"
-    assert chat([{"type": "image_url", "image_url": {"url": url}}], max_tokens=1).usage.completion_tokens == 1
+    assert chat([image_part(photo)], max_tokens=1).usage.completion_tokens == 1

@@ -1,17 +1,12 @@
-import base64
 import json
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support.tiny_vision import generate, image_file, picture, tiny, user_message
+from tests.support.tiny_vision import generate, image_file, image_part, picture, tiny, user_message
 
 LOWER_CASE = {"type": "string", "pattern": "^[a-z]{12}$"}
-
-
-def image_part(image):
-    return {"type": "image_url", "image_url": {"url": "data:image/png;base64," + base64.b64encode(image).decode()}}
 
 
 def schema_format(schema):

@@ -5,7 +5,7 @@ import pytest
 
 from draftline.gateway.protocols.messages.request import CountRequest
 from tests.support.agent_requests import CITY, claude_code_request, streamed_message
-from tests.support.tiny_vision import image_file, picture
+from tests.support.tiny_vision import image_file, image_part, picture
 
 QUESTION = {"role": "user", "content": "Tell me about the sea."}
 
@@ -19,9 +19,9 @@ def post(http):
 
 
 def test_an_answer_about_an_image_is_that_of_chat_completions_and_its_tokens_are_counted(post, chat):
-    data = base64.b64encode(image_file(picture(50, 40))).decode()
-    text = {"type": "text", "text": "What?"}
-    expected = chat([{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}, text])
+    photo, text = image_file(picture(50, 40)), {"type": "text", "text": "What?"}
+    expected = chat([image_part(photo), text])
+    data = base64.b64encode(photo).decode()
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
     messages = [{"role": "user", "content": [image, text]}]
 

@@ -1,4 +1,3 @@
-import base64
 import json
 
 import openai
@@ -6,7 +5,7 @@ import pytest
 
 from draftline.gateway.protocols.responses.request import ResponsesRequest
 from tests.support.agent_requests import WEATHER, codex_request, streamed_response
-from tests.support.tiny_vision import image_file, picture
+from tests.support.tiny_vision import data_url, image_file, picture
 
 
 @pytest.fixture
@@ -20,7 +19,7 @@ def respond(api, model):
 
 
 def test_an_answer_about_an_image_is_that_of_chat_completions(respond, chat):
-    url = "data:image/png;base64," + base64.b64encode(image_file(picture(40, 40))).decode()
+    url = data_url(image_file(picture(40, 40)))
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
     expected = chat(messages=[{"role": "system", "content": "Be brief."}, {"role": "user", "content": parts}])
 

@@ -2,14 +2,12 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
 from tests.support.gateway_server import API_KEY
+from tests.support.image import ROOT
 from tests.support.tiny_vision import tiny
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/client.md", "docs/openai.md"])

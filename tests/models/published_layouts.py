@@ -1,4 +1,4 @@
-"""Tiny Qwen and Phi-3 checkpoints in the files and words of the published ones. Each returns its oracle."""
+"""Tiny Qwen, Phi-3 and InternLM2 checkpoints in the published ones' files and words. Each returns its oracle."""
 
 import base64
 import shutil
@@ -7,9 +7,10 @@ import torch
 from safetensors.torch import save_file
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tests.support.tiny_models import longrope, save_blurred_copy, save_tiny_model
+from tests.support.tiny_models import longrope, rewrite, save_blurred_copy, save_tiny_model
 from tests.support.tiny_tokenizers import byte_level_tokenizer
 from tests.support.tiny_vision import write_json
+from tests.vision.original_layouts import as_internlm2
 
 TRAINED_LENGTH = 64
 QWEN_CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{number}|>" for number in range(205))]
@@ -89,4 +90,12 @@ def write_phi3(folder, draft_folder=None, **config):
     write_json(folder / "config.json", own | sizes | published_rope | config)
     if draft_folder:
         save_blurred_copy(model, draft_folder, noise=0.005)
+    return model
+
+
+def write_internlm2(folder, bias=False):
+    model = save_tiny_model(folder, attention_bias=bias)
+    head = {"language_model.output.weight": model.lm_head.weight}
+    save_file(as_internlm2(model.model) | head, folder / "model.safetensors")
+    rewrite(folder, lambda _: None, model_type="internlm2", bias=bias)
     return model

@@ -10,16 +10,15 @@ from transformers import AutoModelForCausalLM
 
 from draftline.engine.request import Returns
 from draftline.errors import InvalidRequest
-from tests.models.published_layouts import write_phi3, write_qwen
+from tests.models.published_layouts import write_internlm2, write_phi3, write_qwen
 from tests.support.engine import random_ids, request, run, run_together, start_engine
 from tests.support.quantised import quantise_folder
 from tests.support.tiny_adapters import save_adapter
 from tests.support.tiny_gemmas import GEMMAS, write_gemma
 from tests.support.tiny_hybrids import write_hybrid
 from tests.support.tiny_latents import write_latent
-from tests.support.tiny_models import rewrite, save_tiny_model
+from tests.support.tiny_models import save_tiny_model
 from tests.support.tiny_vision import tiny, write_json
-from tests.vision.original_layouts import as_internlm2
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 LATENT = r".*(q_proj|q_[ab]_proj|kv_a_proj_with_mqa|o_proj)"
@@ -107,14 +106,6 @@ def test_paths_from_before_transformers_moved_the_language_model(tmp_path):
     check_together(vision.folder, tmp_path, {"a": oracle})
 
 
-def as_internlm2_checkpoint(folder):
-    model = save_tiny_model(folder)
-    head = {"language_model.output.weight": model.lm_head.weight}
-    save_file(as_internlm2(model.model) | head, folder / "model.safetensors")
-    rewrite(folder, lambda _: None, model_type="internlm2")
-    return model
-
-
 def by_kv_head(parts):
     return torch.cat([part.unflatten(0, (2, -1)) for part in parts], dim=1).flatten(0, 1)
 
@@ -124,7 +115,7 @@ def by_kv_head(parts):
     [
         (write_qwen, "transformer.h", "attn.c_attn attn.c_proj mlp.w2 mlp.w1 mlp.c_proj", torch.cat),
         (
-            as_internlm2_checkpoint,
+            write_internlm2,
             "language_model.model.layers",
             "attention.wqkv attention.wo feed_forward.w1 feed_forward.w3 feed_forward.w2",
             by_kv_head,

@@ -6,7 +6,6 @@ import unicodedata
 import pytest
 import tiktoken
 import torch
-from safetensors.torch import save_file
 
 from draftline.config import Settings
 from draftline.errors import InvalidRequest, SetupError
@@ -15,12 +14,18 @@ from draftline.prompts.encoder import PromptEncoder
 from draftline.prompts.inputs import PromptInput
 from draftline.prompts.text.tokenizer import ChatTokenizer
 from tests.models.against_transformers import check_answers
-from tests.models.published_layouts import QWEN_CONTROLS, TRAINED_LENGTH, qwen_ranks, write_phi3, write_qwen
+from tests.models.published_layouts import (
+    QWEN_CONTROLS,
+    TRAINED_LENGTH,
+    qwen_ranks,
+    write_internlm2,
+    write_phi3,
+    write_qwen,
+)
 from tests.support.engine import random_ids, run, start_engine
 from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
 from tests.support.tiny_tokenizers import CORPUS
 from tests.support.tiny_vision import write_json
-from tests.vision.original_layouts import as_internlm2
 
 QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -68,10 +73,7 @@ def test_a_phi3_that_our_layer_does_not_compute_takes_transformers_forward(tmp_p
 
 
 def test_internlm2s_biases_are_read(tmp_path):
-    model, prompt = save_tiny_model(tmp_path, attention_bias=True), random_ids(20)
-    head = {"language_model.output.weight": model.lm_head.weight}
-    save_file(as_internlm2(model.model) | head, tmp_path / "model.safetensors")
-    rewrite(tmp_path, lambda _: None, model_type="internlm2", bias=True)
+    model, prompt = write_internlm2(tmp_path, bias=True), random_ids(20)
     with start_engine(tmp_path) as engine:
         assert run(engine, prompt).ids == oracle_ids(model, prompt)
 

@@ -16,10 +16,10 @@ from draftline.config.server import ServerSettings
 from draftline.errors import InvalidRequest
 from draftline.gateway.app import create_app
 from draftline.launch.output import Output
-from draftline.launch.ports import free_ports
 from draftline.logs import announce, logging_to_stderr
 from draftline.serving.environment import Notices
 from draftline.serving.monitoring.requests import RequestRecord, RouteCounts
+from tests.support.server import free_port_flags
 
 ROUTE = RouteCounts("triton", "orchestrator")
 log = logging.getLogger("draftline.test")
@@ -73,10 +73,6 @@ def test_a_start_error_keeps_its_words_in_json(capsys):
     assert main(["serve", "--log-format", "json", "--set", "server.min_shm_mib=1000000000", *free_port_flags()]) == 1
     record = json.loads(capsys.readouterr().err.splitlines()[-1])
     assert record["level"] == "ERROR" and record["message"].startswith("draftline: error: /dev/shm has")
-
-
-def free_port_flags():
-    return [f"--{name}-port={port}" for name, port in zip(("grpc", "http", "metrics"), free_ports(3), strict=True)]
 
 
 def test_what_others_print_becomes_json_too(lines_of):

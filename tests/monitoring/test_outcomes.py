@@ -1,7 +1,6 @@
 """Each outcome, by each way in, lands in one counter and in the log under its id."""
 
 import asyncio
-import base64
 import re
 import socket
 from collections import Counter
@@ -13,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 from draftline_client import AsyncClient, InvalidRequestError, RequestError, UnavailableError
 from tests.support.server import tensors, wait_for
-from tests.support.tiny_vision import image_file, picture
+from tests.support.tiny_vision import image_file, image_part, picture
 
 SECRET = "The combination is 4711"
 PHOTO = image_file(picture(40, 30))
@@ -65,8 +64,7 @@ def chat(*parts, **options):
 
 
 def with_photo(**options):
-    url = f"data:image/png;base64,{base64.b64encode(PHOTO).decode()}"
-    return chat({"type": "image_url", "image_url": {"url": url}}, max_tokens=2, **options)
+    return chat(image_part(PHOTO), max_tokens=2, **options)
 
 
 def post(http, route, request_id, body):

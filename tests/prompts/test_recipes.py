@@ -13,11 +13,11 @@ from draftline.local import LocalEngine
 from draftline.plugins import load_plugin
 from draftline.prompts.encoder import PromptEncoder
 from draftline.prompts.inputs import PromptInput
+from tests.support.image import ROOT
 from tests.support.server import Server
 from tests.support.tiny_vision import HIDDEN, generate, picture, randomised, tiny, user_message
 from tests.vision.original_layouts import write_original_llava
 
-ROOT = Path(__file__).parents[2]
 SMALL = {"target_device": "cpu", "draft": "ngram", "engine.kv_cache_gib": 0.25}
 
 

@@ -10,7 +10,7 @@ from draftline.cli import main
 from draftline.errors import SetupError
 from draftline.serving.environment import check_numpy
 from draftline.serving.generated import generated_files
-from tests.support.server import Server, free_ports
+from tests.support.server import Server, free_port_flags, free_ports
 
 
 def test_generate_streams_a_chat_answer(server, photo, tmp_path, capsys):
@@ -70,7 +70,7 @@ def test_generate_fails_in_one_line(server, tmp_path, capsys):
     ],
 )
 def test_serve_refuses_in_one_line(target, capsys, flags, remedy):
-    ports = [f"--{name}-port={port}" for name, port in zip(("grpc", "http", "metrics"), free_ports(3), strict=True)]
+    ports = free_port_flags()
     with socket.create_server(("127.0.0.1", 0)) as busy:
         flags = [str(busy.getsockname()[1]) if flag == "BUSY" else flag for flag in flags]
         assert main(["serve", "--model", str(target.folder), "--set", "server.min_shm_mib=1", *ports, *flags]) == 1

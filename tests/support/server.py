@@ -33,6 +33,10 @@ def wait_for(condition, seconds=120):
     return value
 
 
+def free_port_flags():
+    return [f"--{name}-port={port}" for name, port in zip(("grpc", "http", "metrics"), free_ports(3), strict=True)]
+
+
 class Server:
     """`with Server(model, draft, engine__max_batch_size=4) as server:` sets `engine.max_batch_size`.
 

@@ -1,5 +1,6 @@
 """Tiny random checkpoints of each vision family, saved by transformers, with transformers as the oracle."""
 
+import base64
 import copy
 import io
 import json
@@ -90,6 +91,15 @@ def image_file(image, file_format="PNG", **options):
     buffer = io.BytesIO()
     image.save(buffer, file_format, **options)
     return buffer.getvalue()
+
+
+def data_url(png):
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def image_part(png):
+    """As chat completions take it."""
+    return {"type": "image_url", "image_url": {"url": data_url(png)}}
 
 
 def user_message(*parts):
