@@ -14,6 +14,8 @@ from draftline.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
+_Post = Callable[[Callable[[], None]], None]
+
 
 class HeadWatcher:
     def __init__(
@@ -24,10 +26,10 @@ class HeadWatcher:
         self._closed = threading.Event()
         self._verdicts: queue.SimpleQueue[tuple[str | None, float] | None] = queue.SimpleQueue()
 
-    def start(self, post: Callable[[Callable[[], None]], None]) -> None:
+    def start(self, post: _Post) -> None:
         """`post` runs a task on the loop's thread."""
-        self._post = post
-        self._thread = threading.Thread(target=self._watch, name="draftline-head", daemon=True)
+        # Only the thread holds it, or a closed engine would keep its device memory until a full collection.
+        self._thread = threading.Thread(target=self._watch, args=[post], name="draftline-head", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -36,15 +38,15 @@ class HeadWatcher:
         self._verdicts.put(None)
         self._thread.join()
 
-    def _watch(self) -> None:
+    def _watch(self, post: _Post) -> None:
         """Files are judged once they have stayed the same from one look to the next, and then never again."""
         stamp = self._judged
         while not self._closed.wait(self._seconds):
             before, stamp = stamp, stamp_of(self._folder)
             if stamp == before != self._judged:
-                self._judge(stamp)
+                self._judge(stamp, post)
 
-    def _judge(self, stamp: str) -> None:
+    def _judge(self, stamp: str, post: _Post) -> None:
         copy = str(self._folder)
         try:
             with tempfile.TemporaryDirectory(prefix="draftline-head-") as copy:
@@ -54,7 +56,7 @@ class HeadWatcher:
                 head = Checkpoint(copy)
                 self._shape.require_of(head)
                 require_sound(head)
-                self._post(lambda: self._replace(copy))
+                post(lambda: self._replace(copy))
                 if not (verdict := self._verdicts.get()):
                     return
         except Exception as error:  # A head's files may hold anything.
