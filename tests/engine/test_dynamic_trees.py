@@ -26,7 +26,7 @@ HOT = Sampling(3.0, seed=2)
 
 
 @pytest.fixture(scope="module")
-def shared(tiny, device):
+def with_trees(tiny, device):
     with start_tiny(tiny, device, "eagle", engine__max_batch_size=4, **TREES) as engine:
         yield engine, always_shaped(engine)
 
@@ -52,8 +52,8 @@ def likeliest_paths(head, text, depth, count):
     return [path for path, *_ in chain + sorted(others, key=lambda child: -child[1])][:count]
 
 
-def test_the_drafts_are_the_heads_likeliest_paths(shared, tiny):
-    (engine, _), state = shared, shared[0].parts.state
+def test_the_drafts_are_the_heads_likeliest_paths(with_trees, tiny):
+    (engine, _), state = with_trees, with_trees[0].parts.state
     run(engine, random_ids(9), 30, sampling=HOT)
     if state.tokens.is_cuda:  # A discarded round may still run.
         torch.cuda.synchronize()
@@ -66,15 +66,15 @@ def test_the_drafts_are_the_heads_likeliest_paths(shared, tiny):
     assert paths == likeliest_paths(TinyHead("draftline", tiny.model), tokens[:length], 8, 31)
 
 
-def test_branches_save_rounds(shared):
-    tree, chain = (run(shared[0], random_ids(9), 40, sampling=HOT, num_draft_tokens=k) for k in (None, 8))
+def test_branches_save_rounds(with_trees):
+    tree, chain = (run(with_trees[0], random_ids(9), 40, sampling=HOT, num_draft_tokens=k) for k in (None, 8))
     assert tree.ids == chain.ids and tree.usage.rounds < 0.9 * chain.usage.rounds
     assert tree.usage.draft_tokens <= 8 * tree.usage.rounds
 
 
-def test_greedy_ids_equal_transformers(shared, tiny):
+def test_greedy_ids_equal_transformers(with_trees, tiny):
     prompts = [[7], random_ids(61)]
-    for prompt, answer in zip(prompts, run_together(shared[0], [request(ids, 24) for ids in prompts]), strict=True):
+    for prompt, answer in zip(prompts, run_together(with_trees[0], [request(ids, 24) for ids in prompts]), strict=True):
         assert answer.ids == oracle_ids(tiny.model, prompt, 24)
 
 
@@ -84,8 +84,8 @@ CONTROLS = [
 ]
 
 
-def test_controls_hold_on_every_path(shared):
-    engine, specs = shared
+def test_controls_hold_on_every_path(with_trees):
+    engine, specs = with_trees
     requests = [request(random_ids(5, n), 30 - 9 * n, **{"sampling": HOT} | own) for n, own in enumerate(CONTROLS)]
     plain = plainly(engine, requests)
     specs.clear()
@@ -96,8 +96,8 @@ def test_controls_hold_on_every_path(shared):
 
 
 @pytest.mark.parametrize("options", [{"guide": Guide("regex", "[a-m ]{900}")}, {"num_draft_tokens": 3}])
-def test_a_guide_or_a_named_length_gets_chains(shared, options):
-    engine, specs = shared
+def test_a_guide_or_a_named_length_gets_chains(with_trees, options):
+    engine, specs = with_trees
     specs.clear()
     run(engine, random_ids(9), 12, **options)
     assert {(spec.proposals, spec.tree) for spec in specs} == {(3, False)}

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from draftline.drafters.choice import DrafterChoice
 from draftline.engine.engine import Engine
 from draftline.engine.kv_cache import sizing
 from draftline.engine.request import Penalties, Sampling
@@ -89,7 +90,7 @@ def test_a_draft_model_takes_the_text_as_if_the_pause_were_cut_out(tiny, device,
 
 def test_on_a_cpu_a_crowd_that_joins_a_lone_request_ends_the_drafting_at_once():
     config = SimpleNamespace(max_adapters=0, max_drafts=8, cuda_graphs=False)
-    planner = RoundPlanner(config, SimpleNamespace(kind="mtp", tree=None, window=0, most_drafts=0), None, on_cpu=True)
+    planner = RoundPlanner(config, DrafterChoice("eagle"), None, on_cpu=True)
     first, *crowd = (
         Sequence(request(random_ids(4)), 0, print, 100, frozenset(), lambda _: [], draft_limit=8, is_adaptive=True)
         for _ in range(32)

@@ -48,7 +48,7 @@ def start_cramped(tiny, device, drafter, monkeypatch, **settings):
     """Its pool holds all six prompts, but only about three answers."""
     engine = start_tiny(tiny, device, drafter, dtype=dtype_on(device), **settings)
     pool = engine.parts.loop.scheduler.cache.pool
-    pool.held_back = pool.take(pool.size - 19)
+    pool.take(pool.size - 19)
     monkeypatch.setattr(scheduler, "_HORIZON", 0)
     return as_on_a_gpu(engine) if device == "cpu" else engine
 

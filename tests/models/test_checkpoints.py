@@ -5,11 +5,10 @@ import torch
 
 from draftline.errors import SetupError
 from draftline.models.language import LanguageCheckpoint
-from draftline.prompts.preprocessor import Preprocessor
 from draftline.textfiles import read_json
 from tests.support.engine import run, start_engine
 from tests.support.tiny_models import oracle_ids, rewrite, save_tiny_model
-from tests.support.tiny_vision import tiny, write_json
+from tests.support.tiny_vision import write_json
 
 TIE = "tie_word_embeddings"
 TABLE = "model.embed_tokens.weight"
@@ -57,11 +56,6 @@ def test_no_one_is_asked_whether_to_run_a_checkpoints_code(tmp_path, monkeypatch
     with pytest.raises(SetupError, match="cannot run gemma"):
         LanguageCheckpoint(str(tmp_path)).embedding_table()
     assert not questions
-
-
-def test_a_vision_setting_that_does_nothing_is_named(caplog):
-    Preprocessor(tiny("llava").settings(vision={"feature_layer": -1, "feature_cache_mib": 1}))
-    assert [message.split()[0] for message in caplog.messages] == ["vision.feature_layer"]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "granite"])

@@ -13,6 +13,7 @@ from draftline.models.vision.encoder import VisionEncoder
 from draftline.models.vision.projector import Projector
 from draftline.prompts.encoder import PromptEncoder, Stages
 from draftline.prompts.inputs import PromptInput
+from draftline.prompts.preprocessor import Preprocessor
 from tests.support.tiny_vision import FAMILIES, image_file, picture, tiny, user_message, write_json
 
 IMAGES = [picture(90, 50, seed=1), picture(30, 77, seed=2), picture(40, 40, seed=3)]
@@ -178,3 +179,8 @@ def test_an_unknown_family_is_refused_by_name_unless_vision_is_off(tmp_path):
 
     encoder = PromptEncoder(tiny("llava").settings(model=str(tmp_path), vision={"enabled": False}))
     assert encoder.encode(PromptInput(text="Hello")).ids.tolist() == encode("llava", text="Hello").ids.tolist()
+
+
+def test_a_vision_setting_that_does_nothing_is_named(caplog):
+    Preprocessor(tiny("llava").settings(vision={"feature_layer": -1, "feature_cache_mib": 1}))
+    assert [message.split()[0] for message in caplog.messages] == ["vision.feature_layer"]
