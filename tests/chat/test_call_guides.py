@@ -175,7 +175,10 @@ def test_llamas_json_answer_may_begin_as_a_call_does():
 
 
 def test_a_named_calls_forced_opening_is_what_the_masks_allow_one_by_one(each):
-    matcher = each.matcher("</think>", tools=[RICH], tool_choice={"type": "function", "function": {"name": "rich"}})
-    for token in matcher.compute_ff_tokens():
+    prompt = each.chat.thinking.close if each.chat.thinking else ""
+    matcher = each.matcher(prompt, tools=[RICH], tool_choice={"type": "function", "function": {"name": "rich"}})
+    opening = matcher.compute_ff_tokens()
+    assert opening
+    for token in opening:
         assert int.from_bytes(matcher.compute_bitmask(), "little") == 1 << token
         assert matcher.consume_token(token)

@@ -106,12 +106,11 @@ def test_a_malformed_call_stays_text_and_the_next_is_read(qwen, body):
     assert qwen.parse(f"{broken}\n{qwen.sample}") == Parsed("", broken, CALLS)
 
 
-def test_an_open_value_does_not_swallow_the_next_call():
+def test_a_call_with_an_open_value_stays_text_with_the_call_that_closes_it():
     model = family("qwen3.5", True)
     call = "<tool_call>\n<function=forecast>\n<parameter=city>\nEly\n</function>\n</tool_call>\n"
-    assert ("forecast", {"city": "Ely"}) not in (parsed := model.parse(call + model.sample)).calls
-    assert all("Ely" not in str(arguments) for _, arguments in parsed.calls)
-    assert "Ely" in parsed.text
+    closing = model.chat.calls.write_all([Call(*CALLS[0])])
+    assert model.parse(call + model.sample) == Parsed("", call + closing, CALLS[1:])
 
 
 @pytest.mark.parametrize(

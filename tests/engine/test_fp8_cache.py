@@ -61,8 +61,8 @@ def test_every_drafter_in_chunks_and_from_the_prefix_cache(tiny, device, drafter
         assert_rounds_as(tiny.model, drafted)
         assert drafted.usage.reused_blocks == 3
         assert drafter == "ngram" or drafted.usage.accepted_draft_tokens
-        if own := getattr(engine.parts.drafter, "cache", None):
-            assert (own.entries.dtype == FP8) == (drafter in ("twin", "blurred"))
+        if drafter != "ngram":
+            assert (engine.parts.drafter.cache.entries.dtype == FP8) == (drafter in ("twin", "blurred"))
 
 
 def test_preemption(tiny, device, monkeypatch):

@@ -110,8 +110,8 @@ def test_a_slow_submission_holds_up_no_other(engine, client, monkeypatch):
     monkeypatch.setattr(engine, "submit", slowly)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(run, client, [1], 2)
-        entered.wait(60)
         try:
+            assert entered.wait(60)
             assert len(run(client, [1], 3).ids) == 3
         finally:
             released.set()

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from draftline.models.heads.spec import BUNDLED_HEADS
 from draftline_ops.build import find_nvcc
 from tests.support.image import ROOT, instructions
 from tests.support.server import free_ports
@@ -126,8 +125,7 @@ def test_the_wheel_runs_the_main_job(home, wheel):
         output = home.ask(ports)
 
     assert "house" in output
-    if BUNDLED_HEADS.is_dir():
-        assert float(re.search(r"([\d.]+) tokens per round", output)[1]) > 1.2
+    assert float(re.search(r"([\d.]+) tokens per round", output)[1]) > 1.2
 
 
 def test_the_two_packages_leave_each_other_whole(home, wheel):

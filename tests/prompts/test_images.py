@@ -6,6 +6,7 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageOps, PngImagePlugin
+from pillow_heif import register_heif_opener
 
 from draftline.config.limits import Limits
 from draftline.errors import InvalidRequest
@@ -36,8 +37,7 @@ def test_lossless_formats(file_format):
 
 @pytest.mark.parametrize("file_format", ["JPEG", "GIF", "AVIF", "HEIF"])
 def test_lossy_formats(file_format):
-    if file_format == "HEIF":
-        pytest.importorskip("pillow_heif").register_heif_opener()
+    register_heif_opener()
     file = image_file(ORANGE, file_format)
     assert np.abs(read(file) - ORANGE).max() <= 4
     np.testing.assert_array_equal(read(base64.b64encode(file)), read(file))
@@ -64,8 +64,7 @@ def test_base64_and_data_urls(wrap):
     [(8, 270, False), (6, 90, False), (3, 180, False), (2, 0, True), (4, 180, True), (5, 90, True), (7, 270, True)],
 )
 def test_exif_rotation(file_format, orientation, turn, is_mirrored):
-    if file_format == "HEIF":
-        pytest.importorskip("pillow_heif").register_heif_opener()
+    register_heif_opener()
     upright = Image.new("RGB", (96, 64), "white")
     upright.paste("blue", (0, 0, 64, 16))
     stored = (ImageOps.mirror(upright) if is_mirrored else upright).rotate(turn, expand=True)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import sentencepiece
 import transformers
 
 from draftline.config import Settings
@@ -60,7 +61,6 @@ def test_importing_the_text_side_loads_no_torch():
 @pytest.mark.parametrize("has_prefix", [False, True])
 def test_a_sentencepiece_file_with_a_remote_class_is_read_without_its_code(tmp_path, has_prefix):
     """As InternLM2 ships it: spare pieces renamed to control tokens, and more tokens past the end."""
-    sentencepiece = pytest.importorskip("sentencepiece")
     file = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),

@@ -96,10 +96,10 @@ def test_errors_are_the_blocking_clients(server):
         stream = await client.stream("Hello", max_tokens=0)
         with pytest.raises(InvalidRequestError, match=r"^max_tokens must be"):
             await anext(stream)
-        with pytest.raises(CancelledError):
-            await client.generate("Hello", **LONG)
 
-    run(server.url, ask_badly, timeout=0.5)
+    run(server.url, ask_badly)
+    with pytest.raises(CancelledError):
+        run(server.url, lambda client: client.generate("Hello", **LONG), timeout=0.5)
 
 
 def test_no_server_is_unavailable():
