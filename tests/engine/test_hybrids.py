@@ -176,10 +176,11 @@ def test_a_hybrid_gets_chains_of_one_length(hybrid):
 
 def test_what_a_hybrid_cannot_do_is_refused_by_name(hybrid, tmp_path):
     save_tiny_model(tmp_path)
+    write_hybrid(tmp_path / "draft")
     with pytest.raises(SetupError, match="tree is not built for a hybrid"):
         start(hybrid, "cpu", speculation__tree=TREE)
     with pytest.raises(SetupError, match="hybrid model, which cannot be a draft model"):
-        start_engine(tmp_path, hybrid.folder)
+        start_engine(tmp_path, tmp_path / "draft")
     with pytest.raises(SetupError, match="snapshot_gib is too small"):
         start(hybrid, "cpu", engine__snapshot_gib=1e-6)
 
