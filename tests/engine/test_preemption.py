@@ -12,8 +12,7 @@ from draftline.engine.request import Guide, Penalties, Returns, Sampling
 from draftline.engine.scheduling import scheduler
 from draftline.prompts.prompt import Prompt
 from tests.engine.conftest import DRAFTERS, start_tiny
-from tests.engine.test_embeddings import random_edits
-from tests.support.engine import as_on_a_gpu, random_ids, request, run, run_together
+from tests.support.engine import as_on_a_gpu, random_edits, random_ids, request, run, run_together
 
 TOKENS = 48
 
@@ -49,7 +48,7 @@ def start_cramped(tiny, device, drafter, monkeypatch, **settings):
     """Its pool holds all six prompts, but only about three answers."""
     engine = start_tiny(tiny, device, drafter, dtype=dtype_on(device), **settings)
     pool = engine.parts.loop.scheduler.cache.pool
-    pool.held_back = pool.take(pool.size - 19)
+    pool.take(pool.size - 19)
     monkeypatch.setattr(scheduler, "_HORIZON", 0)
     return as_on_a_gpu(engine) if device == "cpu" else engine
 
