@@ -86,9 +86,10 @@ def test_bytes_that_match_across_tokens_are_no_match():
 
 
 def start(tiny, device, drafter, **settings):
-    """A wide round's cost is given, so that no result depends on timings."""
+    """A wide round's cost and the rounds in a launch are given, so that no result depends on timings."""
     engine = start_tiny(tiny, device, drafter, **SUFFIX | settings)
     engine.parts.loop.planner.policy.cost_ratio = lambda *_: 1.2
+    engine.parts.loop._pacer.rounds = lambda _: 1
     return engine
 
 
