@@ -1,5 +1,6 @@
-"""Times each CUDA op against its PyTorch reference: `python -m scripts.benchmarks.ops`."""
+"""Times each CUDA op against its PyTorch reference."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ import torch
 import draftline_ops
 from draftline_ops import reference
 from draftline_ops.tree import DraftTree
-from scripts.benchmarks.report import ops_table
 
 DRAFTS = 3
 HIDDEN = 4096
@@ -129,4 +129,4 @@ def _tree_level(batch: int) -> Workload:
 
 
 if __name__ == "__main__":
-    print(ops_table(measure_ops()))
+    print(json.dumps(measure_ops(), indent=2))

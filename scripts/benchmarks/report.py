@@ -20,12 +20,8 @@ def tables(results: Results) -> str:
     for model, engines in results["models"].items():
         parts.append(f"### {model}\n\n{_model_table(engines, results, model)}")
     if ops := results.get("ops"):
-        parts.append("### Ops\n\n" + ops_table(ops))
+        parts.append("### Ops\n\n" + markdown(list(ops[0]), [list(row.values()) for row in ops]))
     return "\n\n".join(parts) + "\n"
-
-
-def ops_table(ops: list[dict[str, Any]]) -> str:
-    return markdown(list(ops[0]), [list(row.values()) for row in ops])
 
 
 def plot(results: Results, path: Path) -> None:
