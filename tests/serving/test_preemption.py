@@ -22,11 +22,18 @@ def plain_and_alone(server, requests):
 
 
 def check_crowd(server, requests, expected, tolerance):
-    with ThreadPoolExecutor(len(requests)) as threads:
-        answers = list(threads.map(lambda options: server.client.generate(**options, return_log_probs=True), requests))
-    for answer, alone in zip(answers, expected, strict=True):
-        assert answer.token_ids == alone.token_ids
-        np.testing.assert_allclose(answer.log_probs, alone.log_probs, rtol=0, atol=tolerance)
+    def ask(options):
+        return server.client.generate(**options, return_log_probs=True)
+
+    def answers_if_preempted():
+        with ThreadPoolExecutor(len(requests)) as threads:
+            answers = list(threads.map(ask, requests))
+        for answer, alone in zip(answers, expected, strict=True):
+            assert answer.token_ids == alone.token_ids
+            np.testing.assert_allclose(answer.log_probs, alone.log_probs, rtol=0, atol=tolerance)
+        return server.client.status()["preemptions"] and answers
+
+    answers = wait_for(answers_if_preempted)  # On a GPU, the first requests may end before the last arrive.
     wait_for(lambda: server.metrics().get("draftline_preemptions_total"), 20)
     wait_for(lambda: server.client.status()["used_blocks"] == 0)
     return answers
