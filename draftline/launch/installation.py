@@ -11,6 +11,7 @@ from pathlib import Path
 
 from draftline.config import Settings
 from draftline.errors import SetupError
+from draftline.launch.import_paths import pythons_with_our_paths
 
 _CONTAINER_BINARY = Path("/opt/tritonserver/bin/tritonserver")
 STUB = "triton_python_backend_stub"
@@ -21,11 +22,13 @@ class Installation:
     binary: Path
     backends: Path
     libraries: tuple[Path, ...] = ()
+    pythons: tuple[Path, ...] = ()
+    """Folders to search for a Python before this one's."""
 
     def environment(self) -> dict[str, str]:
         """The stub finds its packages through the first Python on PATH."""
         return {
-            "PATH": _in_front([Path(sys.executable).parent], "PATH"),
+            "PATH": _in_front([*self.pythons, Path(sys.executable).parent], "PATH"),
             "LD_LIBRARY_PATH": _in_front(list(self.libraries), "LD_LIBRARY_PATH"),
         }
 
@@ -68,7 +71,7 @@ def _from_wheel(scratch: Path) -> Installation:
     for file in (*(root / "backends" / "python").glob("*.*"), stub):
         (backend / file.name).symlink_to(file)
     libraries = (package.resolve().parent / "nvidia_pytriton.libs", Path(sysconfig.get_config_var("LIBDIR")))
-    return Installation(binary, backend.parent, libraries)
+    return Installation(binary, backend.parent, libraries, pythons_with_our_paths(scratch))
 
 
 def _in_front(folders: list[Path], variable: str) -> str:

@@ -1,4 +1,4 @@
-"""Other ways to run the repository: with TLS and a model of one's own, and under a bare tritonserver."""
+"""Other ways to run the repository: with TLS, a model or a module of one's own, and under a bare tritonserver."""
 
 import os
 import shutil
@@ -57,6 +57,17 @@ def test_mutual_tls_and_a_projector_from_another_repository(target, photo, tmp_p
         assert direct.token_ids == client.generate(**encoded, max_tokens=8).token_ids
         with Client(server.url, credentials=grpc.ssl_channel_credentials(cert.read_bytes())) as anonymous:
             assert not anonymous.is_ready() and not server.client.is_ready()
+
+
+def test_a_hook_is_found_on_pythonpath(client, target, tmp_path, monkeypatch):
+    (folder := tmp_path / "modules-模块").mkdir()
+    (folder / "own_hook.py").write_text("def negate(ids, positions, rows):\n    return -rows\n")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    with Server(target.folder, colocate=True, embeddings__hook="own_hook:negate") as server:
+        answer = server.client.generate("Hi", max_tokens=1, return_log_probs=True)
+    negated = client.generate(input_embeds=-client.encode("Hi")["input_embeds"], max_tokens=1, return_log_probs=True)
+    assert answer.token_ids == negated.token_ids
+    assert answer.log_probs == pytest.approx(negated.log_probs, abs=1e-4)
 
 
 def test_the_checked_in_repository_loads_under_a_bare_tritonserver(client, target, photo, tmp_path):
