@@ -1,7 +1,6 @@
 """What FP8 does to a model's predictions: `python -m scripts.benchmarks.quantisation MODEL DATASET`."""
 
 import argparse
-import gc
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +30,6 @@ def passages(model: str, dataset: Path, count: int, length: int) -> list[list[in
 
 def predictions(model: str, rounding: dict[str, str], texts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     """[passages, positions] each: the text's log-probabilities, and the likeliest tokens."""
-    gc.collect()  # The last engine's parts refer to each other, and so keep its weights.
     settings = {"model": model, "draft": "none", "engine.max_context": len(texts[0]) + 1} | rounding
     with Engine(load_settings(None, settings | {"engine.kv_cache_gib": 1})) as engine:
         scores = [_scores(engine, ids) for ids in texts]

@@ -1,6 +1,7 @@
 """The target's tokenizer, chat template and end tokens."""
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ class ChatTokenizer:
         self.class_name = type(loaded).__name__
         template = loaded.chat_template
         self.template_source = find_template(settings, own, template) or find_template(settings, folder, template)
-        self.template = ChatTemplate(self.template_source, self.special_tokens) if self.template_source else None
+        self.template = self._probed(self.template_source) if self.template_source else None
         added = {token.content: id_ for id_, token in self.backend.get_added_tokens_decoder().items()}
         self.chat = ChatModel(self.template, added_tokens=added, decode=self.decode, tool_format=settings.tool_format)
         end_ids = [*_configured_end_ids(folder), *self._end_of_turn(), loaded.eos_token_id]
@@ -59,6 +60,11 @@ class ChatTokenizer:
             return []
         spellings = [word] if word[0].isspace() else [word, f" {word}"]
         return list(dict.fromkeys(run for text in spellings if (run := self._mid_text_ids(text))))
+
+    def _probed(self, source: str) -> ChatTemplate:
+        # Jinja's errors are cycles that hold the whole stack. On the caller's, they would keep its engine's weights.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(ChatTemplate, source, self.special_tokens).result()
 
     def _mid_text_ids(self, text: str) -> tuple[int, ...]:
         if self.token_bytes.drops_first_space:

@@ -124,7 +124,7 @@ class Worker:
                 f"left out {self._refusals:,} prompts that the target refused; the last one: {self._last_refusal}"
             )
         del engine, self._chat_prefixes
-        gc.collect()  # The engine's parts refer to each other, and training wants their memory.
+        gc.collect()  # A refused chat's traceback is a cycle that holds the engine, and training wants its memory.
 
     def _prefix_maker(self) -> ImagePrefixMaker:
         return ImagePrefixMaker(self._settings, self._options, self._prompts, self._placeholder_id)
