@@ -5,8 +5,6 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
-from draftline.config import Settings
-
 
 def _number(kind: type, expected: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
     def parse(text: str) -> float:
@@ -31,7 +29,7 @@ _SHARE = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", metavar="ID_OR_DIR", help=f"the target (default: that of --config, or {Settings().model})")
+    add("--model", metavar="ID_OR_DIR", help="the target; required unless --config names one")
     add("--config", type=Path, metavar="FILE", help="the server's settings, for their model, [vision] and [limits]")
     add("--prompts", required=True, type=Path, metavar="FILE", help="prompts, chats, or a server's record_dir")
     add("--images", nargs="+", default=[], type=Path, metavar="PATH", help="folders or files; repeats count again")

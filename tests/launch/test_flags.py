@@ -37,6 +37,7 @@ def test_help_gives_the_defaults(capsys, monkeypatch):
     for default in (Settings().model, "auto", "127.0.0.1", 8000, 8001, 8002, "off"):
         assert f"(default: {default})" in text
     assert "(default: 127.0.0.1:8001)" in printed_by(capsys, "generate", "--help")
+    assert "the target; required unless --config names one" in printed_by(capsys, "train-head", "--help")
 
 
 def test_the_model_and_the_port_go_as_in_vllm():

@@ -161,6 +161,8 @@ def test_bad_prompt_files_are_refused(train, tmp_path, text, complaint):
 
 
 def test_bad_flags_are_refused(train, target, tmp_path):
+    with pytest.raises(SetupError, match="name the target with --model"):
+        train(tmp_path, model=None)
     with pytest.raises(SetupError, match="found no images"):
         train(tmp_path, images=tmp_path)
     (tmp_path / "broken.png").write_bytes(b"\x89PNG and no more")
